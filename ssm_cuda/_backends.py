@@ -95,6 +95,6 @@ def replacement(operator: str, arguments: Sequence[Any]) -> Operator | None:
         return _backends[_active][operator]
     dtypes = [v.dtype if isinstance(v, Tensor) else v for v in arguments]
     wide = any(dtype is torch.float64 for dtype in dtypes)
-    if wide or not _library.has_kernels(operator, arguments[0].device):
+    if wide or not _library.has_kernels(arguments[0].device):
         return _backends["reference"][operator]
     return None

@@ -30,17 +30,14 @@ if CUDA_LOADED:
 IMPLEMENTATIONS = torch.library.Library("ssm_cuda", "IMPL")
 
 CPU_ISAS = ("baseline", "avx2", "avx512")
-_CPU_ONLY = ("chunk_scan", "chunk_states", "chunk_readout")
 
 
-def why_no_kernels(device: torch.device, operator: str | None = None) -> str | None:
-    """None if the native backend serves this device, and this operator on it."""
+def why_no_kernels(device: torch.device) -> str | None:
+    """None if the native backend serves this device."""
     if device.type in ("cpu", "meta"):
         return None
     if device.type != "cuda" or torch.version.hip is not None:
         return "there are kernels only for the CPU and for NVIDIA GPUs"
-    if operator in _CPU_ONLY:
-        return f"{operator} has no CUDA kernels"
     if not CUDA_BUILT:
         return (
             "this build has no CUDA kernels. To rebuild, put nvcc on PATH or set CUDA_HOME, and "
@@ -52,8 +49,8 @@ def why_no_kernels(device: torch.device, operator: str | None = None) -> str | N
 
 
 @functools.cache
-def _has_kernels(operator: str, device: torch.device) -> bool:
-    reason = why_no_kernels(device, operator)
+def _has_kernels(device: torch.device) -> bool:
+    reason = why_no_kernels(device)
     if reason is not None:
         message = f"ssm_cuda is using its slow reference backend on {device}: {reason}."
         warnings.warn(message, RuntimeWarning, stacklevel=5)
@@ -61,9 +58,9 @@ def _has_kernels(operator: str, device: torch.device) -> bool:
 
 
 @torch.compiler.assume_constant_result
-def has_kernels(operator: str, device: torch.device) -> bool:
-    """Warns, once for each operator and device, if the answer is no."""
-    return _has_kernels(operator, device)
+def has_kernels(device: torch.device) -> bool:
+    """Warns, once for each device, if the answer is no."""
+    return _has_kernels(device)
 
 
 def call(operator: Callable[..., Any], *args: Any) -> Any:

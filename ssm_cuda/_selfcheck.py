@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from . import _library, _testing, reference
+from . import _testing, reference
 from ._backends import use_backend
 from ._chunk_scan import chunk_scan
 from ._chunk_stages import chunk_readout, chunk_states
@@ -65,8 +65,6 @@ _OPERATORS: list[tuple[Callable[..., Any], ...]] = [
 def run(device: torch.device) -> Iterator[Outcome]:
     """Compares outputs and gradients, and names the one that is closest to its bound."""
     for operator, exact, calls in _OPERATORS:
-        if _library.why_no_kernels(device, operator.__name__):
-            continue
         for dtype in _testing.BOUNDS:
             for label, arguments in calls(dtype, device).items():
                 title = f"{operator.__name__:<15}{str(dtype).removeprefix('torch.'):<9}{label:<19}"

@@ -24,8 +24,15 @@ BOUNDS = {
 OUTPUTS = ("y", "final_state", "states", "dA_cumsum")
 
 
-def bound(name: str, result: Tensor) -> float:
-    bounds = BOUNDS[result.dtype]
+def operand_type(arguments: Arguments) -> torch.dtype:
+    """What a call rounds the operands of its products to: on a GPU, the chunk scan's 16-bit type."""
+    x = arguments["x"]
+    types = {arguments[name].dtype for name in "xBCz" if arguments.get(name) is not None}
+    return x.dtype if x.is_cuda and x.dim() == 4 and len(types) == 1 else torch.float32
+
+
+def bound(name: str, result: Tensor, operands: torch.dtype = torch.float32) -> float:
+    bounds = max(BOUNDS[result.dtype], BOUNDS[operands])
     return bounds.output if name in OUTPUTS else bounds.gradient
 
 
@@ -176,6 +183,6 @@ def errors_against_float64(
     results, incoming = differentiate(scan, arguments, incoming)
     exact, _ = differentiate(reference, in_float64(arguments), incoming)
     return {
-        name: (relative_error(result, exact[name]), bound(name, result))
+        name: (relative_error(result, exact[name]), bound(name, result, operand_type(arguments)))
         for name, result in results.items()
     }

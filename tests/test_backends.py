@@ -110,9 +110,7 @@ def cpu_only_build(monkeypatch):
 def test_cpu_only_build_warns_once_on_a_gpu(cpu_only_build):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        assert not any(
-            [_library.has_kernels("selective_scan", torch.device("cuda", 0)) for _ in range(2)]
-        )
+        assert not any([_library.has_kernels(torch.device("cuda", 0)) for _ in range(2)])
     assert len(caught) == 1 and "To rebuild" in str(caught[0].message)
 
 
@@ -136,9 +134,3 @@ def test_blocks_may_end_in_any_order():
 def test_operators_must_be_a_mapping():
     with pytest.raises(TypeError, match="operators must be a mapping, got function"):
         ssm_cuda.register_backend("mine", ssm_cuda.selective_scan)
-
-
-def test_operator_without_cuda_kernels_warns():
-    _library._has_kernels.cache_clear()
-    with pytest.warns(RuntimeWarning, match="chunk_scan has no CUDA kernels"):
-        assert not _library.has_kernels("chunk_scan", torch.device("cuda", 0))

@@ -9,7 +9,7 @@ from support import assert_same_bits, seq_idx_of, swap_inner_axes
 from torch.utils.checkpoint import checkpoint
 
 import ssm_cuda
-from ssm_cuda import _library, _testing
+from ssm_cuda import _testing
 from ssm_cuda._testing import differentiate, is_floating
 
 
@@ -21,8 +21,6 @@ class Scan:
         self.time_axis = 2 if self.selective else 1
 
     def variant(self, name, device, length=40, seed=0):
-        if reason := _library.why_no_kernels(torch.device(device), self.name):
-            pytest.skip(reason)
         batch, rows = (1, 3) if name == "cu_seqlens" else (2, None)
         dtype = torch.bfloat16 if name == "mixed" else torch.float32
         options = {"dtype": dtype, "device": device, "state_rows": rows, "seed": seed}

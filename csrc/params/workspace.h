@@ -23,6 +23,17 @@ class Workspace {
     return buffer;
   }
 
+  // A contiguous tensor with the shape and type of `view`.
+  TensorView take_contiguous(TensorView view) {
+    int64_t count = 1;
+    for (int axis = view.rank - 1; axis >= 0; --axis) {
+      view.stride[axis] = count;
+      count *= view.size[axis];
+    }
+    view.data = take<char>(count * element_bytes(view.dtype));
+    return view;
+  }
+
   // The bytes that cut(workspace) needs.
   template <typename Cut>
   static int64_t measure(Cut cut) {

@@ -1,7 +1,16 @@
 #include "cuda/common/device.h"
 #include "cuda/common/launch.cuh"
+#include "cuda/ptx/wgmma.cuh"
 
 namespace ssm::cuda {
+namespace {
+
+// A Hopper GPU may also run code that was built for an older one. This kernel's launch bound tells
+// the host which code was loaded.
+constexpr int kWgmmaBound = 2 * kWarpSize;
+__global__ void __launch_bounds__(ptx::kHasWgmma ? kWgmmaBound : kWarpSize) probe_kernel() {}
+
+}  // namespace
 
 Device current_device() {
   int index;
@@ -10,6 +19,9 @@ Device current_device() {
   check(cudaDeviceGetAttribute(&device.multiprocessors, cudaDevAttrMultiProcessorCount, index));
   check(cudaDeviceGetAttribute(&device.shared_bytes, cudaDevAttrMaxSharedMemoryPerMultiprocessor,
                                index));
+  cudaFuncAttributes probe;
+  check(cudaFuncGetAttributes(&probe, probe_kernel));
+  device.hopper = probe.maxThreadsPerBlock == kWgmmaBound;
   return device;
 }
 

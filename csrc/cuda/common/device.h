@@ -5,7 +5,8 @@ namespace ssm::cuda {
 
 struct Device {
   int multiprocessors;
-  int shared_bytes;  // Shared memory of one multiprocessor.
+  int shared_bytes;     // Shared memory of one multiprocessor.
+  bool hopper = false;  // Whether it runs this build's wgmma kernels.
 };
 
 // The calling thread's current device.

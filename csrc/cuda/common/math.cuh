@@ -40,4 +40,34 @@ __device__ __forceinline__ float sum_pair(float value, int lane_bit) {
   return fold_swapped(value, value, lane_bit);
 }
 
+__device__ __forceinline__ float sum_warp(float value) {
+#pragma unroll
+  for (int lane_bit = 1; lane_bit < kWarpSize; lane_bit *= 2) value = sum_pair(value, lane_bit);
+  return value;
+}
+
+// The sum over this lane and those before it; or with kFromEnd, those after it.
+template <bool kFromEnd = false, typename T>
+__device__ __forceinline__ T scan_warp(T value) {
+  const int passed = kFromEnd ? kWarpSize - 1 - threadIdx.x % kWarpSize : threadIdx.x % kWarpSize;
+#pragma unroll
+  for (int distance = 1; distance < kWarpSize; distance *= 2) {
+    const T other = kFromEnd ? __shfl_down_sync(kAllLanes, value, distance)
+                             : __shfl_up_sync(kAllLanes, value, distance);
+    if (passed >= distance) value += other;
+  }
+  return value;
+}
+
+// The same without this lane. Subtracting its value would lose a sum that is far smaller.
+__device__ __forceinline__ float sum_before(float value) {
+  const float sum = __shfl_up_sync(kAllLanes, scan_warp(value), 1);
+  return threadIdx.x % kWarpSize == 0 ? 0.0f : sum;
+}
+
+__device__ __forceinline__ float sum_after(float value) {
+  const float sum = __shfl_down_sync(kAllLanes, scan_warp<true>(value), 1);
+  return threadIdx.x % kWarpSize == kWarpSize - 1 ? 0.0f : sum;
+}
+
 }  // namespace ssm::cuda

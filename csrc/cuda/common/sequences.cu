@@ -12,11 +12,6 @@ struct FindArgs {
   bool reverse;
 };
 
-__device__ int64_t load_index(const TensorView& view, int64_t offset) {
-  return view.dtype == DType::kInt64 ? static_cast<const int64_t*>(view.data)[offset]
-                                     : static_cast<const int32_t*>(view.data)[offset];
-}
-
 // The sequence whose offsets enclose `step`.
 __device__ int64_t search_row(const TensorView& offsets, int64_t step) {
   int64_t low = 0, high = offsets.size[0];

@@ -12,6 +12,11 @@
 
 namespace ssm::cuda {
 
+__device__ __forceinline__ int64_t load_index(const TensorView& view, int64_t offset) {
+  return view.dtype == DType::kInt64 ? static_cast<const int64_t*>(view.data)[offset]
+                                     : static_cast<const int32_t*>(view.data)[offset];
+}
+
 // Bit i is set if the tile's position i is the first (starts) or the last (ends) of a sequence.
 // Under seq_idx the two outer edges are not marked: they behave as in a scan that is not packed.
 struct alignas(8) Edges {

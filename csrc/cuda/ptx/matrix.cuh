@@ -31,6 +31,23 @@ __device__ __forceinline__ void load_matrices(uint32_t (&pairs)[kCount], const u
 #undef SSM_LOAD
 }
 
+// The other way, for four matrices. From sm_90.
+template <bool kTranspose>
+__device__ __forceinline__ void store_matrices(void* row, const uint32_t* pairs) {
+  const auto address = static_cast<uint32_t>(__cvta_generic_to_shared(row));
+#define SSM_STORE(form)                                                   \
+  asm volatile("stmatrix.sync.aligned.m8n8.x4" form                       \
+               ".shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),      \
+               "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3]) \
+               : "memory")
+  if constexpr (kTranspose) {
+    SSM_STORE(".trans");
+  } else {
+    SSM_STORE("");
+  }
+#undef SSM_STORE
+}
+
 __device__ __forceinline__ uint32_t transpose_matrix(uint32_t pair) {
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
   return pair;

@@ -1,0 +1,105 @@
+// What the roles of the adjoint kernel share: a block's work and its shared memory.
+#pragma once
+
+#include "cuda/chunk_scan/block.cuh"
+
+namespace ssm::cuda::chunk_scan {
+
+// Indices of the things that come in pairs: x and dy, B and C, S and dS, dB and dC.
+inline constexpr int kForward = 0, kReverse = 1;
+
+// Small values that the roles leave one another, for one stage.
+struct Notes {
+  float dots[4][kChunkSteps];  // For each tile, (x dS) . B of each step; then (dy S) . C.
+  float skip[kStripChannels];
+  float state_dot[kGroupWarps];  // S . dS, in pieces.
+  float scale[2];                // What gives S and dS their true size.
+};
+
+static_assert(sizeof(Notes) <= kNotesBytes);
+
+// Sums of K[s, t] = (x_s . dy_t) (B_s . C_t) decay(s to t), for s < t unless it says otherwise.
+// They take the place of the stage's S.
+struct PairSums {
+  float columns[kGroupWarps][kChunkSteps];  // Of K dt_s over one warp's s.
+  float rows[kChunkSteps];
+  float diagonal[kChunkSteps];
+  float x_dot_dy[kChunkSteps];
+};
+
+template <typename Engine, int kTiles>
+struct AdjointBlock {
+  using T = typename Engine::Element;
+
+  // dB and dC are 2 kTiles tiles, and a warpgroup has registers for two.
+  static constexpr int kProjectors = kTiles;
+  static constexpr int kThreads = (2 + kProjectors) * kGroupThreads;
+
+  struct Stage {
+    StateTile<T> states;  // S, then dS.
+    Tile<T> all_rows;     // x, which becomes dx; dy; and in a span of two, the other chunk's.
+    Step *steps, *other_steps;
+    Notes& notes;
+
+    __device__ __forceinline__ StateTile<T> state(int direction) const {
+      return states[direction * kTiles];
+    }
+    __device__ __forceinline__ Tile<T> rows(int direction) const { return all_rows[direction]; }
+    __device__ __forceinline__ Tile<T> other_rows() const { return all_rows[2]; }
+    __device__ __forceinline__ PairSums& pair_sums() const {
+      return *reinterpret_cast<PairSums*>(states.data);
+    }
+  };
+
+  const AdjointArgs& args;
+  int batch, group, part, strips, first_chunk;
+
+  __device__ __forceinline__ explicit AdjointBlock(const AdjointArgs& args) : args(args) {
+    BlockIndex index;
+    first_chunk = index.take(args.turn_chunks);
+    part = index.take(args.strips.parts), group = index.take(args.strips.groups);
+    batch = index.take(args.batch);
+    strips = args.strips.in_part(part);
+  }
+
+  // Nearly always there is one.
+  template <typename Body>
+  __device__ __forceinline__ void each_chunk(Body body) const {
+    for (int index = first_chunk; index < args.chunks.count(batch); index += args.turn_chunks)
+      body(index);
+  }
+
+  static __device__ __forceinline__ void sync_roles() { ptx::sync_threads(0, kThreads); }
+
+  // B and C stay for all the strips. A third is the other chunk's.
+  static __device__ __forceinline__ Tile<T> projection(int which) {
+    return Tile<T>{shared_memory}[which * kTiles];
+  }
+
+  __device__ __forceinline__ Stage stage(const Turn& turn) const {
+    const StateTile<T> states{turn.memory(args)};
+    Step* end = reinterpret_cast<Step*>(states.data + args.pipeline.stage_bytes);
+    char* notes = shared_memory + args.pipeline.control + kControlBytes + turn.stage * kNotesBytes;
+    return {states,
+            {states[2 * kTiles].data},
+            end - kChunkSteps,
+            end - 2 * kChunkSteps,
+            *reinterpret_cast<Notes*>(notes)};
+  }
+
+  __device__ __forceinline__ void wait_until_ready(const Turn& turn) const {
+    turn.barriers(args).full.wait(turn.parity);
+    turn.barriers(args).ready.wait(turn.parity);
+  }
+
+  // Where W goes after the last strip: in the place of the first stage's dS.
+  __device__ __forceinline__ Tile<T> pair_weights() const {
+    return {stage(Turn{}).state(kReverse).data};
+  }
+
+  static __device__ __forceinline__ float scale_of(const Stage& stage, int direction) {
+    return kNeedsScale<T> ? stage.notes.scale[direction] : 1.0f;
+  }
+};
+
+}  // namespace ssm::cuda::chunk_scan

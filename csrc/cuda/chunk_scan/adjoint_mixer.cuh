@@ -1,0 +1,125 @@
+// The role of the adjoint kernel that has the pairs of steps within the chunk, s down and t across.
+// It gives dx, the sums of K, and W, which it adds up over the strips.
+#pragma once
+
+#include "cuda/chunk_scan/adjoint_block.cuh"
+
+namespace ssm::cuda::chunk_scan {
+
+template <typename Engine, int kTiles>
+class Mixer {
+  using T = typename Engine::Element;
+  using Block = AdjointBlock<Engine, kTiles>;
+  using Stage = typename Block::Stage;
+
+ public:
+  static __device__ __forceinline__ void run(const Block& block) {
+    const AdjointArgs& args = block.args;
+    Range<T> range(control(args).range[0]);
+    Turn turn;
+    block.each_chunk([&](int) {
+      Accumulator overlap, weights;
+      weights.clear();
+      turn.barriers(args).full.wait(turn.parity);
+      unrolled<kTiles>([&](int k) {
+        Engine::multiply(overlap, Block::projection(kForward)[k],
+                         Block::projection(kReverse)[k].t(), k > 0);
+      });
+      Engine::wait(overlap);
+
+      for (int i = 0; i < block.strips; ++i, turn.next(args)) {
+        const Stage in = block.stage(turn);
+        StageBarriers& barriers = turn.barriers(args);
+        barriers.full.wait(turn.parity);
+        Sums sums;
+        const Accumulator mix = pair_up(in, overlap, weights, sums);
+        const Scale scale = range.fit(mix);
+        Fragment<T> operand(mix, scale.into);
+        barriers.ready.wait(turn.parity);
+        const Fragment<T> grad_x = gradient_of_x(in, operand, scale);
+
+        barriers.read.arrive_warp();
+        barriers.read.wait(turn.parity);
+        Engine::store(in.rows(kForward), grad_x);
+        sums.store(in.pair_sums());
+        Engine::publish();
+        barriers.done.arrive_warp();
+      }
+
+      const Scale scale = range.fit(weights);
+      Engine::store(block.pair_weights(), Fragment<T>(weights, scale.into));
+      if (kNeedsScale<T> && threadIdx.x % kGroupThreads == 0) control(args).scale = scale;
+      Engine::publish();
+      Block::sync_roles();
+      Block::sync_roles();
+    });
+  }
+
+ private:
+  // A thread's share of PairSums: columns 2 lane and the next, and one row.
+  struct Sums {
+    float2 columns;
+    float row, diagonal, x_dot_dy;
+
+    __device__ __forceinline__ void store(PairSums& to) const {
+      reinterpret_cast<float2*>(to.columns[warp_in_group()])[lane()] = columns;
+      if (lane() % 4 >= 2) return;
+      const int s = own_row(lane() % 2);
+      to.rows[s] = row, to.diagonal[s] = diagonal, to.x_dot_dy[s] = x_dot_dy;
+    }
+  };
+
+  // Returns M^T.
+  static __device__ __forceinline__ Accumulator pair_up(const Stage& in, const Accumulator& overlap,
+                                                        Accumulator& weights, Sums& sums) {
+    Accumulator g;
+    Engine::multiply(g, in.rows(kForward), in.rows(kReverse).t(), false);
+    const Step earlier[] = {in.steps[own_row(0)], in.steps[own_row(1)]};
+    float rows[2] = {}, diagonal[2] = {}, x_dot_dy[2] = {}, columns[kValues / 2] = {};
+    Engine::wait(g);
+    unrolled<kValues>([&](int i) {
+      const int half = half_of(i);
+      const float dt = earlier[half].dt;
+      const float unmasked = in.steps[column_of(i)].template decay_from<T>(earlier[half]);
+      const float decay = above_diagonal(i) < 0 ? 0.0f : unmasked;
+      const float k = g[i] * decay * overlap[i];
+      if (above_diagonal(i) == 0) {
+        diagonal[half] = k, x_dot_dy[half] = g[i];
+      } else {
+        rows[half] += k;
+        columns[i / 4 * 2 + i % 2] = fmaf(k, dt, columns[i / 4 * 2 + i % 2]);
+      }
+      weights[i] = fmaf(g[i], decay * dt, weights[i]);
+      g[i] = overlap[i] * (decay * dt);
+    });
+    unrolled<8>([&](int i) { columns[i] = fold_pair(columns[i], columns[i + 8], 16); });
+    unrolled<4>([&](int i) { columns[i] = fold_pair(columns[i], columns[i + 4], 8); });
+    unrolled<2>([&](int i) { columns[i] = fold_pair(columns[i], columns[i + 2], 4); });
+    sums = {make_float2(columns[0], columns[1]), sum_rows(rows), sum_rows(diagonal),
+            sum_rows(x_dot_dy)};
+    return g;
+  }
+
+  static __device__ __forceinline__ Fragment<T> gradient_of_x(const Stage& in, Fragment<T>& mix,
+                                                              const Scale& scale) {
+    Accumulator sum;
+    unrolled<kTiles>([&](int k) {
+      Engine::multiply(sum, Block::projection(kForward)[k], in.state(kReverse)[k].t(), k > 0);
+    });
+    float weight[2];
+    unrolled<2>([&](int half) {
+      weight[half] = in.steps[own_row(half)].template weight<T>(false) *
+                     Block::scale_of(in, kReverse) * scale.into;
+    });
+    Engine::wait(sum);
+    unrolled<kValues>([&](int i) { sum[i] *= weight[half_of(i)]; });
+    Engine::multiply(sum, mix, in.rows(kReverse), true);
+    Engine::wait(sum);
+    const Fragment<T> grad_y = in.rows(kReverse).load();
+    unrolled<kValues>(
+        [&](int i) { sum[i] = fmaf(grad_y[i], in.notes.skip[column_of(i)], sum[i] * scale.back); });
+    return Fragment<T>(sum);
+  }
+};
+
+}  // namespace ssm::cuda::chunk_scan

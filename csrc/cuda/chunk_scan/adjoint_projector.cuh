@@ -1,0 +1,87 @@
+// The role of the adjoint kernel that adds up two of the tiles of dB and dC over the strips. The
+// two gradients mirror one another: dB takes x and dS where dC takes dy and S.
+#pragma once
+
+#include "cuda/chunk_scan/adjoint_block.cuh"
+
+namespace ssm::cuda::chunk_scan {
+
+template <typename Engine, int kTiles>
+class Projector {
+  using T = typename Engine::Element;
+  using Block = AdjointBlock<Engine, kTiles>;
+  using Stage = typename Block::Stage;
+
+ public:
+  static __device__ __forceinline__ void run(const Block& block, int number) {
+    const AdjointArgs& args = block.args;
+    const auto job = [&](int i) { return kTiles == 1 ? Job{i, 0} : Job{number, i}; };
+    Turn turn;
+    block.each_chunk([&](int index) {
+      Accumulator sum[2];
+      unrolled<2>([&](int i) { sum[i].clear(); });
+      for (int strip = 0; strip < block.strips; ++strip, turn.next(args)) {
+        block.wait_until_ready(turn);
+        unrolled<2>([&](int i) { add_strip(sum[i], block.stage(turn), job(i)); });
+        turn.barriers(args).read.arrive_warp();
+      }
+      Block::sync_roles();
+      unrolled<2>([&](int i) { add_pairs(sum[i], block, job(i)); });
+      Block::sync_roles();
+      unrolled<2>([&](int i) { store(sum[i], block, args.chunks.at(block.batch, index), job(i)); });
+    });
+  }
+
+ private:
+  struct Job {
+    int side;  // kForward for dB, or kReverse for dC.
+    int tile;
+  };
+
+  static __device__ __forceinline__ void add_strip(Accumulator& sum, const Stage& in,
+                                                   const Job& job) {
+    Accumulator product;
+    Engine::multiply(product, in.rows(job.side), in.state(1 - job.side)[job.tile], false);
+    float weight[2], dots[2] = {};
+    unrolled<2>([&](int half) {
+      weight[half] =
+          in.steps[own_row(half)].template weight<T>(job.side) * Block::scale_of(in, 1 - job.side);
+    });
+    Engine::wait(product);
+    const Fragment<T> projection = Block::projection(job.side)[job.tile].load();
+    unrolled<kValues>([&](int i) {
+      sum[i] = fmaf(product[i], weight[half_of(i)], sum[i]);
+      dots[half_of(i)] = fmaf(product[i], projection[i], dots[half_of(i)]);
+    });
+    const float dot = sum_rows(dots);
+    if (lane() % 4 < 2) in.notes.dots[job.side * kTiles + job.tile][own_row(lane() % 2)] = dot;
+  }
+
+  // dB += W^T C and dC += W B. The tile holds W^T.
+  static __device__ __forceinline__ void add_pairs(Accumulator& sum, const Block& block,
+                                                   const Job& job) {
+    Fragment<T> weights =
+        job.side == kForward ? block.pair_weights().load() : block.pair_weights().t().load();
+    const Scale scale = kNeedsScale<T> ? control(block.args).scale : Scale{};
+    sum *= scale.into;
+    Engine::multiply(sum, weights, Block::projection(1 - job.side)[job.tile], true);
+    Engine::wait(sum);
+    sum *= scale.back;
+  }
+
+  static __device__ __forceinline__ void store(const Accumulator& sum, const Block& block,
+                                               const Chunk& chunk, const Job& job) {
+    const AdjointArgs& args = block.args;
+    float* all = args.grad_projections[job.side];
+    const int64_t stride = int64_t{args.strips.groups} * args.width;
+    const int64_t row =
+        (int64_t{block.part} * args.batch + block.batch) * args.chunks.length + chunk.start;
+    const int column = job.tile * kTileStates;
+    const Accumulator one[] = {sum};
+    FloatMatrix{all + row * stride + int64_t{block.group} * args.width + column, stride,
+                all ? chunk.steps() : 0, args.width - column}
+        .store(one);
+  }
+};
+
+}  // namespace ssm::cuda::chunk_scan

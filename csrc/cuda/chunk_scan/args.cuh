@@ -1,0 +1,180 @@
+// The arguments of the three tile kernels: forward, sweep and adjoint.
+#pragma once
+
+#include "cuda/chunk_scan/steps.cuh"
+#include "cuda/common/tiles/rows.cuh"
+
+namespace ssm::cuda::chunk_scan {
+
+struct Strip {
+  int head, channel;
+  int number;  // Among all strips.
+  int local;   // Among those of the launch.
+};
+
+// The strips of one launch: the same range in each of some groups. A block takes a part of one
+// range.
+struct Strips {
+  int first_group, groups;
+  int first, count;
+  int part_strips, parts;
+  int head_strips, group_strips;
+
+  __device__ __forceinline__ int in_part(int part) const {
+    return min(part_strips, count - part * part_strips);
+  }
+
+  // `group` counts from first_group.
+  __device__ __forceinline__ Strip at(int group, int part, int index) const {
+    const int in_range = part * part_strips + index;
+    const int number = (first_group + group) * group_strips + first + in_range;
+    const int local = group * count + in_range;
+    if (head_strips == 1) return {number, 0, number, local};
+    return {number / head_strips, number % head_strips * kStripChannels, number, local};
+  }
+};
+
+// float32 states (batch, rows, H, P, N), of one slice and with whole pieces. They may be absent.
+struct States {
+  float* data = nullptr;
+  int64_t stride[4] = {};
+  int channels = 0, width = 0;
+
+  // Empty if there is no such state.
+  __device__ __forceinline__ tiles::FloatMatrix at(int batch, int row, const Strip& strip) const {
+    return {data + batch * stride[0] + row * stride[1] + strip.head * stride[2] +
+                strip.channel * stride[3],
+            stride[3], data && row != Boundaries::kNoRow ? channels - strip.channel : 0, width};
+  }
+};
+
+// The states with which a walk enters each span, as tiles of the operands' type.
+//
+// A span that follows another of its sequence starts at a step that no other such span shares a
+// multiple of the span's length with. That numbers their slots, however the sequences lie. The
+// states at the sequences' edges come after those, and take no slot if they are zero.
+struct Checkpoints {
+  static constexpr int64_t kZero = -1;
+
+  char* data = nullptr;     // (batch, slots, strips, tiles)
+  float* scales = nullptr;  // (batch, slots, strips): what gives a float16 one its true size.
+  int inner_slots = 0, edge_slots = 0;
+  int span_shift = 0;  // The log2 of a span's steps.
+  int strips = 0;
+
+  __device__ __forceinline__ int span_start(const Chunk& chunk) const {
+    return chunk.sequence_start +
+           ((chunk.start - chunk.sequence_start) >> span_shift << span_shift);
+  }
+
+  __device__ __forceinline__ bool opens_span(const Chunk& chunk, bool reverse) const {
+    const int edge = chunk.start - chunk.sequence_start + (reverse ? kChunkSteps : 0);
+    return edge >> span_shift << span_shift == edge || chunk.opens(reverse);
+  }
+
+  // The number of the checkpoint of the launch's first strip, or kZero.
+  __device__ __forceinline__ int64_t find(const ChunkTable& table, int batch, const Chunk& chunk,
+                                          bool reverse) const {
+    const int edge = span_start(chunk) + (reverse ? 1 << span_shift : 0);
+    int slot = (edge >> span_shift) - 1;
+    if (edge == chunk.sequence_start || edge >= chunk.sequence_end) {
+      const int row = table.entry_row(chunk, reverse);
+      if (edge_slots == 0 || row == Boundaries::kNoRow) return kZero;
+      slot = inner_slots + row;
+    }
+    return (int64_t{batch} * (inner_slots + edge_slots) + slot) * strips;
+  }
+};
+
+// What advances a state: x and B forward, or dy and C in reverse.
+struct Operands {
+  tiles::Rows rows, projection;
+};
+
+struct ScanArgs {
+  ChunkTable chunks;
+  const Step* steps;  // (batch, H, length)
+  int batch, heads;
+  Strips strips;
+  int first_state;  // Of the slice. Any but the first adds to the outputs.
+  bool readout;     // A sequence's state is only read: it neither decays nor grows.
+  Pipeline pipeline;
+
+  __device__ __forceinline__ const Step* steps_of(int batch_row, int head, int start) const {
+    return steps + (int64_t{batch_row} * heads + head) * chunks.length + start;
+  }
+
+  __device__ __forceinline__ tiles::Box rows_box(int batch_row, const Chunk& chunk,
+                                                 const Strip& strip) const {
+    return {batch_row, chunk.start, chunk.steps(), strip.head, strip.channel};
+  }
+
+  __device__ __forceinline__ tiles::Box projection_box(int batch_row, const Chunk& chunk, int group,
+                                                       int tile) const {
+    return {batch_row, chunk.start, chunk.steps(), strips.first_group + group,
+            first_state + tile * kTileStates};
+  }
+};
+
+// Where time is split: a state for each segment, with the launch's strips in place of heads. A
+// summary pass writes the one that a segment leaves if it starts from zero, and carry_states turns
+// those into the ones that they start from.
+struct Segments {
+  States states;
+  float* decays = nullptr;  // (batch, segments, strips)
+
+  __device__ __forceinline__ tiles::FloatMatrix at(int batch, int segment,
+                                                   const Strip& strip) const {
+    return states.at(batch, segment, {strip.local, 0});
+  }
+};
+
+struct ForwardArgs : ScanArgs {
+  tiles::Rows x, B, C, z, y;
+  Elements<2> D;
+  int channels;
+  bool silu;  // Whether the gate is silu(z), or z as it is.
+  int segments;
+  States initial, final;
+  Segments starts;
+};
+
+struct Direction : Operands {
+  bool reverse;
+  States entry, exit;
+  Segments segments;
+  Checkpoints checkpoints;
+};
+
+struct SweepArgs : ScanArgs {
+  Direction direction[2];
+  int directions, segments;
+  bool summary;
+};
+
+struct AdjointArgs : ScanArgs {
+  Operands operands[2];        // Forward, then reverse.
+  Checkpoints checkpoints[2];  // The states, then their gradients.
+  tiles::Rows grad_x;
+  Elements<2> D;
+  int channels, all_strips, turn_chunks;
+  StepGradient* grad_steps;  // (batch, all_strips, length)
+  // dB, then dC, as each part sees it: (parts, batch, length, groups, width). Either may be null.
+  float* grad_projections[2];
+  int width;
+};
+
+struct Kernels {
+  void (*forward)(ForwardArgs);
+  void (*sweep)(SweepArgs);
+  void (*adjoint)(AdjointArgs);
+};
+
+// Each is compiled in a file of its own, under instances/.
+Kernels hopper_bfloat16_kernels(int tiles);
+Kernels hopper_float16_kernels(int tiles);
+Kernels portable_bfloat16_kernels(int tiles);
+Kernels portable_float16_kernels(int tiles);
+Kernels float32_kernels();
+
+}  // namespace ssm::cuda::chunk_scan

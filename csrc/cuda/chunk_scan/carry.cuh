@@ -1,0 +1,27 @@
+// The passing of states that needs no products. States are (batch, rows, H, P, N).
+#pragma once
+
+#include "cuda/common/device.h"
+#include "params/recurrence.h"
+
+namespace ssm::cuda::chunk_scan {
+
+// In place of a decay: the state before does not matter, even if it is NaN.
+inline constexpr float kRestarts = -1.0f;
+
+// From `first`, for each row in turn: entering = state; state = decay * state + term. What is
+// absent is zero, or is not written. `terms` may be `entering`, and may lack the last row.
+struct Carry {
+  TensorView entering, terms;
+  const float* decays;     // (batch, rows, H)
+  TensorView first, last;  // (batch, H, P, N)
+  bool reverse = false;
+};
+
+void carry_states(const Carry& carry, StreamHandle stream);
+
+// No walk visits a sequence without steps, so this hands its state through.
+void pass_empty_sequences(const TensorView& to, const TensorView& from, const Sequences& sequences,
+                          int64_t length, StreamHandle stream);
+
+}  // namespace ssm::cuda::chunk_scan

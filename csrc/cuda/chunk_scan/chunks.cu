@@ -1,0 +1,102 @@
+#include <climits>
+
+#include "cuda/chunk_scan/chunks.cuh"
+#include "cuda/common/math.cuh"
+
+namespace ssm::cuda::chunk_scan {
+namespace {
+
+constexpr int kThreads = 256, kWarps = kThreads / kWarpSize;
+
+struct ListArgs {
+  ChunkTable table;
+  Boundaries boundaries;
+  int* starts;
+};
+
+// `total` plus the counts of the threads before this one. Then adds all counts to `total`.
+__device__ int reserve(int count, int& total) {
+  __shared__ int of_warp[kWarps];
+  const int through = scan_warp(count);
+  __syncthreads();
+  if (threadIdx.x % kWarpSize == kWarpSize - 1) of_warp[threadIdx.x / kWarpSize] = through;
+  __syncthreads();
+  int first = total + through - count;
+  for (int warp = 0; warp < kWarps; ++warp) {
+    if (warp < threadIdx.x / kWarpSize) first += of_warp[warp];
+    total += of_warp[warp];
+  }
+  return first;
+}
+
+// A block lists the sequences of one batch row, and then their chunks.
+__global__ void __launch_bounds__(kThreads)
+    list_chunks_kernel(const __grid_constant__ ListArgs args) {
+  const ChunkTable& table = args.table;
+  const Boundaries& boundaries = args.boundaries;
+  int* starts = args.starts + blockIdx.x * (table.capacity + 1);
+  int sequences = 0;
+  for (int first = 0; first < boundaries.tiles; first += kThreads) {
+    const int tile = first + threadIdx.x;
+    uint32_t bits =
+        boundaries.of_tile(blockIdx.x, tile, tile < boundaries.tiles).starts | (tile == 0);
+    for (int at = reserve(__popc(bits), sequences); bits; bits &= bits - 1) {
+      starts[at++] = tile * kWarpSize + __ffs(bits) - 1;
+    }
+  }
+  if (threadIdx.x == 0) starts[sequences] = table.length;
+  __syncthreads();
+
+  Chunk* list = table.list + blockIdx.x * table.capacity;
+  int chunks = 0;
+  for (int first = 0; first < sequences; first += kThreads) {
+    const int sequence = first + threadIdx.x;
+    const int begin = starts[min(sequence, sequences)], end = starts[min(sequence + 1, sequences)];
+    const int row = boundaries.rows && begin < end ? boundaries.rows[begin] : 0;
+    int at = reserve((end - begin + kChunkSteps - 1) / kChunkSteps, chunks);
+    for (int start = begin; start < end; start += kChunkSteps)
+      list[at++] = {start, begin, end, row};
+  }
+  if (threadIdx.x == 0) table.counts[blockIdx.x] = chunks;
+}
+
+}  // namespace
+
+int64_t expected_chunks(const Shape& s, const Sequences& sequences, int64_t period) {
+  const int64_t whole = ceil_div(s.length, kChunkSteps);
+  if (s.length == 0) return 0;
+  if (sequences.cu_seqlens.present()) return whole + std::min(s.state_rows, s.length);
+  if (sequences.seq_idx.present()) return whole + whole / 8;
+  if (period >= s.length) return whole;
+  return s.length / period * ceil_div(period, kChunkSteps) +
+         ceil_div(s.length % period, kChunkSteps);
+}
+
+Chunking::Chunking(const Shape& s, const Sequences& sequences, int64_t period, Workspace& workspace)
+    : batch_(s.batch), sequences_(sequences), boundaries_(sequences, s.batch, s.length, workspace) {
+  if (std::max({s.batch, s.length, s.groups * group_strips(s), s.head_dim, s.states}) >
+      INT_MAX - 1024) {
+    throw std::invalid_argument("chunk_scan: on CUDA, each axis must be shorter than 2^31");
+  }
+  table_.length = static_cast<int>(s.length);
+  if (!sequences.packed() || s.length == 0) {
+    table_.period = static_cast<int>(std::min(period, s.length));
+    table_.period_chunks = static_cast<int>(ceil_div(table_.period, kChunkSteps));
+    table_.fixed_count = static_cast<int>(expected_chunks(s, sequences, period));
+    return;
+  }
+  // Whatever the offsets are, the rows of the steps never fall. Two runs may have no row.
+  table_.outer_rows = sequences.seq_idx.present();
+  table_.capacity = table_.outer_rows ? s.length : s.length / kChunkSteps + s.state_rows + 2;
+  table_.list = workspace.take<Chunk>(s.batch * table_.capacity);
+  table_.counts = workspace.take<int>(s.batch);
+  starts_ = workspace.take<int>(s.batch * (table_.capacity + 1));
+}
+
+void Chunking::fill(StreamHandle stream) const {
+  if (table_.capacity == 0) return;
+  find_boundaries(boundaries_, sequences_, batch_, table_.length, /*reverse=*/false, stream);
+  launch(list_chunks_kernel, {batch_, kThreads}, stream, ListArgs{table_, boundaries_, starts_});
+}
+
+}  // namespace ssm::cuda::chunk_scan

@@ -1,0 +1,96 @@
+// Where the chunks lie. Each sequence starts a chunk of its own, so no product mixes two sequences.
+#pragma once
+
+#include "cuda/chunk_scan/plan.h"
+#include "cuda/common/sequences.cuh"
+
+namespace ssm::cuda::chunk_scan {
+
+struct alignas(16) Chunk {
+  int start;
+  int sequence_start, sequence_end;
+  int row;  // The sequence's number among its batch row's states, or Boundaries::kNoRow.
+
+  __device__ __forceinline__ int steps() const { return min(sequence_end - start, kChunkSteps); }
+
+  // How many chunks of its sequence a walk in this direction meets before it.
+  __device__ __forceinline__ int preceded_by(bool reverse) const {
+    return static_cast<unsigned>(reverse ? sequence_end - start - 1 : start - sequence_start) /
+           kChunkSteps;
+  }
+  __device__ __forceinline__ bool opens(bool reverse) const { return preceded_by(reverse) == 0; }
+  __device__ __forceinline__ bool closes(bool reverse) const { return opens(!reverse); }
+};
+
+struct ChunkTable {
+  int length = 0;
+
+  // Without a list, sequences have `period` steps each, but for the last.
+  int period = 1, period_chunks = 1, fixed_count = 0;
+
+  Chunk* list = nullptr;  // (batch, capacity)
+  int* counts = nullptr;  // (batch,)
+  int64_t capacity = 0;
+  bool outer_rows = false;  // Under seq_idx, only the two ends of a batch row have a state.
+
+  __device__ __forceinline__ int count(int batch) const {
+    return list ? counts[batch] : fixed_count;
+  }
+
+  __device__ __forceinline__ Chunk at(int batch, int index) const {
+    if (list) {
+      const int4 words = __ldg(reinterpret_cast<const int4*>(list + batch * capacity + index));
+      return {words.x, words.y, words.z, words.w};
+    }
+    if (period >= length) return {index * kChunkSteps, 0, length, 0};
+    const int row = index / period_chunks, first = row * period;
+    return {first + index % period_chunks * kChunkSteps, first, first + min(period, length - first),
+            row};
+  }
+
+  // The row of the state with which a walk enters the chunk's sequence, or kNoRow.
+  __device__ __forceinline__ int entry_row(const Chunk& chunk, bool reverse) const {
+    const bool outermost = reverse ? chunk.sequence_end == length : chunk.sequence_start == 0;
+    return outer_rows && !outermost ? Boundaries::kNoRow : chunk.row;
+  }
+  __device__ __forceinline__ int exit_row(const Chunk& chunk, bool reverse) const {
+    return entry_row(chunk, !reverse);
+  }
+};
+
+// The chunks of one segment of a batch row, numbered in the order of the walk.
+struct Walk {
+  int batch, count, begin, end;
+  bool reverse;
+
+  __device__ __forceinline__ Walk(const ChunkTable& table, int batch, int segment, int segments,
+                                  bool reverse)
+      : batch(batch), count(table.count(batch)), reverse(reverse) {
+    const int each = (count + segments - 1) / segments;
+    begin = min(segment * each, count), end = min(begin + each, count);
+  }
+
+  __device__ __forceinline__ Chunk at(const ChunkTable& table, int position) const {
+    return table.at(batch, reverse ? count - 1 - position : position);
+  }
+};
+
+// The chunks of a batch row that a launch should expect. Kernels take more in further turns.
+int64_t expected_chunks(const Shape& shape, const Sequences& sequences, int64_t period);
+
+class Chunking {
+ public:
+  Chunking(const Shape& shape, const Sequences& sequences, int64_t period, Workspace& workspace);
+
+  const ChunkTable& table() const { return table_; }
+  void fill(StreamHandle stream) const;
+
+ private:
+  int64_t batch_;
+  Sequences sequences_;
+  Boundaries boundaries_;
+  ChunkTable table_;
+  int* starts_ = nullptr;  // (batch, capacity + 1): where each sequence starts.
+};
+
+}  // namespace ssm::cuda::chunk_scan

@@ -1,0 +1,20 @@
+#pragma once
+
+#include "cuda/chunk_scan/adjoint.cuh"
+#include "cuda/chunk_scan/forward.cuh"
+#include "cuda/chunk_scan/sweep.cuh"
+
+namespace ssm::cuda::chunk_scan {
+
+template <typename Engine, int kTiles>
+Kernels kernels_of() {
+  return {forward_kernel<Engine, kTiles>, sweep_kernel<Engine, kTiles>,
+          adjoint_kernel<Engine, kTiles>};
+}
+
+template <typename Engine>
+Kernels kernels_of(int tiles) {
+  return tiles == 1 ? kernels_of<Engine, 1>() : kernels_of<Engine, 2>();
+}
+
+}  // namespace ssm::cuda::chunk_scan

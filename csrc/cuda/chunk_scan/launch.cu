@@ -1,0 +1,186 @@
+// Each operator as a Problem, with whatever it does before or after that problem's pass.
+#include "cuda/chunk_scan/carry.cuh"
+#include "cuda/chunk_scan/launch.h"
+#include "cuda/chunk_scan/passes.cuh"
+
+namespace ssm::cuda::chunk_scan {
+namespace {
+
+using namespace ssm::chunk_scan;
+
+// Beyond this N, the many slices would each round the results to 16 bits again.
+constexpr int64_t kMostRoundedStates = 256;
+
+TensorView with_rows(const TensorView& state, const Inputs& in) {
+  return unsqueeze(state, in.sequences.cu_seqlens.present() ? 0 : 1);
+}
+
+Problem problem_of(const ForwardParams& params) {
+  Problem p{params.shape, params.in};
+  p.in.initial_state = with_rows(params.in.initial_state, params.in);
+  p.y = params.y, p.final_state = with_rows(params.final_state, params.in);
+  return p;
+}
+
+Problem problem_of(const BackwardParams& params) {
+  Problem p{params.shape, params.in};
+  p.in.initial_state = with_rows(params.in.initial_state, params.in);
+  p.grad_y = params.grad_y, p.grad_final_state = with_rows(params.grad_final_state, params.in);
+  p.grad = params.grad, p.grad.initial_state = with_rows(params.grad.initial_state, params.in);
+  return p;
+}
+
+// Each chunk from zero. The chunks' states are joined afterwards.
+Problem problem_of(const StatesParams& params) {
+  Problem p{params.shape, params.in, params.chunks.size};
+  p.in.initial_state = {}, p.final_state = params.chunks.states;
+  return p;
+}
+
+// Each chunk from its true state. The gradients of the states that leave them are found before.
+Problem problem_of(const StatesBackwardParams& params) {
+  Problem p{params.shape, params.in, params.chunks.size};
+  p.in.initial_state = p.grad_final_state = params.chunks.states;
+  p.grad_dA_cumsum = params.grad_chunks.dA_cumsum;
+  p.grad = params.grad, p.grad.initial_state = {};
+  return p;
+}
+
+template <typename Params>
+Problem readout_problem(const Params& params) {
+  Problem p{params.shape, params.in, params.chunks.size, params.chunks.dA_cumsum};
+  p.in.initial_state = params.chunks.states;
+  if (!params.in.D.present()) p.in.x = {};
+  return p;
+}
+
+Problem problem_of(const ReadoutParams& params) {
+  Problem p = readout_problem(params);
+  p.y = params.y;
+  return p;
+}
+
+Problem problem_of(const ReadoutBackwardParams& params) {
+  Problem p = readout_problem(params);
+  p.grad_y = params.grad_y, p.grad_dA_cumsum = params.grad_chunks.dA_cumsum;
+  p.grad = params.grad, p.grad.initial_state = params.grad_chunks.states;
+  return p;
+}
+
+template <typename Params>
+inline constexpr bool kIsBackward = std::is_base_of_v<BackwardParams, Params>;
+
+template <typename Params>
+class Operation {
+ public:
+  Operation(const Params& params, const Plan& plan, Workspace& workspace)
+      : problem_(problem_of(params)), pass_(problem_, plan, workspace) {}
+
+  void run(StreamHandle stream) const { pass_.run(stream); }
+
+ private:
+  Problem problem_;
+  std::conditional_t<kIsBackward<Params>, BackwardPass, ForwardPass> pass_;
+};
+
+float* take_decays(const Shape& s, const Chunks& chunks, Workspace& workspace) {
+  return workspace.take<float>(s.batch * chunks.count(s.length) * s.heads);
+}
+
+template <>
+class Operation<StatesParams> {
+ public:
+  Operation(const StatesParams& params, const Plan& plan, Workspace& workspace)
+      : params_(params),
+        problem_(problem_of(params)),
+        pass_(problem_, plan, workspace),
+        decays_(take_decays(params.shape, params.chunks, workspace)) {}
+
+  void run(StreamHandle stream) const {
+    const Chunks& chunks = params_.chunks;
+    sum_decays(chunks.dA_cumsum, decays_, params_.shape, params_.in, chunks.size, stream);
+    pass_.run(stream);
+    carry_states(
+        {chunks.states, chunks.states, decays_, params_.in.initial_state, params_.final_state},
+        stream);
+  }
+
+ private:
+  const StatesParams& params_;
+  Problem problem_;
+  ForwardPass pass_;
+  float* decays_;
+};
+
+template <>
+class Operation<StatesBackwardParams> {
+ public:
+  Operation(const StatesBackwardParams& params, const Plan& plan, Workspace& workspace)
+      : params_(params),
+        problem_(with_room(problem_of(params), workspace)),
+        pass_(problem_, plan, workspace),
+        decays_(take_decays(params.shape, params.chunks, workspace)) {}
+
+  void run(StreamHandle stream) const {
+    sum_decays({}, decays_, params_.shape, params_.in, params_.chunks.size, stream);
+    carry_states({problem_.grad_final_state, params_.grad_chunks.states, decays_,
+                  params_.grad_final_state, params_.grad.initial_state, /*reverse=*/true},
+                 stream);
+    pass_.run(stream);
+  }
+
+ private:
+  static Problem with_room(Problem problem, Workspace& workspace) {
+    problem.grad_final_state.dtype = DType::kFloat32;
+    problem.grad_final_state = workspace.take_contiguous(problem.grad_final_state);
+    return problem;
+  }
+
+  const StatesBackwardParams& params_;
+  Problem problem_;
+  BackwardPass pass_;
+  float* decays_;
+};
+
+// The 16-bit type that all the activations have, or else float32.
+DType operand_type(const Problem& p, DType of_x) {
+  for (const TensorView* view : {&p.in.B, &p.in.C, &p.in.z, &p.grad_y}) {
+    if (view->present() && view->dtype != of_x) return DType::kFloat32;
+  }
+  return p.shape.states > kMostRoundedStates ? DType::kFloat32 : of_x;
+}
+
+int64_t rows_of(const TensorView& states) { return states.present() ? states.size[1] : 0; }
+
+}  // namespace
+
+template <typename Params>
+Plan Launcher<Params>::plan(const Params& params, const Device& device, const Forced& forced) {
+  const Problem p = problem_of(params);
+  const Workload work{p.shape, operand_type(p, params.in.x.dtype),
+                      expected_chunks(p.shape, p.in.sequences, p.period),
+                      rows_of(p.in.initial_state) + rows_of(p.grad_final_state), p.in.z.present()};
+  Planner planner(work, device, forced);
+  return kIsBackward<Params> ? planner.backward() : planner.forward();
+}
+
+template <typename Params>
+int64_t Launcher<Params>::workspace_bytes(const Params& params, const Plan& plan) {
+  return Workspace::measure([&](Workspace& w) { Operation<Params>{params, plan, w}; });
+}
+
+template <typename Params>
+void Launcher<Params>::run(const Params& params, const Plan& plan, void* memory,
+                           StreamHandle stream) {
+  Workspace workspace(memory);
+  Operation<Params>(params, plan, workspace).run(stream);
+}
+
+template struct Launcher<ForwardParams>;
+template struct Launcher<BackwardParams>;
+template struct Launcher<StatesParams>;
+template struct Launcher<StatesBackwardParams>;
+template struct Launcher<ReadoutParams>;
+template struct Launcher<ReadoutBackwardParams>;
+
+}  // namespace ssm::cuda::chunk_scan

@@ -1,0 +1,17 @@
+// The chunk scan and its stages on the current GPU. These functions neither allocate nor
+// synchronise. Params is any of the six in params/chunk_scan.h and params/chunk_stages.h.
+#pragma once
+
+#include "cuda/chunk_scan/plan.h"
+#include "params/chunk_stages.h"
+
+namespace ssm::cuda::chunk_scan {
+
+template <typename Params>
+struct Launcher {
+  static Plan plan(const Params& params, const Device& device, const Forced& forced = {});
+  static int64_t workspace_bytes(const Params& params, const Plan& plan);
+  static void run(const Params& params, const Plan& plan, void* workspace, StreamHandle stream);
+};
+
+}  // namespace ssm::cuda::chunk_scan

@@ -1,0 +1,190 @@
+#include "cuda/chunk_scan/carry.cuh"
+#include "cuda/chunk_scan/passes.cuh"
+
+namespace ssm::cuda::chunk_scan {
+namespace {
+
+bool needs_adjoint(const Problem& p) {
+  const ScanGradients& grad = p.grad;
+  for (const TensorView* view :
+       {&grad.x, &grad.dt, &grad.A, &grad.B, &grad.C, &grad.D, &grad.dt_bias}) {
+    if (view->present()) return true;
+  }
+  return p.readout() && p.grad_dA_cumsum.present();
+}
+
+// Over all the rounds of a group.
+int64_t group_parts(const Shape& s, const Plan& plan) {
+  const int64_t strips = group_strips(s);
+  return strips / plan.round_strips * ceil_div(plan.round_strips, plan.part_strips) +
+         ceil_div(strips % plan.round_strips, plan.part_strips);
+}
+
+int64_t even(int64_t count) { return count + count % 2; }
+
+}  // namespace
+
+ForwardPass::ForwardPass(const Problem& p, const Plan& plan, Workspace& workspace)
+    : problem_(p),
+      plan_(plan),
+      scan_(p, plan, workspace),
+      z_(p.in.z, plan.type, workspace),
+      y_(p.y, plan.type, workspace),
+      final_state_(p.final_state, DType::kFloat32, workspace),
+      segments_(scan_.take_segments(p.y.present() ? plan.forward : plan.sweep, scan_.everything(),
+                                    workspace)) {}
+
+void ForwardPass::run(StreamHandle stream) const {
+  const Problem& p = problem_;
+  pass_empty_sequences(final_state_.view(), p.in.initial_state, p.in.sequences, p.shape.length,
+                       stream);
+  if (!scan_.empty()) {
+    scan_.prepare(stream);
+    z_.copy_in(stream);
+    if (p.y.present())
+      scan_.forward(y_.view(), z_.view(), /*silu=*/true, final_state_.view(), segments_, stream);
+    for (int slice = 0; slice < plan_.slices && !p.y.present(); ++slice) {
+      Direction direction = scan_.forward_direction(slice);
+      direction.exit = scan_.states(final_state_.view(), slice);
+      scan_.sweep(slice, scan_.everything(), &direction, 1, &segments_, stream);
+    }
+  }
+  y_.copy_out(stream);
+  final_state_.copy_out(stream);
+}
+
+BackwardPass::BackwardPass(const Problem& p, const Plan& plan, Workspace& workspace)
+    : problem_(p),
+      plan_(plan),
+      needs_adjoint_(needs_adjoint(p)),
+      scan_(p, plan, workspace),
+      grad_y_(p.in.z.present() ? TensorView{} : p.grad_y, plan.type, workspace),
+      grad_final_state_(p.grad_final_state, DType::kFloat32, workspace),
+      grad_x_(p.grad.x, plan.type, workspace),
+      grad_z_(p.grad.z, plan.type, workspace),
+      grad_initial_state_(p.grad.initial_state, DType::kFloat32, workspace),
+      grad_steps_(p, workspace),
+      gated_(take_padded(p.in.z, plan.type, workspace)) {
+  const Shape& s = p.shape;
+  if (p.grad.z.present())
+    forward_segments_ = scan_.take_segments(plan.forward, scan_.everything(), workspace);
+  for (SegmentRoom& room : segments_)
+    room = scan_.take_segments(plan.sweep, {0, plan.round_groups, 0, plan.round_strips}, workspace);
+  if (!needs_adjoint_) return;
+  checkpoints_[0] = take_checkpoints(p.in.initial_state, workspace);
+  checkpoints_[1] = take_checkpoints(p.grad_final_state, workspace);
+  const int64_t terms = group_parts(s, plan) * s.batch * s.length * plan.round_groups *
+                        even(std::min<int64_t>(s.states, plan.slice_states()));
+  if (p.grad.B.present()) projection_terms_[0] = workspace.take<float>(terms);
+  if (p.grad.C.present()) projection_terms_[1] = workspace.take<float>(terms);
+}
+
+Checkpoints BackwardPass::take_checkpoints(const TensorView& edge_states,
+                                           Workspace& workspace) const {
+  const Shape& s = problem_.shape;
+  Checkpoints out;
+  out.span_shift = __builtin_ctz(plan_.span_chunks * kChunkSteps);
+  out.inner_slots = static_cast<int>(std::max<int64_t>(s.length - 1, 0) >> out.span_shift);
+  out.edge_slots = edge_states.present() ? static_cast<int>(edge_states.size[1]) : 0;
+  out.strips = static_cast<int>(plan_.round_groups * plan_.round_strips);
+  const int64_t count = s.batch * (int64_t{out.inner_slots} + out.edge_slots) * out.strips;
+  out.data = workspace.take<char>(count * plan_.tiles * plan_.tile_bytes());
+  if (plan_.type == DType::kFloat16) out.scales = workspace.take<float>(count);
+  return out;
+}
+
+void BackwardPass::run(StreamHandle stream) const {
+  const Problem& p = problem_;
+  pass_empty_sequences(grad_initial_state_.view(), p.grad_final_state, p.in.sequences,
+                       p.shape.length, stream);
+  if (!scan_.empty()) {
+    scan_.prepare(stream);
+    grad_y_.copy_in(stream);
+    grad_final_state_.copy_in(stream);
+    if (gated_.present()) pass_gate(stream);
+  }
+  if (needs_adjoint_ || p.grad.initial_state.present()) {
+    for (int slice = 0; slice < plan_.slices; ++slice) {
+      for (int64_t group = 0; group < p.shape.groups; group += plan_.round_groups)
+        run_groups(slice, group, stream);
+    }
+  }
+  if (needs_adjoint_) grad_steps_.finish(grad_y(), stream);
+  for (const Staged* result : {&grad_x_, &grad_z_, &grad_initial_state_}) result->copy_out(stream);
+}
+
+// dz is y before the gate times dy silu'(z), which is a forward pass with that as its gate.
+void BackwardPass::pass_gate(StreamHandle stream) const {
+  CopyOptions options;
+  options.gate = problem_.in.z;
+  if (problem_.grad.z.present()) {
+    options.gating = Gating::kSiluSlope;
+    copy(gated_, problem_.grad_y, stream, options);
+    scan_.forward(grad_z_.view(), gated_, /*silu=*/false, {}, forward_segments_, stream);
+  }
+  options.gating = Gating::kSilu;
+  copy(gated_, problem_.grad_y, stream, options);
+}
+
+void BackwardPass::run_groups(int slice, int64_t first_group, StreamHandle stream) const {
+  const Shape& s = problem_.shape;
+  const int64_t groups = std::min(plan_.round_groups, s.groups - first_group);
+  const int64_t first_state = int64_t{slice} * plan_.slice_states();
+  const int64_t states = std::min<int64_t>(s.states - first_state, plan_.slice_states()),
+                width = even(states);
+  const int64_t part_stride = s.batch * s.length * groups * width;
+  const auto terms_of = [&](int which, int64_t part) {
+    float* first = projection_terms_[which];
+    return TensorView{first ? first + part * part_stride : nullptr,
+                      DType::kFloat32,
+                      4,
+                      {s.batch, s.length, groups, width},
+                      {s.length * groups * width, groups * width, width, 1}};
+  };
+
+  CopyOptions sum;
+  sum.terms = 0, sum.term_stride = part_stride;
+  for (int64_t first = 0; first < group_strips(s) && !scan_.empty(); first += plan_.round_strips) {
+    const Round round{first_group, groups, first,
+                      std::min(plan_.round_strips, group_strips(s) - first)};
+    run_round(slice, round, {terms_of(0, sum.terms), terms_of(1, sum.terms)}, stream);
+    sum.terms += ceil_div(round.strips, plan_.part_strips);
+  }
+  for (int which = 0; which < 2; ++which) {
+    const TensorView& result = which == 0 ? problem_.grad.B : problem_.grad.C;
+    copy(narrow(narrow(result, 2, first_group, groups), 3, first_state, states), terms_of(which, 0),
+         stream, sum);
+  }
+}
+
+void BackwardPass::run_round(int slice, const Round& round, const TensorView (&terms)[2],
+                             StreamHandle stream) const {
+  const Problem& p = problem_;
+  Direction both[] = {scan_.forward_direction(slice),
+                      {{scan_.rows(grad_y()), scan_.rows(scan_.C())},
+                       true,
+                       scan_.states(grad_final_state_.view(), slice),
+                       scan_.states(grad_initial_state_.view(), slice)}};
+  if (!needs_adjoint_) return scan_.sweep(slice, round, both + 1, 1, segments_, stream);
+  for (int d = 0; d < 2; ++d) both[d].checkpoints = checkpoints_[d];
+  scan_.sweep(slice, round, both, 2, segments_, stream);
+
+  if (p.readout()) both[0].rows = scan_.rows(scan_.x());
+  const AdjointArgs args{scan_.args(slice, round, plan_.part_strips, plan_.adjoint),
+                         {both[0], both[1]},
+                         {checkpoints_[0], checkpoints_[1]},
+                         scan_.rows(grad_x_.view()),
+                         scan_.skip(slice),
+                         static_cast<int>(p.shape.head_dim),
+                         static_cast<int>(p.shape.groups * group_strips(p.shape)),
+                         static_cast<int>(expected_chunks(p.shape, p.in.sequences, p.period)),
+                         grad_steps_.data(),
+                         {static_cast<float*>(terms[0].data), static_cast<float*>(terms[1].data)},
+                         static_cast<int>(terms[0].size[3])};
+  const int64_t blocks = p.shape.batch * round.groups * args.strips.parts * args.turn_chunks;
+  launch(scan_.kernels().adjoint,
+         {blocks, (2 + plan_.tiles) * tiles::kGroupThreads, plan_.adjoint.shared_bytes}, stream,
+         args);
+}
+
+}  // namespace ssm::cuda::chunk_scan

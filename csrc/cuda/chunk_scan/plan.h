@@ -1,0 +1,222 @@
+// How a chunk scan is divided on a GPU. This header needs no CUDA toolkit.
+//
+// Time is cut into chunks of 64 steps, a head into strips of 64 channels, and N into slices of one
+// or two tiles of 64 states. Each slice is a pass of its own, which adds to the results.
+#pragma once
+
+#include <algorithm>
+
+#include "cuda/common/device.h"
+#include "params/chunk_scan.h"
+
+namespace ssm::cuda::chunk_scan {
+
+using ssm::chunk_scan::Shape;
+
+inline constexpr int kChunkSteps = 64;
+inline constexpr int kStripChannels = 64;
+inline constexpr int kTileStates = 64;
+inline constexpr int kMostStages = 6;
+
+// What shared memory holds besides tiles. The kernels assert that their structures fit.
+inline constexpr int kStepsBytes = 1024;
+inline constexpr int kControlBytes = 384;
+inline constexpr int kNotesBytes = 1312;
+
+// Choices that tests and tuning can make in the plan's place. Zero leaves one to the plan.
+struct Forced {
+  bool portable = false;  // No wgmma, though the device has it.
+  int shared_bytes = 0;
+  int block_strips = 0;
+  int segments = 0;
+  int rounds = 0;
+};
+
+struct Workload {
+  Shape shape;
+  DType type;         // Of the operands of the products.
+  int64_t chunks;     // Of one batch row. For packed sequences it is a guess.
+  int64_t edge_rows;  // Initial states and gradients of final ones that a batch row is given.
+  bool gated;
+};
+
+// A ring of stages in shared memory, which one role fills while others work.
+struct Pipeline {
+  int stages = 0;
+  int stage_bytes = 0;
+  int first_stage = 0;  // In bytes, like the next two.
+  int control = 0;
+  int shared_bytes = 0;
+};
+
+// A kernel in which each warpgroup walks one strip through one segment of time.
+struct WalkPlan {
+  int block_strips = 1;  // They are of one group, and share its B and C.
+  int segments = 1;
+  Pipeline pipeline;
+  Pipeline summary;  // Of the pass that finds the state at which each segment starts.
+};
+
+struct Plan {
+  DType type;
+  bool hopper;
+  int tiles, slices;
+  WalkPlan forward, sweep;
+
+  // The backward pass keeps a state and its gradient for each span of one or two chunks. To bound
+  // their memory it goes in rounds, each over some groups and some of their strips.
+  int span_chunks;
+  int64_t round_groups, round_strips;
+  int64_t part_strips;  // Those that one block of the adjoint kernel takes in turn.
+  Pipeline adjoint;
+
+  int slice_states() const { return tiles * kTileStates; }
+  int tile_bytes() const {
+    return kStripChannels * kTileStates * static_cast<int>(element_bytes(type));
+  }
+};
+
+inline int64_t head_strips(const Shape& s) { return ceil_div(s.head_dim, kStripChannels); }
+inline int64_t group_strips(const Shape& s) { return s.group_heads() * head_strips(s); }
+
+class Planner {
+ public:
+  Planner(const Workload& work, const Device& device, const Forced& forced)
+      : work_(work), forced_(forced), multiprocessors_(device.multiprocessors) {
+    constexpr int kReservedBytes = 1024;
+    block_bytes_ =
+        (forced.shared_bytes ? forced.shared_bytes : device.shared_bytes) - kReservedBytes;
+    const bool floats = work.type == DType::kFloat32;
+    plan_.type = work.type;
+    plan_.hopper = device.hopper && !forced.portable && !floats;
+    plan_.tiles = !floats && work.shape.states > kTileStates ? 2 : 1;
+    plan_.slices = static_cast<int>(at_least_1(ceil_div(work.shape.states, plan_.slice_states())));
+    plan_.round_groups = work.shape.groups,
+    plan_.round_strips = at_least_1(group_strips(work.shape));
+    plan_.forward = plan_walk(/*outputs=*/true, 1);
+  }
+
+  // For chunk_scan, chunk_states and chunk_readout.
+  Plan forward() {
+    plan_.sweep = plan_walk(/*outputs=*/false, 1);
+    return plan_;
+  }
+
+  Plan backward() {
+    plan_adjoint_pipeline();
+    plan_rounds();
+    plan_.sweep = plan_walk(/*outputs=*/false, 2);
+    plan_parts();
+    return plan_;
+  }
+
+ private:
+  // Rough costs, in cycles of an H100.
+  static constexpr double kBytesPerCycle = 12;  // A multiprocessor's share of the bandwidth.
+  static constexpr double kBlockCycles = 5000, kSplitCycles = 14000, kLoadCycles = 2000;
+  static constexpr int64_t kFreeWorkspace = int64_t{64} << 20;
+
+  static int64_t at_least_1(int64_t count) { return std::max<int64_t>(count, 1); }
+
+  Pipeline pipeline(int fixed_bytes, int stage_bytes, int notes_bytes = 0) const {
+    const int room = block_bytes_ - fixed_bytes - kControlBytes;
+    const int stages = std::clamp(room / (stage_bytes + notes_bytes), 0, kMostStages);
+    const int control = fixed_bytes + stages * stage_bytes;
+    return {stages, stage_bytes, fixed_bytes, control,
+            control + kControlBytes + stages * notes_bytes};
+  }
+
+  // A stage has B, C and each strip's x, z and steps; the sweeps need only B, x and the steps.
+  Pipeline walk_pipeline(bool outputs, int strips) const {
+    const int tile = plan_.tile_bytes();
+    const int strip_bytes = (outputs && work_.gated ? 2 : 1) * tile + kStepsBytes;
+    return pipeline(outputs ? strips * tile : 0,
+                    (outputs ? 2 : 1) * plan_.tiles * tile + strips * strip_bytes);
+  }
+
+  // One chunk of a block: the time of a lone warpgroup, or of all of them at full throughput.
+  double chunk_cycles(bool outputs, int strips) const {
+    const double slowness = work_.type == DType::kFloat32 ? 3.5 : plan_.hopper ? 1 : 1.7;
+    const double alone = outputs ? 2200 : 800, each = outputs ? 1200 : 650;
+    const bool overlaps = walk_pipeline(outputs, strips).stages > 1;
+    return slowness * std::max(alone + 0.2 * each * (strips - 1), each * strips) +
+           (overlaps ? 0 : kLoadCycles);
+  }
+
+  WalkPlan plan_walk(bool outputs, int directions) const {
+    WalkPlan best;
+    double least = -1;
+    for (int strips = 1; strips <= (plan_.hopper || !outputs ? 3 : 2); ++strips) {
+      const Pipeline ring = walk_pipeline(outputs, strips);
+      if (ring.stages == 0) break;
+      const int64_t blocks = at_least_1(directions * work_.shape.batch * plan_.round_groups *
+                                        ceil_div(plan_.round_strips, strips));
+      for (int waves = 0; waves <= 4; ++waves) {
+        const int64_t filling = std::min(waves * multiprocessors_ / blocks, work_.chunks / 2);
+        const int64_t segments = forced_.segments ? forced_.segments : at_least_1(filling);
+        const auto cost = [&](bool with_outputs, int64_t count) {
+          return ceil_div(blocks * count, multiprocessors_) *
+                 (kBlockCycles +
+                  ceil_div(work_.chunks, segments) * chunk_cycles(with_outputs, strips));
+        };
+        const double cycles =
+            cost(outputs, segments) + (segments > 1 ? kSplitCycles + cost(false, segments - 1) : 0);
+        if (least >= 0 && cycles >= least && strips > forced_.block_strips) continue;
+        if (least >= 0 && cycles >= least && strips == best.block_strips) continue;
+        least = cycles;
+        best = {strips, static_cast<int>(segments), ring, walk_pipeline(false, strips)};
+      }
+      if (strips == forced_.block_strips) break;
+    }
+    return best;
+  }
+
+  // A stage has x, dy, the state, its gradient and the steps. In a span of two chunks, it also has
+  // what carries one of the two across the other chunk. float16 would have to scale that one anew.
+  void plan_adjoint_pipeline() {
+    const int tile = plan_.tile_bytes(), state = plan_.tiles * tile;
+    const int stage = 2 * tile + 2 * state + kStepsBytes;
+    const Pipeline paired = pipeline(3 * state, stage + tile + kStepsBytes, kNotesBytes);
+    const bool pairs = work_.type == DType::kBFloat16 && paired.stages >= 2;
+    plan_.span_chunks = pairs ? 2 : 1;
+    plan_.adjoint = pairs ? paired : pipeline(2 * state, stage, kNotesBytes);
+  }
+
+  // A round's checkpoints take about as much memory as x.
+  void plan_rounds() {
+    const Shape& s = work_.shape;
+    const int64_t slots = 2 * (s.length / (plan_.span_chunks * kChunkSteps)) + work_.edge_rows;
+    const double all =
+        1.0 * s.batch * slots * s.groups * group_strips(s) * plan_.tiles * plan_.tile_bytes();
+    const double x_bytes =
+        1.0 * s.batch * s.length * s.heads * s.head_dim * element_bytes(work_.type);
+    const double allowed = std::max<double>(1.25 * x_bytes, kFreeWorkspace);
+    const int64_t rounds =
+        forced_.rounds ? forced_.rounds : static_cast<int64_t>(all / allowed) + 1;
+    plan_.round_groups = ceil_div(s.groups, rounds);
+    plan_.round_strips = ceil_div(plan_.round_strips, ceil_div(rounds, s.groups));
+  }
+
+  // More parts fill the GPU better, but each loads B and C and writes its own dB and dC.
+  void plan_parts() {
+    constexpr int64_t kPartCost = 5;  // In strips.
+    const int64_t chunks = work_.shape.batch * work_.chunks * plan_.round_groups;
+    int64_t least = -1;
+    for (int64_t parts = 1; parts <= std::min<int64_t>(plan_.round_strips, multiprocessors_);
+         ++parts) {
+      const int64_t strips = ceil_div(plan_.round_strips, parts);
+      const int64_t cost = ceil_div(chunks * parts, multiprocessors_) * (strips + kPartCost);
+      if (least < 0 || cost < least) least = cost, plan_.part_strips = strips;
+    }
+    if (forced_.block_strips)
+      plan_.part_strips = ceil_div(plan_.round_strips, forced_.block_strips);
+  }
+
+  Workload work_;
+  Forced forced_;
+  int64_t multiprocessors_;
+  int block_bytes_;
+  Plan plan_{};
+};
+
+}  // namespace ssm::cuda::chunk_scan

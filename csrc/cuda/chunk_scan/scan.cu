@@ -1,0 +1,150 @@
+#include "cuda/chunk_scan/carry.cuh"
+#include "cuda/chunk_scan/scan.cuh"
+
+namespace ssm::cuda::chunk_scan {
+namespace {
+
+LaunchShape walk_shape(const ScanArgs& args, int64_t walks) {
+  return {walks * args.batch * args.strips.groups * args.strips.parts,
+          (1 + args.strips.part_strips) * tiles::kGroupThreads, args.pipeline.shared_bytes};
+}
+
+States whole_states(const TensorView& view) {
+  if (!view.present()) return {};
+  return {static_cast<float*>(view.data),
+          {view.stride[0], view.stride[1], view.stride[2], view.stride[3]},
+          static_cast<int>(view.size[3]),
+          static_cast<int>(view.size[4])};
+}
+
+}  // namespace
+
+Scan::Scan(const Problem& p, const Plan& plan, Workspace& workspace)
+    : problem_(p),
+      plan_(plan),
+      x_(p.in.x, plan.type, workspace),
+      B_(p.in.B, plan.type, workspace),
+      C_(p.in.C, plan.type, workspace),
+      initial_state_(p.in.initial_state, DType::kFloat32, workspace),
+      chunking_(p.shape, p.in.sequences, p.period, workspace),
+      steps_(workspace.take<Step>(p.shape.batch * p.shape.heads * p.shape.length)) {}
+
+bool Scan::empty() const {
+  const Shape& s = problem_.shape;
+  return s.batch == 0 || s.length == 0 || group_strips(s) == 0;
+}
+
+Round Scan::everything() const {
+  return {0, problem_.shape.groups, 0, group_strips(problem_.shape)};
+}
+
+Kernels Scan::kernels() const {
+  if (plan_.type == DType::kFloat32) return float32_kernels();
+  if (plan_.type == DType::kFloat16) {
+    return (plan_.hopper ? hopper_float16_kernels : portable_float16_kernels)(plan_.tiles);
+  }
+  return (plan_.hopper ? hopper_bfloat16_kernels : portable_bfloat16_kernels)(plan_.tiles);
+}
+
+void Scan::prepare(StreamHandle stream) const {
+  const Problem& p = problem_;
+  for (const Staged* input : {&x_, &B_, &C_, &initial_state_}) input->copy_in(stream);
+  chunking_.fill(stream);
+  prepare_steps(steps_, p.shape, p.in, p.dA_cumsum, chunking_.table(),
+                expected_chunks(p.shape, p.in.sequences, p.period), plan_.type, stream);
+}
+
+ScanArgs Scan::args(int slice, const Round& round, int64_t part_strips,
+                    const Pipeline& pipeline) const {
+  const Shape& s = problem_.shape;
+  const auto i = [](int64_t value) { return static_cast<int>(value); };
+  const Strips strips{i(round.first_group), i(round.groups),
+                      i(round.first_strip), i(round.strips),
+                      i(part_strips),       i(ceil_div(round.strips, part_strips)),
+                      i(head_strips(s)),    i(group_strips(s))};
+  return {chunking_.table(),  steps_,  i(s.batch), i(s.heads), strips, slice * plan_.slice_states(),
+          problem_.readout(), pipeline};
+}
+
+States Scan::states(const TensorView& staged, int slice) const {
+  const int64_t first = int64_t{slice} * plan_.slice_states();
+  return whole_states(narrow(staged, 4, first, staged.size[4] - first));
+}
+
+Elements<2> Scan::skip(int slice) const {
+  const TensorView& D = problem_.in.D;
+  return slice > 0 ? Elements<2>() : Elements<2>(D.rank == 1 ? unsqueeze(D, 1) : D);
+}
+
+SegmentRoom Scan::take_segments(const WalkPlan& walk, const Round& round,
+                                Workspace& workspace) const {
+  if (walk.segments == 1) return {};
+  const int64_t batch = problem_.shape.batch, strips = round.groups * round.strips;
+  const TensorView room = workspace.take_contiguous(
+      {nullptr,
+       DType::kFloat32,
+       5,
+       {batch, walk.segments, strips, kStripChannels, plan_.slice_states()}});
+  return {room, workspace.take<float>(batch * walk.segments * strips)};
+}
+
+Direction Scan::forward_direction(int slice) const {
+  return {{rows(problem_.readout() ? TensorView{} : x_.view()), rows(B_.view())},
+          false,
+          states(initial_state_.view(), slice)};
+}
+
+void Scan::find_starts(SweepArgs& args, const WalkPlan& walk, const SegmentRoom* segments,
+                       StreamHandle stream) const {
+  if (walk.segments == 1) return;
+  for (int d = 0; d < args.directions; ++d)
+    args.direction[d].segments = {whole_states(segments[d].states), segments[d].decays};
+  SweepArgs summary = args;
+  summary.summary = true, summary.pipeline = walk.summary;
+  launch(kernels().sweep, walk_shape(summary, args.directions * (walk.segments - 1)), stream,
+         summary);
+  for (int d = 0; d < args.directions; ++d) {
+    const TensorView states =
+        narrow(segments[d].states, 2, 0, int64_t{args.strips.groups} * args.strips.count);
+    carry_states({states, narrow(states, 1, 0, walk.segments - 1), segments[d].decays}, stream);
+  }
+}
+
+void Scan::sweep(int slice, const Round& round, const Direction* directions, int count,
+                 const SegmentRoom* segments, StreamHandle stream) const {
+  const WalkPlan& walk = plan_.sweep;
+  SweepArgs sweep{args(slice, round, walk.block_strips, walk.pipeline), {}, count, walk.segments};
+  std::copy_n(directions, count, sweep.direction);
+  find_starts(sweep, walk, segments, stream);
+  launch(kernels().sweep, walk_shape(sweep, count * walk.segments), stream, sweep);
+}
+
+void Scan::forward(const TensorView& y, const TensorView& gate, bool silu,
+                   const TensorView& final_state, const SegmentRoom& segments,
+                   StreamHandle stream) const {
+  const WalkPlan& walk = plan_.forward;
+  for (int slice = 0; slice < plan_.slices; ++slice) {
+    SweepArgs sweep{args(slice, everything(), walk.block_strips, walk.pipeline),
+                    {forward_direction(slice)},
+                    1,
+                    walk.segments};
+    find_starts(sweep, walk, &segments, stream);
+    const Direction& direction = sweep.direction[0];
+    const ForwardArgs forward{sweep,
+                              problem_.readout() ? rows(x_.view()) : direction.rows,
+                              direction.projection,
+                              rows(C_.view()),
+                              rows(gate),
+                              rows(y),
+                              skip(slice),
+                              static_cast<int>(problem_.shape.head_dim),
+                              silu,
+                              walk.segments,
+                              direction.entry,
+                              states(final_state, slice),
+                              direction.segments};
+    launch(kernels().forward, walk_shape(forward, walk.segments), stream, forward);
+  }
+}
+
+}  // namespace ssm::cuda::chunk_scan

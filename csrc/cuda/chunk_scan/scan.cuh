@@ -1,0 +1,67 @@
+// A problem's inputs as the tile kernels need them, and the walks along time that both passes make.
+// Here and in the passes, a constructor only cuts buffers from the workspace.
+#pragma once
+
+#include "cuda/chunk_scan/args.cuh"
+#include "cuda/chunk_scan/problem.h"
+#include "cuda/common/copy.cuh"
+
+namespace ssm::cuda::chunk_scan {
+
+// Some groups, and the same strips in each.
+struct Round {
+  int64_t first_group, groups, first_strip, strips;
+};
+
+// Memory for Segments.
+struct SegmentRoom {
+  TensorView states;
+  float* decays = nullptr;
+};
+
+class Scan {
+ public:
+  Scan(const Problem& problem, const Plan& plan, Workspace& workspace);
+
+  // Whether the tile kernels have nothing to do.
+  bool empty() const;
+  Round everything() const;
+  Kernels kernels() const;
+  const TensorView& x() const { return x_.view(); }
+  const TensorView& C() const { return C_.view(); }
+
+  void prepare(StreamHandle stream) const;
+
+  ScanArgs args(int slice, const Round& round, int64_t part_strips, const Pipeline& pipeline) const;
+  tiles::Rows rows(const TensorView& staged) const { return {staged, plan_.hopper}; }
+  States states(const TensorView& staged, int slice) const;
+  Elements<2> skip(int slice) const;
+
+  // Room for the states between the segments of a walk.
+  SegmentRoom take_segments(const WalkPlan& walk, const Round& round, Workspace& workspace) const;
+
+  // The state's way forward in time, from the initial state.
+  Direction forward_direction(int slice) const;
+
+  // `segments` has room for each direction.
+  void sweep(int slice, const Round& round, const Direction* directions, int count,
+             const SegmentRoom* segments, StreamHandle stream) const;
+
+  // All of y, times the gate or its silu.
+  void forward(const TensorView& y, const TensorView& gate, bool silu,
+               const TensorView& final_state, const SegmentRoom& segments,
+               StreamHandle stream) const;
+
+ private:
+  // Leaves in each direction the state at which each of the walk's segments starts.
+  void find_starts(SweepArgs& args, const WalkPlan& walk, const SegmentRoom* segments,
+                   StreamHandle stream) const;
+
+  const Problem& problem_;
+  const Plan& plan_;
+  Staged x_, B_, C_, initial_state_;
+  Chunking chunking_;
+  Step* steps_;
+};
+
+}  // namespace ssm::cuda::chunk_scan

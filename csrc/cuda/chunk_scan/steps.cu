@@ -1,0 +1,149 @@
+#include "cuda/chunk_scan/dt.cuh"
+#include "cuda/chunk_scan/steps.cuh"
+
+namespace ssm::cuda::chunk_scan {
+namespace {
+
+struct PrepareArgs {
+  Step* steps;
+  Decays decays;
+  ChunkTable chunks;
+  int heads, panels, turn_chunks;
+};
+
+// A warp does one head's chunk, and a lane the steps `lane` and `lane + 32`.
+template <typename Sum>
+__device__ __forceinline__ void write_steps(Step* out, const float* dts, float A, int count) {
+  constexpr bool kPrecise = std::is_same_v<Sum, double>;
+  constexpr auto kToBase2 = static_cast<Sum>(1.4426950408889634);
+  const int lane = tiles::lane();
+  float dt[2];
+  Sum sum[2];
+  for (int i = 0; i < 2; ++i) {
+    const int step = lane + i * kWarpSize;
+    dt[i] = dts[step];
+    const Sum exponent = step < count ? Sum{dt[i]} * A * kToBase2 : Sum{0};
+    sum[i] = scan_warp(exponent < kLeastExponent ? Sum{kLeastExponent} : exponent);
+  }
+  sum[1] += __shfl_sync(kAllLanes, sum[0], kWarpSize - 1);
+  const Sum total = __shfl_sync(kAllLanes, sum[1], kWarpSize - 1);
+  for (int i = 0; i < 2; ++i) {
+    const Sum level = sum[i] - total;
+    const auto rounded = static_cast<float>(level);
+    Step step{rounded, dt[i]};
+    if constexpr (kPrecise) {
+      // The hardware's exp2 has a bias, which would add up over the chunks of a slow decay.
+      step.from_start = static_cast<float>(exp2(sum[i]));
+      step.extra = static_cast<float>(level - rounded);
+    } else {
+      step.from_start = ptx::exp2(sum[i]);
+      step.extra = dt[i] * ptx::exp2(-level);
+    }
+    if (lane + i * kWarpSize < count) out[lane + i * kWarpSize] = step;
+  }
+}
+
+template <typename Sum>
+__global__ void __launch_bounds__(kPanelThreads)
+    prepare_steps_kernel(const __grid_constant__ PrepareArgs args) {
+  __shared__ Panel panel;
+  __shared__ float rates[kPanelHeads];
+  const int lane = tiles::lane(), warp = threadIdx.x / kWarpSize;
+  const int first_head = blockIdx.x % args.panels * kPanelHeads;
+  const int batch = blockIdx.x / args.panels / args.turn_chunks;
+  const int count = args.chunks.count(batch);
+  for (int index = blockIdx.x / args.panels % args.turn_chunks; index < count;
+       index += args.turn_chunks) {
+    const Chunk chunk = args.chunks.at(batch, index);
+    const bool exists = first_head + lane < args.heads;
+    const float A = exists && warp == 0 ? args.decays.A.load(first_head + lane) : 0.0f;
+    float dt[kThreadSteps], slope[kThreadSteps];
+    args.decays.load(dt, slope, batch, first_head + lane, chunk.start + warp * kThreadSteps,
+                     exists ? chunk.sequence_end : 0);
+    __syncthreads();
+    if (warp == 0) rates[lane] = A;
+    for (int i = 0; i < kThreadSteps; ++i) panel[lane][warp * kThreadSteps + i] = dt[i];
+    __syncthreads();
+
+#pragma unroll
+    for (int turn = 0; turn < kPanelHeads / kPanelWarps; ++turn) {
+      const int row = warp + turn * kPanelWarps, head = first_head + row;
+      Step* out =
+          args.steps + (int64_t{batch} * args.heads + head) * args.chunks.length + chunk.start;
+      write_steps<Sum>(out, panel[row], rates[row], head < args.heads ? chunk.steps() : 0);
+    }
+  }
+}
+
+struct ReadoutArgs {
+  Step* steps;
+  Elements<4> dA_cumsum;
+  int64_t count, heads, length, chunk_size;
+};
+
+__global__ void prepare_readout_kernel(const __grid_constant__ ReadoutArgs args) {
+  const int64_t i = global_thread(), step = i % args.length, row = i / args.length;
+  if (i >= args.count) return;
+  const float sum = args.dA_cumsum.load(row / args.heads, row % args.heads, step / args.chunk_size,
+                                        step % args.chunk_size);
+  args.steps[i] = {0.0f, 0.0f, expf(ptx::min_or_nan(sum, 0.0f)), 0.0f};
+}
+
+struct SumArgs {
+  Elements<4> dA_cumsum;
+  float* chunk_decays;
+  Decays decays;
+  int64_t warps, heads, chunks, length, chunk_size;
+};
+
+// A warp does one head's chunk.
+__global__ void sum_decays_kernel(const __grid_constant__ SumArgs args) {
+  const int64_t warp = global_thread() / kWarpSize;
+  if (warp >= args.warps) return;
+  const int64_t head = warp % args.heads, chunk = warp / args.heads % args.chunks;
+  const int64_t batch = warp / args.heads / args.chunks;
+  const int64_t start = chunk * args.chunk_size, end = min(start + args.chunk_size, args.length);
+  const float A = args.decays.A.load(head);
+  double total = 0;
+  for (int64_t first = 0; first < args.chunk_size; first += kWarpSize) {
+    const int64_t step = first + tiles::lane();
+    float dt[1], slope[1];
+    args.decays.load(dt, slope, batch, head, start + step, end);
+    const double sum = total + scan_warp(start + step < end ? double{dt[0]} * A : 0.0);
+    if (step < args.chunk_size)
+      args.dA_cumsum.store(static_cast<float>(sum), batch, head, chunk, step);
+    total = __shfl_sync(kAllLanes, sum, kWarpSize - 1);
+  }
+  if (tiles::lane() == 0) args.chunk_decays[warp] = static_cast<float>(exp(total));
+}
+
+}  // namespace
+
+void prepare_steps(Step* steps, const Shape& s, const ssm::chunk_scan::Inputs& in,
+                   const TensorView& dA_cumsum, const ChunkTable& chunks, int64_t expected_chunks,
+                   DType type, StreamHandle stream) {
+  if (dA_cumsum.present()) {
+    const int64_t count = s.batch * s.heads * s.length;
+    return launch(
+        prepare_readout_kernel, {ceil_div(count, kPanelThreads), kPanelThreads}, stream,
+        ReadoutArgs{steps, Elements<4>(dA_cumsum), count, s.heads, s.length, dA_cumsum.size[3]});
+  }
+  const PrepareArgs args{steps,
+                         Decays(in),
+                         chunks,
+                         static_cast<int>(s.heads),
+                         static_cast<int>(ceil_div(s.heads, kPanelHeads)),
+                         static_cast<int>(expected_chunks)};
+  launch(type == DType::kFloat32 ? prepare_steps_kernel<double> : prepare_steps_kernel<float>,
+         {s.batch * expected_chunks * args.panels, kPanelThreads}, stream, args);
+}
+
+void sum_decays(const TensorView& dA_cumsum, float* decays, const Shape& s,
+                const ssm::chunk_scan::Inputs& in, int64_t chunk_size, StreamHandle stream) {
+  const int64_t chunks = ceil_div(s.length, chunk_size), warps = s.batch * chunks * s.heads;
+  launch(sum_decays_kernel, {ceil_div(warps, kPanelWarps), kPanelThreads}, stream,
+         SumArgs{Elements<4>(dA_cumsum), decays, Decays(in), warps, s.heads, chunks, s.length,
+                 chunk_size});
+}
+
+}  // namespace ssm::cuda::chunk_scan

@@ -1,0 +1,58 @@
+// What the tile kernels know of dt and A, and what they find out about them. Small kernels do the
+// rest, so that types, strides and the transform of dt stay out of the large ones.
+#pragma once
+
+#include "cuda/chunk_scan/chunks.cuh"
+#include "cuda/common/tiles/tile.cuh"
+
+namespace ssm::cuda::chunk_scan {
+
+// One step of one head. A chunk's padding is all zeros: such a step changes nothing.
+struct alignas(16) Step {
+  float level;  // Minus the log2 of the decay from this step to its chunk's last.
+  float dt;
+  float
+      from_start;  // The decay of the state that entered the chunk, up to and including this step.
+  // For 16-bit types, dt times the decay to the chunk's end. For float32, what `level` lost in
+  // rounding, as a difference of two levels may be far smaller than they are.
+  float extra;
+
+  template <typename T>
+  __device__ __forceinline__ float decay_from(const Step& earlier) const {
+    const float exponent = level - earlier.level;
+    return ptx::exp2(tiles::kIsFloat<T> ? exponent + (extra - earlier.extra) : exponent);
+  }
+
+  template <typename T>
+  __device__ __forceinline__ float to_end() const {
+    return ptx::exp2(tiles::kIsFloat<T> ? -level - extra : -level);
+  }
+
+  // Its share in the state that leaves the chunk: of x B^T forward, and of dy C^T in reverse.
+  template <typename T>
+  __device__ __forceinline__ float weight(bool reverse) const {
+    if constexpr (tiles::kIsFloat<T>) return reverse ? from_start : dt * to_end<T>();
+    return *(reverse ? &from_start : &extra);
+  }
+};
+
+static_assert(sizeof(Step) * kChunkSteps == kStepsBytes);
+
+// One step of one strip.
+struct alignas(16) StepGradient {
+  float dt;     // Through dt x B^T alone.
+  float decay;  // Of dt A; or in the readout, of the log of from_start.
+  float skip;   // x . dy
+};
+
+// Fills `steps`, which is (batch, H, length). If dA_cumsum is present they are the readout's: they
+// add nothing to the state, and only from_start is set.
+void prepare_steps(Step* steps, const Shape& shape, const ssm::chunk_scan::Inputs& in,
+                   const TensorView& dA_cumsum, const ChunkTable& chunks, int64_t expected_chunks,
+                   DType type, StreamHandle stream);
+
+// The running sums of dt A, and each chunk's decay in `decays`, which is (batch, chunks, H).
+void sum_decays(const TensorView& dA_cumsum, float* decays, const Shape& shape,
+                const ssm::chunk_scan::Inputs& in, int64_t chunk_size, StreamHandle stream);
+
+}  // namespace ssm::cuda::chunk_scan

@@ -1,0 +1,153 @@
+// A walk that only carries a state, forward in time, or its gradient, in reverse:
+//
+//   S' = decay S + (x^T weight) B          dS = decay dS' + (dy^T from_start) C
+//
+// It leaves checkpoints for the adjoint kernel and the states at which sequences end. Or, as a
+// summary, it leaves only what a segment passes on to the next. The block is laid out as in the
+// forward pass.
+#pragma once
+
+#include "cuda/chunk_scan/block.cuh"
+#include "cuda/chunk_scan/carry.cuh"
+
+namespace ssm::cuda::chunk_scan {
+
+template <typename Engine, int kTiles>
+class SweepBlock {
+  using T = typename Engine::Element;
+  using Copier = typename Engine::Copier;
+
+ public:
+  static __device__ __forceinline__ void run(const SweepArgs& args) {
+    BlockIndex index;
+    const int part = index.take(args.strips.parts), group = index.take(args.strips.groups);
+    const int segment = index.take(args.segments - args.summary), batch = index.take(args.batch);
+    const Direction& direction = args.direction[index.take(args.directions)];
+    Walk walk(args.chunks, batch, segment, args.segments, direction.reverse);
+    if (args.summary && walk.begin < walk.end) {
+      // Only the segment's last sequence passes anything on.
+      const int last = walk.end - 1;
+      walk.begin = max(walk.begin, last - walk.at(args.chunks, last).preceded_by(walk.reverse));
+    }
+    const SweepBlock block{args, direction, walk, group, part, segment};
+    const int strips = args.strips.in_part(part);
+    init_barriers(args, Copier::kArrivals, strips * kGroupWarps);
+    Engine::publish();
+    __syncthreads();
+
+    const int role = warpgroup();
+    if (role == 0) {
+      if (threadIdx.x < Copier::kThreads) block.load_chunks(strips);
+    } else if (role <= strips) {
+      block.sweep_strip(role - 1);
+    }
+  }
+
+  const SweepArgs& args;
+  const Direction& direction;
+  Walk walk;
+  int group, part, segment;
+
+ private:
+  struct Stage {
+    Tile<T> projection, rows;
+    Step* steps;
+  };
+
+  __device__ __forceinline__ Stage stage(const Turn& turn, int index) const {
+    const Tile<T> projection{turn.memory(args)}, rows = projection[kTiles];
+    Step* steps = reinterpret_cast<Step*>(rows[args.strips.part_strips].data);
+    return {projection, rows[index], steps + index * kChunkSteps};
+  }
+
+  __device__ __forceinline__ void load_chunks(int strips) const {
+    Turn turn;
+    for (int position = walk.begin; position < walk.end; ++position, turn.next(args)) {
+      const Chunk chunk = walk.at(args.chunks, position);
+      if (position - walk.begin >= args.pipeline.stages)
+        turn.barriers(args).done.wait(turn.parity ^ 1);
+      Copier copier(turn.barriers(args).full);
+      unrolled<kTiles>([&](int k) {
+        copier.load(stage(turn, 0).projection[k], direction.projection,
+                    args.projection_box(walk.batch, chunk, group, k));
+      });
+#pragma unroll 1
+      for (int i = 0; i < strips; ++i) {
+        const Strip strip = args.strips.at(group, part, i);
+        copier.load(stage(turn, i).rows, direction.rows, args.rows_box(walk.batch, chunk, strip));
+        load_steps(copier, stage(turn, i).steps, args, walk.batch, chunk, strip);
+      }
+      copier.commit();
+    }
+  }
+
+  __device__ __forceinline__ void sweep_strip(int index) const {
+    const auto own_strip = [&] { return args.strips.at(group, part, ptx::opaque(index)); };
+    const bool reverse = walk.reverse;
+    Range<T> range(control(args).range[index]);
+    State<Engine, kTiles> state;
+    direction.segments.at(walk.batch, args.summary ? Boundaries::kNoRow : segment, own_strip())
+        .load(state.tile);
+    float segment_decay = 1.0f;
+    bool restarts = false;
+
+    Turn turn;
+    for (int position = walk.begin; position < walk.end; ++position, turn.next(args)) {
+      const Chunk chunk = walk.at(args.chunks, position);
+      if (chunk.opens(reverse)) {
+        direction.entry.at(walk.batch, args.chunks.entry_row(chunk, reverse), own_strip())
+            .load(state.tile);
+        restarts = true;
+      }
+      if (!args.summary) save_checkpoint(state, chunk, own_strip(), range);
+
+      const Stage in = stage(turn, index);
+      turn.barriers(args).full.wait(turn.parity);
+      const float decay = chunk_decay(args, in.steps, chunk);
+      const Accumulator weighted = weigh(in.rows.t().load(), in.steps, reverse);
+      const Scale scale = range.fit(weighted);
+      Fragment<T> operand(weighted, scale.into);
+      state *= decay * scale.into;
+      state.start_adding(operand, in.projection);
+      state.finish_adding(scale);
+      turn.barriers(args).done.arrive_warp();
+      segment_decay *= decay;
+
+      if (!args.summary && direction.exit.data && chunk.closes(reverse)) {
+        direction.exit.at(walk.batch, args.chunks.exit_row(chunk, reverse), own_strip())
+            .store(state.tile);
+      }
+    }
+
+    if (!args.summary) return;
+    const Strip strip = own_strip();
+    direction.segments.at(walk.batch, segment, strip).store(state.tile);
+    if (threadIdx.x % kGroupThreads == 0) {
+      const int64_t row = int64_t{walk.batch} * args.segments + segment;
+      direction.segments.decays[row * args.strips.groups * args.strips.count + strip.local] =
+          restarts ? kRestarts : segment_decay;
+    }
+  }
+
+  __device__ __forceinline__ void save_checkpoint(const State<Engine, kTiles>& state,
+                                                  const Chunk& chunk, const Strip& strip,
+                                                  Range<T>& range) const {
+    const Checkpoints& checkpoints = direction.checkpoints;
+    if (!checkpoints.data || !checkpoints.opens_span(chunk, walk.reverse)) return;
+    const int64_t first = checkpoints.find(args.chunks, walk.batch, chunk, walk.reverse);
+    if (first == Checkpoints::kZero) return;
+    const Scale scale = range.fit(state.tile);
+    const StateTile<T> to{checkpoints.data + (first + strip.local) * kTiles * StateTile<T>::kBytes};
+    unrolled<kTiles>([&](int k) { to[k].store(Fragment<T>(state.tile[k], scale.into)); });
+    if (kNeedsScale<T> && threadIdx.x % kGroupThreads == 0)
+      checkpoints.scales[first + strip.local] = scale.back;
+  }
+};
+
+template <typename Engine, int kTiles>
+__global__ void __launch_bounds__(kMostGroups* kGroupThreads, 1)
+    sweep_kernel(const __grid_constant__ SweepArgs args) {
+  if constexpr (Engine::kCompiles) SweepBlock<Engine, kTiles>::run(args);
+}
+
+}  // namespace ssm::cuda::chunk_scan

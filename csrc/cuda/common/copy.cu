@@ -1,0 +1,161 @@
+// A block moves a square of 64 x 64 elements: along the last axis, and across one other. It passes
+// through shared memory, so that each side is accessed in its own order.
+#include <algorithm>
+
+#include "cuda/common/copy.cuh"
+#include "cuda/common/elements.cuh"
+#include "cuda/common/math.cuh"
+#include "cuda/common/tiles/rows.cuh"
+
+namespace ssm::cuda {
+namespace {
+
+constexpr int kThreads = 256, kSquare = 64, kEach = kSquare * kSquare / kThreads;
+constexpr int kAcross = kMaxRank - 2, kAlong = kMaxRank - 1;
+
+struct Side {
+  Elements<kMaxRank> elements;
+  int64_t width = 0;
+  bool across_first = false;  // Neighbouring threads take neighbouring rows.
+};
+
+struct CopyArgs {
+  Side to, from, gate;
+  int64_t count[kMaxRank];  // Of indices, and of squares on the last two axes.
+  int64_t rows, terms, term_stride;
+  Gating gating;
+};
+
+// A thread's elements of its block's square.
+class Places {
+ public:
+  __device__ Places(const CopyArgs& args, const Side& side, bool across_first) {
+    int64_t at[kMaxRank];
+    unsigned rest = blockIdx.x;
+#pragma unroll
+    for (int axis = kAlong; axis >= 0; --axis) {
+      const auto count = static_cast<unsigned>(args.count[axis]);
+      at[axis] = rest % count, rest /= count;
+    }
+    const int fast = threadIdx.x % kSquare, slow = threadIdx.x / kSquare;
+    const int row = across_first ? fast : slow, column = across_first ? slow : fast;
+    at[kAcross] = at[kAcross] * kSquare + row, at[kAlong] = at[kAlong] * kSquare + column;
+    const int64_t rows = args.rows - at[kAcross], columns = side.width - at[kAlong];
+    left_ = (across_first ? rows : columns) > 0 ? (across_first ? columns : rows) : 0;
+    first_ = side.elements.offset(at[0], at[1], at[2], at[3], at[4]);
+    step_ = kApart * (across_first ? side.elements.stride[kAlong] : side.elements.stride[kAcross]);
+    first_cell_ = row * (kSquare + 1) + column;
+    cell_step_ = across_first ? kApart : kApart * (kSquare + 1);
+  }
+
+  __device__ bool exists(int i) const { return i * kApart < left_; }
+  __device__ int64_t offset(int i, int64_t shift = 0) const {
+    return exists(i) ? first_ + i * step_ + shift : kAbsent;
+  }
+  __device__ int cell(int i) const { return first_cell_ + i * cell_step_; }
+
+ private:
+  static constexpr int kApart = kThreads / kSquare;
+
+  int64_t first_, step_, left_;
+  int first_cell_, cell_step_;
+};
+
+__global__ void __launch_bounds__(kThreads) copy_kernel(const __grid_constant__ CopyArgs args) {
+  __shared__ float square[kSquare * (kSquare + 1)];
+  const Places from(args, args.from, args.from.across_first);
+  float sum[kEach] = {}, values[kEach];
+  for (int64_t term = 0; term < args.terms; ++term) {
+    args.from.elements.gather(values,
+                              [&](int i) { return from.offset(i, term * args.term_stride); });
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) sum[i] += values[i];
+  }
+  if (args.gate.elements.data) {
+    const Places gate(args, args.gate, args.from.across_first);
+    args.gate.elements.gather(values, [&](int i) { return gate.offset(i); });
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) {
+      const float z = values[i], s = sigmoid(z);
+      sum[i] *= s * (args.gating == Gating::kSilu ? z : fmaf(z, 1.0f - s, 1.0f));
+    }
+  }
+  const Places to(args, args.to, args.to.across_first);
+  if (args.to.across_first != args.from.across_first) {
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) square[from.cell(i)] = sum[i];
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) sum[i] = square[to.cell(i)];
+  }
+#pragma unroll
+  for (int i = 0; i < kEach; ++i) {
+    if (to.exists(i))
+      store_float(args.to.elements.data, args.to.elements.dtype, to.offset(i), sum[i]);
+  }
+}
+
+// An axis that one side has contiguous, or else the longest.
+int axis_across(const TensorView& to, const TensorView& from) {
+  for (int axis = 0; axis < to.rank - 1; ++axis) {
+    if (to.size[axis] > 1 && (to.stride[axis] == 1 || from.stride[axis] == 1)) return axis;
+  }
+  return static_cast<int>(std::max_element(to.size, to.size + to.rank - 1) - to.size);
+}
+
+TensorView arranged(TensorView view, int across) {
+  if (!view.present()) return view;
+  std::rotate(view.size + across, view.size + across + 1, view.size + view.rank - 1);
+  std::rotate(view.stride + across, view.stride + across + 1, view.stride + view.rank - 1);
+  while (view.rank < kMaxRank) view = unsqueeze(view, 0);
+  return view;
+}
+
+Side side_of(const TensorView& view) {
+  return {Elements<kMaxRank>(view), view.size[kAlong],
+          view.size[kAcross] > 1 && view.stride[kAcross] == 1};
+}
+
+}  // namespace
+
+void copy(const TensorView& to, const TensorView& from, StreamHandle stream,
+          const CopyOptions& options) {
+  if (!to.present()) return;
+  const int across = axis_across(to, from);
+  const TensorView target = arranged(to, across);
+  CopyArgs args{side_of(target), side_of(arranged(from, across)),
+                side_of(arranged(options.gate, across))};
+  args.rows = target.size[kAcross];
+  args.terms = options.terms, args.term_stride = options.term_stride, args.gating = options.gating;
+  int64_t blocks = 1;
+  for (int axis = 0; axis < kMaxRank; ++axis) {
+    blocks *= args.count[axis] = ceil_div(target.size[axis], axis < kAcross ? 1 : kSquare);
+  }
+  launch(copy_kernel, {blocks, kThreads}, stream, args);
+}
+
+TensorView take_padded(const TensorView& like, DType dtype, Workspace& workspace) {
+  if (!like.present()) return like;
+  const int64_t piece = tiles::kPieceBytes / element_bytes(dtype);
+  TensorView view = like;
+  int64_t& width = view.size[view.rank - 1];
+  width = std::max<int64_t>(ceil_div(width, piece), 1) * piece;
+  view.dtype = dtype;
+  return workspace.take_contiguous(view);
+}
+
+Staged::Staged(const TensorView& given, DType dtype, Workspace& workspace)
+    : given_(given),
+      copied_(given.present() && !(given.dtype == dtype && tiles::has_whole_pieces(given))) {
+  view_ = copied_ ? take_padded(given, dtype, workspace) : given;
+}
+
+void Staged::copy_in(StreamHandle stream) const {
+  if (copied_) copy(view_, given_, stream);
+}
+
+void Staged::copy_out(StreamHandle stream) const {
+  if (copied_) copy(given_, view_, stream);
+}
+
+}  // namespace ssm::cuda

@@ -1,0 +1,145 @@
+// Two ways to move tiles between global and shared memory, behind the same calls. The first
+// kThreads threads of a warpgroup make each call together. A copier serves one phase of one
+// barrier, which it completes once all loads before commit() have landed.
+#pragma once
+
+#include "cuda/common/tiles/rows.cuh"
+#include "cuda/common/tiles/tile.cuh"
+#include "cuda/ptx/memory.cuh"
+
+namespace ssm::cuda::tiles {
+
+inline constexpr int kMostPadding = kSide * kSide * sizeof(float);
+static __device__ const uint4 zero_page[kMostPadding / kPieceBytes] = {};
+
+class BulkCopier {
+ public:
+  static constexpr int kThreads = kWarpSize, kArrivals = 1;
+
+  __device__ __forceinline__ explicit BulkCopier(ptx::Barrier& barrier) : barrier_(barrier) {}
+
+  template <typename T>
+  __device__ __forceinline__ void load(Tile<T> to, const Rows& from, const Box& box) {
+    if (!from.data) return load(to.data, nullptr, 0, Tile<T>::kBytes);
+    if (ptx::elect_lane()) ptx::load_box(to.data, from.map, corner(box).at, barrier_);
+    bytes_ += Tile<T>::kBytes;
+  }
+
+  // Zeros follow the `bytes`, up to `padded`.
+  __device__ __forceinline__ void load(void* to, const void* from, int bytes, int padded) {
+    if (ptx::elect_lane()) {
+      if (bytes > 0) ptx::load_bytes(to, from, bytes, barrier_);
+      char* rest = static_cast<char*>(to) + bytes;
+      if (bytes < padded) ptx::load_bytes(rest, zero_page, padded - bytes, barrier_);
+    }
+    bytes_ += padded;
+  }
+
+  __device__ __forceinline__ void commit() {
+    if (ptx::elect_lane()) barrier_.arrive_expecting(bytes_);
+  }
+
+  template <typename T>
+  static __device__ __forceinline__ void store(const Rows& to, const Box& box, Tile<T> from,
+                                               bool add) {
+    if (!ptx::elect_lane()) return;
+    add ? ptx::add_box(to.map, corner(box).at, from.data)
+        : ptx::store_box(to.map, corner(box).at, from.data);
+  }
+
+  // After this, the tiles that were stored may be loaded again.
+  static __device__ __forceinline__ void finish_stores() {
+    if (ptx::elect_lane()) ptx::wait_for_bulk_stores();
+    __syncwarp();
+  }
+
+ private:
+  struct Corner {
+    int at[5];
+  };
+
+  static __device__ __forceinline__ Corner corner(const Box& box) {
+    return {{box.column, kSide - box.steps, box.start + box.steps, box.head, box.batch}};
+  }
+
+  ptx::Barrier& barrier_;
+  int bytes_ = 0;
+};
+
+class ThreadCopier {
+ public:
+  static constexpr int kThreads = kGroupThreads, kArrivals = kThreads;
+
+  __device__ __forceinline__ explicit ThreadCopier(ptx::Barrier& barrier) : barrier_(barrier) {}
+
+  template <typename T>
+  __device__ __forceinline__ void load(Tile<T> to, const Rows& from, const Box& box) {
+    each_piece(to, from, box, [&](uint4* shared, const uint4* global, bool exists) {
+      ptx::copy_async_or_zero(shared, exists ? global : zero_page, exists);
+    });
+  }
+
+  __device__ __forceinline__ void load(void* to, const void* from, int bytes, int padded) {
+    for (int i = threadIdx.x % kThreads; i * kPieceBytes < padded; i += kThreads) {
+      const bool exists = i * kPieceBytes < bytes;
+      ptx::copy_async_or_zero(static_cast<uint4*>(to) + i,
+                              exists ? static_cast<const uint4*>(from) + i : zero_page, exists);
+    }
+  }
+
+  __device__ __forceinline__ void commit() { barrier_.arrive_after_copies(); }
+
+  template <typename T>
+  static __device__ __forceinline__ void store(const Rows& to, const Box& box, Tile<T> from,
+                                               bool add) {
+    if (!add) {
+      return each_piece(from, to, box, [](const uint4* shared, uint4* global, bool exists) {
+        ptx::store_if(global, *shared, exists);
+      });
+    }
+    uint4 before[Tile<T>::kBytes / kPieceBytes / kThreads];
+    int loaded = 0, stored = 0;
+    each_piece(from, to, box, [&](const uint4*, const uint4* global, bool exists) {
+      before[loaded++] = exists ? *global : uint4{};
+    });
+    each_piece(from, to, box, [&](const uint4* shared, uint4* global, bool exists) {
+      const uint4 a = before[stored++], b = *shared;
+      const uint4 sum{plus<T>(a.x, b.x), plus<T>(a.y, b.y), plus<T>(a.z, b.z), plus<T>(a.w, b.w)};
+      ptx::store_if(global, sum, exists);
+    });
+  }
+
+  // A thread loads the same pieces that it stored.
+  static __device__ __forceinline__ void finish_stores() {}
+
+ private:
+  template <typename T>
+  static __device__ __forceinline__ uint32_t plus(uint32_t a, uint32_t b) {
+    if constexpr (kIsFloat<T>) {
+      return __float_as_uint(__uint_as_float(a) + __uint_as_float(b));
+    } else {
+      return pack_pair<T>(unpack_pair<T>(a, 0) + unpack_pair<T>(b, 0),
+                          unpack_pair<T>(a, 1) + unpack_pair<T>(b, 1));
+    }
+  }
+
+  template <typename T, typename Body>
+  static __device__ __forceinline__ void each_piece(Tile<T> tile, const Rows& rows, const Box& box,
+                                                    Body body) {
+    constexpr int kPiece = kPieceBytes / sizeof(T), kRowPieces = kSide / kPiece;
+    constexpr int kRowsAtOnce = kThreads / kRowPieces;
+    const int row = threadIdx.x % kThreads / kRowPieces, column = threadIdx.x % kRowPieces * kPiece;
+    const int steps = box.column + column < rows.width ? box.steps : 0;
+    char* global = rows.data + box.batch * rows.batch_bytes + (box.start + row) * rows.step_bytes +
+                   box.head * rows.head_bytes + (box.column + column) * sizeof(T);
+    unrolled<kSide / kRowsAtOnce>([&](int i) {
+      body(tile.template at<uint4>(row, column, i * kRowsAtOnce),
+           reinterpret_cast<uint4*>(global + i * kRowsAtOnce * rows.step_bytes),
+           row + i * kRowsAtOnce < steps);
+    });
+  }
+
+  ptx::Barrier& barrier_;
+};
+
+}  // namespace ssm::cuda::tiles

@@ -1,0 +1,181 @@
+// The ways to multiply tiles. A kernel is written once, against these calls:
+//
+//   multiply(d, a, b, add)   starts d = a b, or d += a b. `a` is a fragment or a tile, `b` a tile.
+//   wait<n>(d)               returns when all but the last n products are complete.
+//   store(tile, fragment)    and then publish(), before a barrier that hands the tile on.
+#pragma once
+
+#include "cuda/common/tiles/copiers.cuh"
+#include "cuda/common/tiles/tile.cuh"
+#include "cuda/ptx/mma.cuh"
+#include "cuda/ptx/wgmma.cuh"
+
+namespace ssm::cuda::tiles {
+
+// wgmma and the bulk copy engine.
+template <typename T>
+struct HopperEngine {
+  using Element = T;
+  using Copier = BulkCopier;
+  static constexpr bool kHopper = true, kCompiles = ptx::kHasWgmma;
+
+  template <Layout kLayout, bool kTransposed>
+  static __device__ __forceinline__ void multiply(Accumulator& d, Fragment<T>& a,
+                                                  Tile<T, kLayout, kTransposed> b, bool add) {
+    ptx::hold(a.words);
+    issue(d, add, [&](int k) {
+      ptx::wgmma<T, !kTransposed>(d.v, a.words + 4 * k, descriptor<!kTransposed>(b, k),
+                                  add || k > 0);
+    });
+  }
+
+  // d[i] += a b[i].
+  template <int kCount>
+  static __device__ __forceinline__ void multiply_each(Accumulator (&d)[kCount], Fragment<T>& a,
+                                                       Tile<T> b) {
+    ptx::hold(a.words);
+    unrolled<kCount>([&](int i) { ptx::hold(d[i].v); });
+    ptx::wgmma_fence();
+    unrolled<4 * kCount>([&](int i) {
+      ptx::wgmma<T, true>(d[i % kCount].v, a.words + i / kCount * 4,
+                          descriptor<true>(b[i % kCount], i / kCount), true);
+    });
+    ptx::wgmma_commit();
+  }
+
+  template <Layout kLayoutA, bool kTransposedA, Layout kLayoutB, bool kTransposedB>
+  static __device__ __forceinline__ void multiply(Accumulator& d, Tile<T, kLayoutA, kTransposedA> a,
+                                                  Tile<T, kLayoutB, kTransposedB> b, bool add) {
+    issue(d, add, [&](int k) {
+      ptx::wgmma<T, kTransposedA, !kTransposedB>(d.v, descriptor<kTransposedA>(a, k),
+                                                 descriptor<!kTransposedB>(b, k), add || k > 0);
+    });
+  }
+
+  template <int kPending = 0>
+  static __device__ __forceinline__ void wait(Accumulator& d) {
+    ptx::wgmma_wait<kPending>();
+    ptx::hold(d.v);
+  }
+
+  template <Layout kLayout, bool kTransposed>
+  static __device__ __forceinline__ void store(Tile<T, kLayout, kTransposed> to,
+                                               const Fragment<T>& from) {
+    unrolled<4>([&](int k) {
+      ptx::store_matrices<kTransposed>(to.matrix_row(16 * k), from.words + 4 * k);
+    });
+  }
+
+  static __device__ __forceinline__ void publish() { ptx::fence_async(); }
+
+ private:
+  template <typename Step>
+  static __device__ __forceinline__ void issue(Accumulator& d, bool add, Step step) {
+    if (add) ptx::hold(d.v);
+    ptx::wgmma_fence();
+    unrolled<4>(step);
+    ptx::wgmma_commit();
+  }
+
+  // Of the k-th 16 terms of the sum, which run across the stored rows or along them.
+  template <bool kAcross, Layout kLayout, bool kTransposed>
+  static __device__ __forceinline__ uint64_t descriptor(Tile<T, kLayout, kTransposed> tile, int k) {
+    constexpr int kBlock = 128, kEightRows = 1024;
+    constexpr bool kSwizzled = kLayout == Layout::kSwizzled;
+    constexpr int kAdvance = kAcross ? 2 * kEightRows : (kSwizzled ? 32 : 2 * kBlock);
+    const uint32_t address = ptx::shared_address(tile.data);
+    const uint64_t first = kAcross && !kSwizzled
+                               ? ptx::matrix_descriptor(address, kEightRows, kBlock, false)
+                               : ptx::matrix_descriptor(address, kBlock, kEightRows, kSwizzled);
+    return first + (k * kAdvance >> 4);
+  }
+};
+
+// mma.sync and cp.async, from sm_80 on. Its products are complete when multiply returns.
+template <typename T>
+struct PortableEngine {
+  using Element = T;
+  using Copier = ThreadCopier;
+  static constexpr bool kHopper = false, kCompiles = true;
+
+  template <Layout kLayout, bool kTransposed>
+  static __device__ __forceinline__ void multiply(Accumulator& d, const Fragment<T>& a,
+                                                  Tile<T, kLayout, kTransposed> b, bool add) {
+    if (!add) d.clear();
+    if constexpr (kIsFloat<T>) {
+      multiply_floats(d, a, b);
+    } else {
+      const int low = lane() & 8, high = lane() / 16 * 8;
+      unrolled<16>([&](int i) {
+        const int k = i / 4, n = i % 4;
+        uint32_t words[4];
+        ptx::load_matrices<!kTransposed>(
+            words, kTransposed ? b.template at<uint4>(high + lane() % 8, low, 16 * n, 16 * k)
+                               : b.template at<uint4>(low + lane() % 8, high, 16 * k, 16 * n));
+        ptx::mma<T>(d.v + 8 * n, a.words + 4 * k, words[0], words[1]);
+        ptx::mma<T>(d.v + 8 * n + 4, a.words + 4 * k, words[2], words[3]);
+      });
+    }
+  }
+
+  template <Layout kLayout, bool kTransposed, typename Right>
+  static __device__ __forceinline__ void multiply(Accumulator& d, Tile<T, kLayout, kTransposed> a,
+                                                  Right b, bool add) {
+    multiply(d, a.load(), b, add);
+  }
+
+  template <int kCount>
+  static __device__ __forceinline__ void multiply_each(Accumulator (&d)[kCount],
+                                                       const Fragment<T>& a, Tile<T> b) {
+    unrolled<kCount>([&](int i) { multiply(d[i], a, b[i], true); });
+  }
+
+  template <int kPending = 0>
+  static __device__ __forceinline__ void wait(Accumulator&) {}
+
+  template <typename AnyTile>
+  static __device__ __forceinline__ void store(AnyTile to, const Fragment<T>& from) {
+    __syncwarp();  // Other lanes may have read these places.
+    to.store(from);
+  }
+
+  static __device__ __forceinline__ void publish() {}
+
+ private:
+  // A float as the sum of two TF32 values.
+  static __device__ __forceinline__ void split(float value, uint32_t& high, uint32_t& low) {
+    high = __float_as_uint(value) & 0xffffe000u;
+    low = __float_as_uint(value - __uint_as_float(high));
+  }
+
+  // Three TF32 products give about 21 bits. Tensor cores round their sums towards zero, which
+  // would add up over a long scan, so each 8 terms start from zero and are added by an FADD.
+  // The hardware's terms q and q + 4 are the columns 2q and 2q + 1, which a thread already has.
+  template <Layout kLayout, bool kTransposed>
+  static __device__ __forceinline__ void multiply_floats(Accumulator& d, const Fragment<T>& a,
+                                                         Tile<T, kLayout, kTransposed> b) {
+    unrolled<8>([&](int k) {
+      uint32_t a_high[4], a_low[4];
+      unrolled<4>([&](int i) { split(a[4 * k + i % 2 * 2 + i / 2], a_high[i], a_low[i]); });
+      unrolled<8>([&](int n) {
+        float2 pair;
+        if constexpr (kTransposed) {
+          pair = *b.template at<float2>(lane() / 4, first_column(), 8 * n, 8 * k);
+        } else {
+          pair.x = *b.template at<float>(first_column(), lane() / 4, 8 * k, 8 * n);
+          pair.y = *b.template at<float>(first_column() + 1, lane() / 4, 8 * k, 8 * n);
+        }
+        uint32_t high[2], low[2];
+        split(pair.x, high[0], low[0]);
+        split(pair.y, high[1], low[1]);
+        float sum[4] = {};
+        ptx::mma<T>(sum, a_low, high[0], high[1]);
+        ptx::mma<T>(sum, a_high, low[0], low[1]);
+        ptx::mma<T>(sum, a_high, high[0], high[1]);
+        unrolled<4>([&](int i) { d[4 * n + i] += sum[i]; });
+      });
+    });
+  }
+};
+
+}  // namespace ssm::cuda::tiles

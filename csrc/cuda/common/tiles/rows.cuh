@@ -1,0 +1,31 @@
+// A tensor (batch, length, heads, width) as tiles are cut from it.
+#pragma once
+
+#include "cuda/ptx/bulk.cuh"
+#include "params/tensor.h"
+
+namespace ssm::cuda::tiles {
+
+inline constexpr int kPieceBytes = 16;
+
+// Whether the last axis is contiguous, and every row consists of whole, aligned pieces.
+bool has_whole_pieces(const TensorView& view);
+
+struct Rows {
+  ptx::TensorMap map{};  // Only for the bulk copy engine.
+  char* data = nullptr;
+  int64_t batch_bytes = 0, step_bytes = 0, head_bytes = 0;
+  int width = 0;
+
+  Rows() = default;
+  // `view` has whole pieces. One that is absent reads as zero.
+  Rows(const TensorView& view, bool with_map);
+};
+
+// Up to 64 steps of one head, and 64 columns. The rest of a tile, and whatever lies beyond the
+// width, is zero after a load and left out of a store.
+struct Box {
+  int batch, start, steps, head, column;
+};
+
+}  // namespace ssm::cuda::tiles

@@ -1,0 +1,252 @@
+// Matrices of 64 x 64 values, each in the hands of one warpgroup: in shared memory (Tile), in
+// registers as float32 sums (Accumulator), and in registers as a product's left operand (Fragment).
+//
+// In registers, warp w has rows 16w to 16w + 15, and a thread has 16 columns of two of them. This
+// is the layout of both wgmma and mma.sync.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <type_traits>
+
+#include "cuda/common/math.cuh"
+#include "cuda/ptx/barrier.cuh"
+#include "cuda/ptx/matrix.cuh"
+
+namespace ssm::cuda::tiles {
+
+inline constexpr int kSide = 64;
+inline constexpr int kGroupWarps = 4;
+inline constexpr int kGroupThreads = kGroupWarps * kWarpSize;
+inline constexpr int kValues = kSide * kSide / kGroupThreads;  // Of one thread.
+
+template <typename T>
+inline constexpr bool kIsFloat = std::is_same_v<T, float>;
+
+__device__ __forceinline__ int lane() { return threadIdx.x % kWarpSize; }
+__device__ __forceinline__ int warp_in_group() { return threadIdx.x / kWarpSize % kGroupWarps; }
+
+// The shuffle shows the compiler that it is the same for the whole warp.
+__device__ __forceinline__ int warpgroup() {
+  return __shfl_sync(kAllLanes, threadIdx.x / kGroupThreads, 0);
+}
+
+__device__ __forceinline__ void sync_warpgroup() {
+  ptx::sync_threads(1 + threadIdx.x / kGroupThreads, kGroupThreads);
+}
+
+// Where a thread's value i lies. Its half says in which of the thread's two rows.
+__device__ __forceinline__ int half_of(int i) { return i / 2 % 2; }
+__device__ __forceinline__ int own_row(int half) {
+  return 16 * warp_in_group() + lane() / 4 + 8 * half;
+}
+__device__ __forceinline__ int first_column() { return 2 * (lane() % 4); }
+__device__ __forceinline__ int column_step(int i) { return 8 * (i / 4) + i % 2; }
+__device__ __forceinline__ int column_of(int i) { return first_column() + column_step(i); }
+
+// The column minus the row: a constant for each i, plus a number of the thread's own.
+__device__ __forceinline__ int above_diagonal(int i) {
+  return column_step(i) - 8 * half_of(i) + (first_column() - own_row(0));
+}
+
+template <int kCount, typename Body>
+__device__ __forceinline__ void unrolled(Body body) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) body(i);
+}
+
+// Sums a value for each of the thread's two rows over whole rows. An even lane gets the first.
+__device__ __forceinline__ float sum_rows(const float (&of_half)[2]) {
+  return sum_pair(fold_pair(of_half[0], of_half[1], 1), 2);
+}
+
+struct Accumulator {
+  float v[kValues];
+
+  __device__ __forceinline__ float& operator[](int i) { return v[i]; }
+  __device__ __forceinline__ float operator[](int i) const { return v[i]; }
+
+  __device__ __forceinline__ void clear() {
+    unrolled<kValues>([&](int i) { v[i] = 0.0f; });
+  }
+
+  __device__ __forceinline__ void operator*=(float factor) {
+    unrolled<kValues>([&](int i) { v[i] *= factor; });
+  }
+};
+
+template <typename T>
+__device__ __forceinline__ uint32_t pack_pair(float low, float high) {
+  using Pair = std::conditional_t<std::is_same_v<T, __half>, __half2, __nv_bfloat162>;
+  Pair pair;
+  if constexpr (std::is_same_v<T, __half>) {
+    pair = __floats2half2_rn(low, high);
+  } else {
+    pair = __floats2bfloat162_rn(low, high);
+  }
+  return reinterpret_cast<const uint32_t&>(pair);
+}
+
+template <typename T>
+__device__ __forceinline__ float unpack_pair(uint32_t pair, int which) {
+  if constexpr (std::is_same_v<T, __half>) {
+    const __half2 halves = reinterpret_cast<const __half2&>(pair);
+    return which ? __high2float(halves) : __low2float(halves);
+  } else {
+    return __uint_as_float(which ? pair & 0xffff0000u : pair << 16);
+  }
+}
+
+template <typename T>
+struct Fragment {
+  uint32_t words[kValues * sizeof(T) / 4];
+
+  Fragment() = default;
+
+  // Rounds values[i] * factor.
+  __device__ __forceinline__ explicit Fragment(const Accumulator& values, float factor = 1.0f) {
+    if constexpr (kIsFloat<T>) {
+      unrolled<kValues>([&](int i) { words[i] = __float_as_uint(values[i] * factor); });
+    } else {
+      unrolled<kValues / 2>([&](int i) {
+        words[i] = pack_pair<T>(values[2 * i] * factor, values[2 * i + 1] * factor);
+      });
+    }
+  }
+
+  __device__ __forceinline__ float operator[](int i) const {
+    if constexpr (kIsFloat<T>) {
+      return __uint_as_float(words[i]);
+    } else {
+      return unpack_pair<T>(words[i / 2], i % 2);
+    }
+  }
+};
+
+// Neither has bank conflicts, read by rows or by columns. Tiles of float have one layout for both.
+enum class Layout {
+  kSwizzled,  // Rows of 128 bytes with their 16-byte pieces permuted, as the copy engine writes.
+  kBlocked,   // Blocks of 8 x 8. Each is one register of a warp, so it can go straight to memory.
+};
+
+// It starts on a multiple of 1024 bytes. A transposed tile is the same memory, seen the other way.
+template <typename T, Layout kLayout = Layout::kSwizzled, bool kTransposed = false>
+struct Tile {
+  static constexpr int kBytes = kSide * kSide * sizeof(T);
+
+  char* data;
+
+  // Tiles that follow one another.
+  __device__ __forceinline__ Tile operator[](int index) const { return {data + index * kBytes}; }
+
+  __device__ __forceinline__ Tile<T, kLayout, !kTransposed> t() const { return {data}; }
+
+  // The element at (row + rows, column + columns) as stored. `rows` is a multiple of 8, and
+  // `columns` is one that shares no bit with `column`. As constants, those two cost next to
+  // nothing.
+  template <typename Word>
+  __device__ __forceinline__ Word* at(int row, int column, int rows = 0, int columns = 0) const {
+    int offset;
+    if constexpr (kIsFloat<T>) {
+      const int swizzle = (row & 3) ^ (row >> 2 & 1);
+      offset = ((row * 256 + (column * 4 ^ swizzle * 32)) ^ columns * 4) + rows * 256;
+    } else if constexpr (kLayout == Layout::kSwizzled) {
+      offset = ((row * 128 + (column * 2 ^ row % 8 * 16)) ^ columns * 2) + rows * 128;
+    } else {
+      offset = row / 8 * 1024 + row % 8 * 16 + column / 8 * 128 + column % 8 * 2 + rows * 128 +
+               columns * 16;
+    }
+    return reinterpret_cast<Word*>(data + offset);
+  }
+
+  // This lane's address for an ldmatrix or stmatrix of the warp's rows and 16 columns.
+  __device__ __forceinline__ uint4* matrix_row(int columns) const {
+    const int across = 16 * warp_in_group() + (lane() & 8), along = lane() / 16 * 8;
+    return kTransposed ? at<uint4>(along + lane() % 8, across, columns, 0)
+                       : at<uint4>(across + lane() % 8, along, 0, columns);
+  }
+
+  // Of a tile of float: where the thread's value i lies.
+  __device__ __forceinline__ float* value(int i) const {
+    return kTransposed ? at<float>(first_column() + i % 2, own_row(half_of(i)), i / 4 * 8, 0)
+                       : at<float>(own_row(0), first_column(), 8 * half_of(i), i / 4 * 8) + i % 2;
+  }
+
+  __device__ __forceinline__ Fragment<T> load() const {
+    Fragment<T> out;
+    if constexpr (!kIsFloat<T>) {
+      unrolled<4>([&](int k) {
+        uint32_t words[4];
+        ptx::load_matrices<kTransposed>(words, matrix_row(16 * k));
+        unrolled<4>([&](int i) { out.words[4 * k + i] = words[i]; });
+      });
+    } else if constexpr (kTransposed) {
+      unrolled<kValues>([&](int i) { out.words[i] = __float_as_uint(*value(i)); });
+    } else {
+      unrolled<kValues / 2>([&](int i) {
+        const uint2 pair = *reinterpret_cast<const uint2*>(value(2 * i));
+        out.words[2 * i] = pair.x, out.words[2 * i + 1] = pair.y;
+      });
+    }
+    return out;
+  }
+
+  // With plain stores, so the tile may lie in global memory.
+  __device__ __forceinline__ void store(const Fragment<T>& in) const {
+    if constexpr (kIsFloat<T> && kTransposed) {
+      unrolled<kValues>([&](int i) { *value(i) = in[i]; });
+    } else if constexpr (kIsFloat<T>) {
+      unrolled<kValues / 2>([&](int i) {
+        *reinterpret_cast<float2*>(value(2 * i)) = make_float2(in[2 * i], in[2 * i + 1]);
+      });
+    } else if constexpr (kTransposed) {
+      const int column = 16 * warp_in_group() + first_column();
+      unrolled<kValues / 2>([&](int i) {
+        *at<uint32_t>(lane() / 4, column, i / 2 * 8, i % 2 * 8) =
+            ptx::transpose_matrix(in.words[i]);
+      });
+    } else {
+      unrolled<kValues / 2>([&](int i) {
+        *at<uint32_t>(own_row(0), first_column(), i % 2 * 8, i / 2 * 8) = in.words[i];
+      });
+    }
+  }
+};
+
+// The corner of a float32 matrix in global memory. Its rows start on 8 bytes, and `columns` is
+// even. Whatever lies outside reads as zero and is not written.
+struct FloatMatrix {
+  float* data;
+  int64_t stride;
+  int rows, columns;
+
+  template <int kTiles>
+  __device__ __forceinline__ void load(Accumulator (&out)[kTiles]) const {
+    each_pair<kTiles>([&](int tile, int i, const float2* pair, bool exists) {
+      const float2 values = exists ? *pair : float2{};
+      out[tile][i] = values.x, out[tile][i + 1] = values.y;
+    });
+  }
+
+  template <int kTiles>
+  __device__ __forceinline__ void store(const Accumulator (&in)[kTiles]) const {
+    each_pair<kTiles>([&](int tile, int i, float2* pair, bool exists) {
+      if (exists) *pair = make_float2(in[tile][i], in[tile][i + 1]);
+    });
+  }
+
+ private:
+  template <int kTiles, typename Body>
+  __device__ __forceinline__ void each_pair(Body body) const {
+    unrolled<2>([&](int half) {
+      float* row = data + own_row(half) * stride + first_column();
+      const int limit = own_row(half) < rows ? columns - first_column() : 0;
+      unrolled<kTiles * 8>([&](int j) {
+        body(j / 8, j % 8 * 4 + 2 * half, reinterpret_cast<float2*>(row + 8 * j), 8 * j < limit);
+      });
+    });
+  }
+};
+
+}  // namespace ssm::cuda::tiles

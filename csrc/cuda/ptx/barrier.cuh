@@ -1,0 +1,72 @@
+// Synchronisation between the warps of a block, and the sharing of its registers.
+#pragma once
+
+#include <cstdint>
+
+namespace ssm::cuda::ptx {
+
+__device__ __forceinline__ uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// A barrier in shared memory. Its phases have parity 0, 1, 0, ...
+class Barrier {
+ public:
+  __device__ __forceinline__ void init(int arrivals) {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
+  }
+
+  // One arrival for the whole warp.
+  __device__ __forceinline__ void arrive_warp() {
+    __syncwarp();
+    if (threadIdx.x % 32 == 0) {
+      asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(address()) : "memory");
+    }
+  }
+
+  // Arrives once this thread's cp.async copies have landed.
+  __device__ __forceinline__ void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(address()) : "memory");
+  }
+
+  // Arrives, and holds the phase open until bulk copies have delivered so many bytes. From sm_90.
+  __device__ __forceinline__ void arrive_expecting(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes)
+                 : "memory");
+  }
+
+  __device__ __forceinline__ void wait(int parity) {
+#if __CUDA_ARCH__ >= 900
+#define SSM_POLL "mbarrier.try_wait.parity.shared.b64 p, [%0], %1;"
+#else
+#define SSM_POLL "mbarrier.test_wait.parity.shared.b64 p, [%0], %1; @!p nanosleep.u32 20;"
+#endif
+    asm volatile("{ .reg .pred p; again: " SSM_POLL " @!p bra again; }" ::"r"(address()),
+                 "r"(parity)
+                 : "memory");
+#undef SSM_POLL
+  }
+
+  __device__ __forceinline__ uint32_t address() const { return shared_address(&word_); }
+
+ private:
+  uint64_t word_;
+};
+
+// Barrier 0 is that of __syncthreads.
+__device__ __forceinline__ void sync_threads(int barrier, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+// A warpgroup gives registers back to its block, or waits until it can have more. sm_90a only.
+template <int kRegisters>
+__device__ __forceinline__ void release_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+__device__ __forceinline__ void claim_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+}  // namespace ssm::cuda::ptx

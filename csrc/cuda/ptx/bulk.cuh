@@ -1,0 +1,71 @@
+// The bulk copy engine (TMA) of sm_90. One thread starts a whole copy.
+#pragma once
+
+#include "cuda/ptx/barrier.cuh"
+
+namespace ssm::cuda::ptx {
+
+// A CUtensorMap.
+struct alignas(128) TensorMap {
+  uint64_t words[16];
+};
+
+// True in one lane of the warp, always the same one.
+__device__ __forceinline__ bool elect_lane() {
+  int elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }"
+               : "=r"(elected));
+  return elected;
+}
+
+// Lets the copy engine and wgmma see this thread's stores to shared memory.
+__device__ __forceinline__ void fence_async() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+__device__ __forceinline__ void load_bytes(void* shared, const void* global, int bytes,
+                                           Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(shared_address(shared)),
+      "l"(global), "r"(bytes), "r"(barrier.address())
+      : "memory");
+}
+
+#define SSM_BOX "[%0, {%1, %2, %3, %4, %5}]"
+#define SSM_BOX_OPERANDS \
+  "l"(&map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]), "r"(shared_address(shared))
+
+__device__ __forceinline__ void load_box(void* shared, const TensorMap& map, const int (&at)[5],
+                                         Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes [%6], " SSM_BOX
+      ", [%7];" ::SSM_BOX_OPERANDS,
+      "r"(barrier.address())
+      : "memory");
+}
+
+__device__ __forceinline__ void store_box(const TensorMap& map, const int (&at)[5],
+                                          const void* shared) {
+  asm volatile("cp.async.bulk.tensor.5d.global.shared::cta.bulk_group " SSM_BOX
+               ", [%6];" ::SSM_BOX_OPERANDS
+               : "memory");
+}
+
+// Reproducible only while each element has one such addition in a launch.
+__device__ __forceinline__ void add_box(const TensorMap& map, const int (&at)[5],
+                                        const void* shared) {
+  asm volatile("cp.reduce.async.bulk.tensor.5d.global.shared::cta.add.bulk_group " SSM_BOX
+               ", [%6];" ::SSM_BOX_OPERANDS
+               : "memory");
+}
+
+#undef SSM_BOX
+#undef SSM_BOX_OPERANDS
+
+// Waits until this thread's bulk stores have read their shared memory.
+__device__ __forceinline__ void wait_for_bulk_stores() {
+  asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
+}  // namespace ssm::cuda::ptx

@@ -1,0 +1,31 @@
+// A warp's matrix products, from sm_80 on: d (16 x 8) += a (16 x k) * b (k x 8).
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <cstdint>
+#include <type_traits>
+
+namespace ssm::cuda::ptx {
+
+// k is 16, or 8 for float, which the hardware cuts to TF32.
+template <typename T>
+__device__ __forceinline__ void mma(float* d, const uint32_t* a, uint32_t b0, uint32_t b1) {
+#define SSM_MMA(form)                                       \
+  asm("mma.sync.aligned." form                              \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, " \
+      "{%0, %1, %2, %3};"                                   \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])      \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+  if constexpr (std::is_same_v<T, float>) {
+    SSM_MMA("m16n8k8.row.col.f32.tf32.tf32");
+  } else if constexpr (std::is_same_v<T, __half>) {
+    SSM_MMA("m16n8k16.row.col.f32.f16.f16");
+  } else {
+    SSM_MMA("m16n8k16.row.col.f32.bf16.bf16");
+  }
+#undef SSM_MMA
+}
+
+}  // namespace ssm::cuda::ptx
