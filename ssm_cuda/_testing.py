@@ -25,7 +25,7 @@ OUTPUTS = ("y", "final_state", "states", "dA_cumsum")
 
 
 def operand_type(arguments: Arguments) -> torch.dtype:
-    """What a call rounds the operands of its products to: on a GPU, the chunk scan's 16-bit type."""
+    """On a GPU, the chunk scan rounds the operands of its products to its activations' type."""
     x = arguments["x"]
     types = {arguments[name].dtype for name in "xBCz" if arguments.get(name) is not None}
     return x.dtype if x.is_cuda and x.dim() == 4 and len(types) == 1 else torch.float32

@@ -3,6 +3,7 @@ import contextlib
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from support import Placement
 
 from ssm_cuda import _library
 
@@ -23,6 +24,15 @@ CUDA_PLANS = {
     "thirds": (3, 0),
     "tiles": (128, 0),
     "relay": (3, 5),
+}
+
+# What is forced on the chunk scan's plan, and the types that it is tried with.
+CHUNK_PLANS = {
+    "chosen": ({}, ["bfloat16", "float16", "float32"]),
+    "alone": ({"block_strips": 1, "segments": 1}, ["bfloat16"]),
+    "split": ({"block_strips": 3, "segments": 3, "rounds": 3}, ["bfloat16", "float16", "float32"]),
+    "portable": ({"portable": True, "block_strips": 2, "segments": 2}, ["bfloat16", "float16"]),
+    "small": ({"portable": True, "shared_bytes": 100 * 1024}, ["bfloat16", "float32"]),
 }
 
 
@@ -83,14 +93,23 @@ def each_plan(request):
         yield device
 
 
-@pytest.fixture(params=[f"cpu-{isa}-{threads}" for isa in _library.CPU_ISAS for threads in (1, 3)])
-def each_cpu_plan(request):
-    """Each instruction set, with few tasks of many heads and with more of fewer."""
-    _, isa, threads = request.param.split("-")
+@pytest.fixture(
+    params=[f"cpu-{isa}-{threads}" for isa in _library.CPU_ISAS for threads in (1, 3)]
+    + [f"cuda-{plan}-{dtype}" for plan, (_, dtypes) in CHUNK_PLANS.items() for dtype in dtypes]
+)
+def each_chunk_plan(request):
+    """Each instruction set with few tasks and with more, and each GPU kernel and division."""
+    device, choice, detail = request.param.split("-")
+    if device == "cuda":
+        require_gpu()
+        torch.ops.ssm_cuda._force_chunk_plan(**CHUNK_PLANS[choice][0])
+        yield Placement(device, getattr(torch, detail))
+        torch.ops.ssm_cuda._force_chunk_plan()
+        return
     before = torch.get_num_threads()
-    with instruction_set(isa):
-        torch.set_num_threads(int(threads))
-        yield
+    with instruction_set(choice):
+        torch.set_num_threads(int(detail))
+        yield Placement(device, torch.float32)
         torch.set_num_threads(before)
 
 

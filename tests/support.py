@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -17,6 +18,23 @@ ROOT = Path(__file__).resolve().parent.parent
 each_dtype = pytest.mark.parametrize(
     "dtype", list(_testing.BOUNDS), ids=lambda dtype: str(dtype).removeprefix("torch.")
 )
+
+
+class Placement(NamedTuple):
+    """Moves the arguments of a chunk scan to a device, and gives their activations a type."""
+
+    device: str
+    dtype: torch.dtype
+
+    def __call__(self, tensors):
+        if tensors is None:
+            return None
+        return {
+            k: v.to(self.device, self.dtype if k in set("xBCzy") else v.dtype)
+            if torch.is_tensor(v)
+            else v
+            for k, v in tensors.items()
+        }
 
 
 def run_python(*arguments, cwd=None, **environment):

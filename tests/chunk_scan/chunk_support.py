@@ -8,7 +8,7 @@ from ssm_cuda._testing import chunk_scan_arguments as arguments
 
 __all__ = ["CHUNK", "arguments", "assert_right", "halving", "scan"]
 
-CHUNK = 32
+CHUNK = 64  # On a GPU. The CPU has two in that time.
 
 
 def scan(**args):

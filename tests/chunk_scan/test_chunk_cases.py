@@ -6,7 +6,7 @@ import re
 import pytest
 import torch
 from chunk_support import CHUNK, arguments, assert_right, halving, scan
-from support import assert_same_bits, seq_idx_of
+from support import assert_same_bits, poisoned_allocations, seq_idx_of
 from torch._subclasses import FakeTensorMode
 
 import ssm_cuda
@@ -17,17 +17,29 @@ NAN = math.nan
 
 def assert_steps(result, expected, rtol=1e-5):
     """`expected` runs along axis 1, and holds in every channel."""
+    rtol = max(rtol, torch.finfo(result.dtype).eps / 2) if rtol else 0
     result = result.double().movedim(1, -1)
     expected = torch.tensor(expected, dtype=torch.float64).expand_as(result)
     torch.testing.assert_close(result, expected, rtol=rtol, atol=0, equal_nan=True)
 
 
-@pytest.fixture(params=["small", "wide", "reference"])
+@pytest.fixture(params=["small", "wide", "reference", "cuda-small", "cuda-wide", "cuda-portable"])
 def make(request):
-    """`halving` in one channel, or in whole vectors."""
-    sizes = {"heads": 3, "head_dim": 64} if request.param == "wide" else {}
-    with ssm_cuda.use_backend("reference" if request.param == "reference" else "native"):
-        yield lambda *args, **options: halving(*args, **sizes | options)
+    """`halving` in one channel; or in whole vectors, which a GPU gets in 16 bits."""
+    name, on_gpu = request.param.removeprefix("cuda-"), request.param.startswith("cuda")
+    wide = name in ("wide", "portable")
+    defaults = {"heads": 3, "head_dim": 64} if wide else {}
+    device = request.getfixturevalue("cuda") if on_gpu else "cpu"
+    if on_gpu:
+        torch.ops.ssm_cuda._force_chunk_plan(portable=name == "portable")
+        defaults |= {"dtype": torch.bfloat16} if wide else {}
+    with (
+        ssm_cuda.use_backend("reference" if name == "reference" else "native"),
+        torch.device(device),
+    ):
+        yield lambda x, **options: halving(x, **defaults | options)
+    if on_gpu:
+        torch.ops.ssm_cuda._force_chunk_plan()
 
 
 def states_like(args, *values):
@@ -74,26 +86,46 @@ def test_infinite_decay_forgets_everything(make):
 
 
 def test_state_is_not_kept_in_16_bits(make):
-    args = make([1] * 1000, torch.bfloat16)
+    args = make([1] * 1000, dtype=torch.bfloat16)
     assert_steps(scan(**args | {"A": args["A"] * 0})[1], 1000, rtol=0)
 
 
 def test_float16_overflow_before_the_gate(make):
-    args = make([300], torch.float16)
+    args = make([300], dtype=torch.float16)
     y, final_state = scan(**args | {"B": args["B"] * 300}, z=torch.zeros_like(args["x"]))
     assert_steps(y, 0)
     assert_steps(final_state, 90_000)
 
 
 def test_state_beyond_float16(make):
-    args = make([300] * 200, torch.float16)
+    args = make([300] * 200, dtype=torch.float16)
     y, _ = scan(**args | {"B": args["B"] * 300, "C": args["C"] * 2**-10})
     assert_steps(y, [90_000 * 2**-10 * (2 - 0.5**t) for t in range(200)], rtol=1e-3)
 
 
+@pytest.mark.parametrize(
+    ("x", "dt", "B", "C"),
+    [(2**-10, 1, 2**9, 2**9), (2**12, 2**8, 2**-10, 2**-10), (2**-10, 2**-20, 2**14, 2**14)],
+)
+def test_no_product_is_held_to_the_range_of_float16(make, x, dt, B, C):
+    """C B, dt x and the state each overflow or vanish in it. So do their gradients' twins."""
+    args = make([x] * 200, dtype=torch.float16)
+    args |= {
+        "dt": args["dt"].float() * dt,
+        "A": args["A"] / dt,
+        "B": args["B"] * B,
+        "C": args["C"] * C,
+    }
+    leaf = args["x"].requires_grad_()
+    y, _ = scan(**args)
+    expected = [x * dt * B * C * (2 - 0.5**t) for t in range(200)]
+    assert_steps(y, expected, rtol=1e-3)
+    assert_steps(torch.autograd.grad(y, leaf, leaf.detach())[0], expected[::-1], rtol=1e-3)
+
+
 def test_groups_are_blocks(make):
     args = make([1], heads=4)
-    B = torch.tensor([1.0, 2.0]).view(1, 1, 2, 1)
+    B = args["B"].new_tensor([1, 2]).view(1, 1, 2, 1)
     assert_steps(scan(**args | {"B": B, "C": torch.ones_like(B)})[0][0], [1, 1, 2, 2])
 
 
@@ -113,14 +145,15 @@ def test_decayed_history_is_kept(make):
 
 @pytest.mark.parametrize("packing", ["seq_idx", "cu_seqlens"])
 @pytest.mark.parametrize("poisoned", ["x", "dt", "B", "C", "z", "y"])
-def test_nan_reaches_no_other_sequence(each_cpu_plan, packing, poisoned):
+def test_nan_reaches_no_other_sequence(each_chunk_plan, packing, poisoned):
     """Neither in the outputs nor in the gradients, from any input or incoming gradient."""
-    length, inside = 6 * CHUNK, slice(45, 110)
+    length, inside = 6 * CHUNK, slice(77, 210)
     args = arguments(1, length, 3, 20, 9) | {"initial_state": None}
     if packing == "seq_idx":
         args["seq_idx"] = seq_idx_of(length, [inside.start, inside.stop], "cpu")[None]
     else:
         args["cu_seqlens"] = torch.tensor([0, inside.start, inside.stop, length])
+    args = each_chunk_plan(args)
     clean, incoming = _testing.differentiate(ssm_cuda.chunk_scan, args)
     (args | incoming)[poisoned][:, inside] = NAN
     results, _ = _testing.differentiate(ssm_cuda.chunk_scan, args, incoming)
@@ -130,20 +163,76 @@ def test_nan_reaches_no_other_sequence(each_cpu_plan, packing, poisoned):
         assert torch.equal(results[name], clean[name]), name
 
 
-def test_offsets_beyond_32_bits():
-    """Only the pages that are touched take memory."""
-    args = arguments(3, 40, 2, 16, 8, dtype=torch.bfloat16)
-    memory = torch.empty(2**31 + args["x"][0].numel(), dtype=torch.bfloat16)
+def test_offsets_beyond_32_bits(device):
+    """Only the pages that are touched take memory on the CPU."""
+    args = arguments(3, 40, 2, 16, 8, dtype=torch.bfloat16, device=device)
+    memory = torch.empty(2**31 + args["x"][0].numel(), dtype=torch.bfloat16, device=device)
     args["x"] = memory.as_strided(args["x"].shape, (2**30, *args["x"].stride()[1:])).copy_(
         args["x"]
     )
     assert_right(args, {"y": args["x"]})
 
 
-def test_backward_is_reproducible(each_cpu_plan):
-    args = arguments(4, 300, 16, 32, 16)
+@pytest.mark.parametrize("portable", [False, True])
+def test_more_than_2_to_the_31_elements(cuda, portable):
+    if torch.cuda.mem_get_info()[0] < 32 * 2**30:
+        pytest.skip("needs 32 GiB of free GPU memory")
+    copies = 2**7 + 1
+    args = arguments(1, 2**18, 1, 64, 16, dtype=torch.bfloat16, device=cuda)
+    args = {name: args[name] for name in ("x", "dt", "A", "B", "C", "dt_softplus")}
+
+    def output_and_gradient(args):
+        y = ssm_cuda.chunk_scan(**args | {"x": args["x"].requires_grad_()})
+        return y.detach(), torch.autograd.grad(y, args["x"], y.detach())[0]
+
+    large = {
+        "x": args["x"].repeat(1, 1, copies, 1),
+        "dt": args["dt"].repeat(1, 1, copies),
+        "A": args["A"].repeat(copies),
+    }
+    torch.ops.ssm_cuda._force_chunk_plan(portable)
+    results = output_and_gradient(args | large)
+    torch.ops.ssm_cuda._force_chunk_plan()
+    for result, expected in zip(results, output_and_gradient(args), strict=True):
+        assert result.numel() > 2**31
+        assert _testing.relative_error(result[:, :, [0, -1]], expected.expand(-1, -1, 2, -1)) < 1e-3
+    del large, results, result
+    torch.cuda.empty_cache()
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("length", [65, 4099])
+def test_no_read_past_the_end(each_chunk_plan, length):
+    args = arguments(1, length, 2, 8, 8)
+    args["seq_idx"] = seq_idx_of(length, [7, 64, length - 1], "cpu")[None].int()
+    assert_right(each_chunk_plan(args))
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize(
+    "offsets",
+    [[0, 900, 40], [-5, 20, 2**40], [150, 10, 170], [-(2**62), 2**62, 0], [0, 250, 3, 9, 100], [7]],
+)
+def test_bad_offsets_stay_in_bounds(cuda, dtype, offsets):
+    args = arguments(1, 300, 2, 8, 8, dtype=dtype, device=cuda, state_rows=len(offsets) - 1)
+    args["cu_seqlens"] = torch.tensor(offsets, device=cuda)
+    with poisoned_allocations():
+        results, _ = _testing.differentiate(ssm_cuda.chunk_scan, args)
+    assert all(result.isfinite().all() for result in results.values())
+
+
+def test_steps_after_the_last_offset_touch_no_state(cuda):
+    args = arguments(1, 300, 2, 8, 8, device=cuda, state_rows=2)
+    assert_right(args | {"cu_seqlens": torch.tensor([0, 30, 170], device=cuda)})
+
+
+def test_backward_is_reproducible(each_chunk_plan):
+    args = each_chunk_plan(
+        arguments(4, 300, 16, 32, 16 if each_chunk_plan.device == "cpu" else 256)
+    )
     first, incoming = _testing.differentiate(ssm_cuda.chunk_scan, args)
-    for _ in range(5):
+    for _ in range(5 if each_chunk_plan.device == "cpu" else 19):
         assert_same_bits(_testing.differentiate(ssm_cuda.chunk_scan, args, incoming)[0], first)
 
 
@@ -186,8 +275,8 @@ def test_bad_offsets():
         scan(**arguments(1, 5, 2, 2, 2), cu_seqlens=torch.tensor([0, 6]))
 
 
-def test_out_of_memory():
-    args = arguments(1, 1, 2, 2, 2)
+def test_out_of_memory(device):
+    args = arguments(1, 1, 2, 2, 2, device=device)
     huge = {k: args[k].expand(1, 2**50, *args[k].shape[2:]) for k in ("x", "dt", "B", "C", "z")}
     with pytest.raises(torch.OutOfMemoryError, match="out of memory"):
         scan(**args | huge)

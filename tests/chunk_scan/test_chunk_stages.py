@@ -28,15 +28,22 @@ def assert_right(stage, args, incoming=None):
 @each_stage
 @pytest.mark.parametrize("chunk_size", [1, 5, 32, 48, 64, 256])
 @pytest.mark.parametrize("length", [1, 31, 64, 65, 197])
-def test_sizes(each_cpu_plan, stage, chunk_size, length):
-    assert_right(stage, make(stage, chunk_size, 2, length, 6, 20, 7, 2))
+def test_sizes(each_chunk_plan, stage, chunk_size, length):
+    assert_right(stage, each_chunk_plan(make(stage, chunk_size, 2, length, 6, 20, 7, 2)))
+
+
+@pytest.mark.sanitize
+@each_stage
+@pytest.mark.parametrize(("head_dim", "states"), [(64, 128), (80, 136)])
+def test_wide_heads_and_long_chunks(each_chunk_plan, stage, head_dim, states):
+    assert_right(stage, each_chunk_plan(make(stage, 200, 1, 450, 2, head_dim, states)))
 
 
 @each_stage
 @each_dtype
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_types_and_layouts(stage, dtype, layout):
-    args = make(stage, 40, 2, 70, 4, 16, 8, dtype=dtype)
+def test_types_and_layouts(device, stage, dtype, layout):
+    args = make(stage, 40, 2, 70, 4, 16, 8, dtype=dtype, device=device)
     _, incoming = differentiate(getattr(ssm_cuda, stage), args)
     for tensors in (args, incoming):
         tensors |= {k: LAYOUTS[layout](v.to(dtype)) for k, v in tensors.items() if is_floating(v)}
@@ -45,31 +52,37 @@ def test_types_and_layouts(stage, dtype, layout):
 
 @each_stage
 @pytest.mark.parametrize("empty", range(5))
-def test_empty_axes(stage, empty):
-    assert_right(stage, make(stage, 3, *(0 if axis == empty else 2 for axis in range(5))))
+def test_empty_axes(device, stage, empty):
+    assert_right(
+        stage, make(stage, 3, *(0 if axis == empty else 2 for axis in range(5)), device=device)
+    )
 
 
 @pytest.mark.parametrize(
     "changes", [{"initial_state": None}, {"dt_bias": None, "dt_limit": (0.2, 0.5)}]
 )
-def test_options_of_the_states(changes):
-    assert_right("chunk_states", make("chunk_states", 40, 2, 100, 3, 8, 8) | changes)
+def test_options_of_the_states(device, changes):
+    assert_right("chunk_states", make("chunk_states", 40, 2, 100, 3, 8, 8, device=device) | changes)
 
 
 @pytest.mark.parametrize("D", [None, torch.linspace(-1, 1, 24).view(3, 8)])
-def test_options_of_the_readout(D):
-    assert_right("chunk_readout", make("chunk_readout", 40, 2, 100, 3, 8, 8) | {"D": D})
+def test_options_of_the_readout(device, D):
+    assert_right(
+        "chunk_readout",
+        make("chunk_readout", 40, 2, 100, 3, 8, 8, device=device)
+        | {"D": D if D is None else D.to(device)},
+    )
 
 
 @pytest.mark.parametrize("loss", ["states", "dA_cumsum", "final_state"])
-def test_loss_on_one_output(loss):
-    args = make("chunk_states", 40, 2, 100, 3, 8, 8)
+def test_loss_on_one_output(device, loss):
+    args = make("chunk_states", 40, 2, 100, 3, 8, 8, device=device)
     assert_right("chunk_states", args, {loss: differentiate(ssm_cuda.chunk_states, args)[1][loss]})
 
 
 @each_stage
-def test_each_gradient_alone(stage):
-    function, args = getattr(ssm_cuda, stage), make(stage, 40, 2, 100, 3, 8, 8)
+def test_each_gradient_alone(device, stage):
+    function, args = getattr(ssm_cuda, stage), make(stage, 40, 2, 100, 3, 8, 8, device=device)
     everything, incoming = differentiate(function, args)
     for name in filter(lambda name: is_floating(args[name]), args):
         leaf = args[name].detach().requires_grad_()
@@ -94,11 +107,15 @@ def test_halving(backend):
     assert clamped.flatten().tolist() == pytest.approx([8, 8, 3.5])
 
 
-def test_stages_complete_a_scan_of_separate_chunks():
-    args = arguments(2, 100, 4, 16, 8, 2) | {"z": None}
+def test_stages_complete_a_scan_of_separate_chunks(device):
+    args = arguments(2, 100, 4, 16, 8, 2, device=device) | {"z": None}
     carried = {k: v for k, v in args.items() if k not in ("C", "D", "z")}
     states, dA_cumsum, final_state = ssm_cuda.chunk_states(**carried, chunk_size=24)
-    alone = {"D": None, "initial_state": None, "seq_idx": (torch.arange(100) // 24).expand(2, -1)}
+    alone = {
+        "D": None,
+        "initial_state": None,
+        "seq_idx": (torch.arange(100, device=device) // 24).expand(2, -1),
+    }
     y = scan(**args | alone)[0] + ssm_cuda.chunk_readout(
         args["x"], states, args["C"], dA_cumsum, args["D"]
     )
@@ -107,21 +124,21 @@ def test_stages_complete_a_scan_of_separate_chunks():
 
 @each_stage
 @pytest.mark.parametrize("requires_grad", [False, True])
-def test_opcheck(stage, requires_grad):
-    args = make(stage, 16, 2, 40, 4, 6, 5, 2, dtype=torch.bfloat16)
+def test_opcheck(device, stage, requires_grad):
+    args = make(stage, 16, 2, 40, 4, 6, 5, 2, dtype=torch.bfloat16, device=device)
     args |= {k: v.requires_grad_(requires_grad) for k, v in args.items() if is_floating(v)}
     report = torch.library.opcheck(getattr(torch.ops.ssm_cuda, stage).default, (), args)
     assert set(report.values()) == {"SUCCESS"}
 
 
 @each_stage
-def test_compiles_to_one_graph(stage):
+def test_compiles_to_one_graph(device, stage):
     """torch compiles apart for an axis of size 1, so every length here has several chunks."""
     torch.compiler.reset()
     function = getattr(ssm_cuda, stage)
     compiled = torch.compile(function, fullgraph=True, dynamic=True)
     for length, chunk_size in [(63, 16), (64, 16), (257, 24)]:
-        args = make(stage, chunk_size, 2, length, 9, 6, 5, 3)
+        args = make(stage, chunk_size, 2, length, 9, 6, 5, 3, device=device)
         expected, incoming = differentiate(function, args)
         with torch.compiler.set_stance("default" if length == 63 else "fail_on_recompile"):
             assert_same_bits(differentiate(compiled, args, incoming)[0], expected)
