@@ -46,12 +46,12 @@ def test_sizes_of_models(check, place, head_dim, states):
 @pytest.mark.sanitize
 @pytest.mark.parametrize(("head_dim", "states"), [(64, 128), (80, 16), (9, 300)])
 def test_more_chunks_and_heads_than_stages(check, head_dim, states):
-    check(arguments(1, 7 * CHUNK + 1, 7 if head_dim < 64 else 1, head_dim, states))
+    check(arguments(1, 7 * CHUNK + 1, 3, head_dim, states))
     check(arguments(1, CHUNK + 1, 8, head_dim, states))
 
 
 @each_dtype
-@pytest.mark.parametrize(("heads", "groups"), [(1, 1), (6, 6), (14, 2), (29, 1)])
+@pytest.mark.parametrize(("heads", "groups"), [(3, 1), (6, 6), (14, 2), (29, 1)])
 def test_groups(place, dtype, heads, groups):
     assert_right(arguments(2, 140, heads, 8, 6, groups, dtype=dtype, device=place.device))
 
@@ -146,7 +146,7 @@ def test_empty_axes(check, empty):
 
 @pytest.mark.parametrize("large", [0, 2, 3, 4])
 def test_axes_beyond_65535(check, large):
-    check(arguments(*(70_000 if axis == large else 1 for axis in range(5))))
+    check(arguments(*(70_000 if axis == large else (1, 3, 3, 1, 1)[axis] for axis in range(5))))
 
 
 @pytest.mark.parametrize("loss", ["y", "final_state"])

@@ -9,15 +9,15 @@ namespace ssm::cuda::chunk_scan {
 
 using namespace tiles;
 
-inline constexpr int kMostGroups = 4;  // Warpgroups of a block.
+inline constexpr int kMostGroups = 1 + kMostStrips;  // Warpgroups of a block.
 
 extern __shared__ __align__(1024) char shared_memory[];
 
 template <typename T>
 using StateTile = Tile<T, Layout::kBlocked>;
 
-// A stage is `full` when its loads have landed, and `done` when it may be emptied. The two between
-// them are the adjoint kernel's.
+// A stage is `full` when its loads have landed, and `ready` when what is made from them ahead of
+// time is there. It is `read` when its tiles may be overwritten, and `done` when it may be emptied.
 struct StageBarriers {
   ptx::Barrier full, ready, read, done;
 };
@@ -25,7 +25,7 @@ struct StageBarriers {
 struct Control {
   StageBarriers stage[kMostStages];
   RangeSlots range[kMostGroups];
-  Scale scale;
+  Scale scale[2 * kMostStrips];  // Of tiles that one role makes for another.
 };
 
 static_assert(sizeof(Control) <= kControlBytes);
@@ -34,14 +34,20 @@ __device__ __forceinline__ Control& control(const ScanArgs& args) {
   return *reinterpret_cast<Control*>(shared_memory + args.pipeline.control);
 }
 
-// The counts are those of arrivals.
-__device__ __forceinline__ void init_barriers(const ScanArgs& args, int full, int done,
-                                              int read = 1) {
+// The warps that arrive at each barrier.
+struct Arrivals {
+  int ready, read, done;
+};
+
+template <typename Engine>
+__device__ __forceinline__ void init_barriers(const ScanArgs& args, const Arrivals& warps) {
   if (threadIdx.x < args.pipeline.stages) {
     StageBarriers& barriers = control(args).stage[threadIdx.x];
-    barriers.full.init(full), barriers.ready.init(kGroupWarps);
-    barriers.read.init(read), barriers.done.init(done);
+    barriers.full.init(Engine::Copier::kArrivals), barriers.ready.init(warps.ready);
+    barriers.read.init(warps.read), barriers.done.init(warps.done);
+    Engine::publish();
   }
+  __syncthreads();
 }
 
 // A place in the ring.
@@ -71,6 +77,36 @@ class BlockIndex {
  private:
   unsigned rest_ = blockIdx.x;
 };
+
+// The work of a block that walks along time.
+struct WalkBlock {
+  int part, group, segment, batch;
+  int rest;  // Of the block's index.
+  int strips;
+
+  __device__ __forceinline__ WalkBlock(const ScanArgs& args, int segments) {
+    BlockIndex index;
+    part = index.take(args.strips.parts), group = index.take(args.strips.groups);
+    segment = index.take(segments), batch = index.take(args.batch), rest = index.take(2);
+    strips = args.strips.in_part(part);
+  }
+};
+
+// In a walk, each strip is one share of the copies, and B and C are the last.
+template <typename Copier, typename Body>
+__device__ __forceinline__ void each_own_strip(int crew, int strips, Body body) {
+  if constexpr (Copier::kCrews >= kMostStrips) {
+    if (crew < strips) body(crew);
+  } else {
+#pragma unroll 1
+    for (int index = 0; index < strips; ++index) body(index);
+  }
+}
+
+template <typename Copier>
+__device__ __forceinline__ bool has_share(int crew, int share) {
+  return crew == share % Copier::kCrews;
+}
 
 template <typename Copier>
 __device__ __forceinline__ void load_steps(Copier& copier, Step* to, const ScanArgs& args,

@@ -1,5 +1,6 @@
 #include "cuda/chunk_scan/carry.cuh"
 #include "cuda/common/copy.cuh"
+#include "cuda/common/math.cuh"
 #include "cuda/common/sequences.cuh"
 
 namespace ssm::cuda::chunk_scan {
@@ -8,45 +9,46 @@ namespace {
 constexpr int kThreads = 256;
 
 struct CarryArgs {
-  Elements<5> entering, terms;
-  Elements<4> first, last;
+  Elements<5> entering, terms, first, last;
   const float* decays;
-  int64_t rows, term_rows, heads, channels, states;
-  unsigned head_blocks;
+  int64_t rows, term_rows;
+  unsigned heads, channels, quads, head_blocks;
   bool reverse;
 };
 
-// A thread has one value of the state.
+// A thread has four values of the state.
 __global__ void __launch_bounds__(kThreads) carry_kernel(const __grid_constant__ CarryArgs args) {
-  constexpr int kAtOnce = 8;
-  const int64_t i = int64_t{blockIdx.x % args.head_blocks} * kThreads + threadIdx.x;
-  const int64_t p = i / args.states, n = i % args.states;
-  const int64_t head = blockIdx.x / args.head_blocks % args.heads,
-                batch = blockIdx.x / args.head_blocks / args.heads;
+  constexpr int kAtOnce = 4;
+  const unsigned i = blockIdx.x % args.head_blocks * kThreads + threadIdx.x, p = i / args.quads;
+  const unsigned head = blockIdx.x / args.head_blocks % args.heads;
+  const int64_t batch = blockIdx.x / args.head_blocks / args.heads;
   if (p >= args.channels) return;
-  const int64_t first_term = args.terms.offset(batch, 0, head, p, n),
-                first_entering = args.entering.offset(batch, 0, head, p, n);
-  const float* first_decay = args.decays + batch * args.rows * args.heads + head;
-  float state = args.first.load(batch, head, p, n);
+  const auto at = [&](const Elements<5>& states, int64_t row) {
+    return reinterpret_cast<float4*>(static_cast<float*>(states.data) +
+                                     states.offset(batch, row, head, p, 0)) +
+           i % args.quads;
+  };
+  float4 state = args.first.data ? *at(args.first, 0) : float4{};
   for (int64_t done = 0; done < args.rows; done += kAtOnce) {
     const auto row = [&](int k) { return args.reverse ? args.rows - 1 - done - k : done + k; };
-    const auto has_term = [&](int k) { return done + k < args.term_rows; };
-    float terms[kAtOnce], decays[kAtOnce];
-#pragma unroll
-    for (int k = 0; k < kAtOnce; ++k)
-      decays[k] = has_term(k) ? first_decay[row(k) * args.heads] : 1.0f;
-    args.terms.gather(terms, [&](int k) {
-      return has_term(k) ? first_term + row(k) * args.terms.stride[1] : kAbsent;
-    });
+    float4 terms[kAtOnce];
+    float decays[kAtOnce];
 #pragma unroll
     for (int k = 0; k < kAtOnce; ++k) {
-      if (done + k < args.rows)
-        static_cast<float*>(args.entering.data)[first_entering + row(k) * args.entering.stride[1]] =
-            state;
-      state = decays[k] == kRestarts ? terms[k] : fmaf(decays[k], state, terms[k]);
+      const bool exists = done + k < args.term_rows;
+      decays[k] = exists ? args.decays[(batch * args.rows + row(k)) * args.heads + head] : 1.0f;
+      terms[k] = exists && args.terms.data ? *at(args.terms, row(k)) : float4{};
+    }
+#pragma unroll
+    for (int k = 0; k < kAtOnce; ++k) {
+      if (done + k < args.rows) *at(args.entering, row(k)) = state;
+      const float d = decays[k];
+      state = d == kRestarts
+                  ? terms[k]
+                  : add(make_float4(d * state.x, d * state.y, d * state.z, d * state.w), terms[k]);
     }
   }
-  args.last.store(state, batch, head, p, n);
+  if (args.last.data) *at(args.last, 0) = state;
 }
 
 struct PassArgs {
@@ -73,18 +75,19 @@ __global__ void __launch_bounds__(kThreads) pass_kernel(const __grid_constant__ 
 
 void carry_states(const Carry& carry, StreamHandle stream) {
   const int64_t* size = carry.entering.size;
-  const int64_t head_blocks = ceil_div(size[3] * size[4], kThreads);
+  const int64_t quads = size[4] / 4, head_blocks = ceil_div(size[3] * quads, kThreads);
+  const auto u = [](int64_t count) { return static_cast<unsigned>(count); };
   const CarryArgs args{Elements<5>(carry.entering),
                        Elements<5>(carry.terms),
-                       Elements<4>(carry.first),
-                       Elements<4>(carry.last),
+                       Elements<5>(carry.first),
+                       Elements<5>(carry.last),
                        carry.decays,
                        size[1],
                        carry.terms.present() ? carry.terms.size[1] : size[1],
-                       size[2],
-                       size[3],
-                       size[4],
-                       static_cast<unsigned>(head_blocks),
+                       u(size[2]),
+                       u(size[3]),
+                       u(quads),
+                       u(head_blocks),
                        carry.reverse};
   launch(carry_kernel, {size[0] * size[2] * head_blocks, kThreads}, stream, args);
 }

@@ -10,11 +10,12 @@ namespace ssm::cuda::chunk_scan {
 inline constexpr float kRestarts = -1.0f;
 
 // From `first`, for each row in turn: entering = state; state = decay * state + term. What is
-// absent is zero, or is not written. `terms` may be `entering`, and may lack the last row.
+// absent is zero, or is not written. `terms` may be `entering`, and may lack the last row. All are
+// float32 with whole pieces.
 struct Carry {
   TensorView entering, terms;
   const float* decays;     // (batch, rows, H)
-  TensorView first, last;  // (batch, H, P, N)
+  TensorView first, last;  // Of one row.
   bool reverse = false;
 };
 

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "cuda/chunk_scan/adjoint.cuh"
-#include "cuda/chunk_scan/forward.cuh"
+#include "cuda/chunk_scan/adjoint/kernel.cuh"
+#include "cuda/chunk_scan/forward/kernel.cuh"
 #include "cuda/chunk_scan/sweep.cuh"
 
 namespace ssm::cuda::chunk_scan {

@@ -83,63 +83,86 @@ class Operation {
   std::conditional_t<kIsBackward<Params>, BackwardPass, ForwardPass> pass_;
 };
 
-float* take_decays(const Shape& s, const Chunks& chunks, Workspace& workspace) {
-  return workspace.take<float>(s.batch * chunks.count(s.length) * s.heads);
+// The passing of the state, or of its gradient, between the chunks of chunk_states.
+class ChunkCarry {
+ public:
+  template <typename Params>
+  ChunkCarry(const Params& params, const TensorView& first, const TensorView& last,
+             Workspace& workspace)
+      : shape_(params.shape),
+        in_(params.in),
+        chunk_size_(params.chunks.size),
+        first_(unsqueeze(first, 1), DType::kFloat32, workspace),
+        last_(unsqueeze(last, 1), DType::kFloat32, workspace),
+        decays_(workspace.take<float>(shape_.batch * params.chunks.count(shape_.length) *
+                                      shape_.heads)) {}
+
+  void run(const TensorView& entering, const TensorView& terms, const TensorView& dA_cumsum,
+           bool reverse, StreamHandle stream) const {
+    sum_decays(dA_cumsum, decays_, shape_, in_, chunk_size_, stream);
+    first_.copy_in(stream);
+    carry_states({entering, terms, decays_, first_.view(), last_.view(), reverse}, stream);
+    last_.copy_out(stream);
+  }
+
+ private:
+  const Shape& shape_;
+  const Inputs& in_;
+  int64_t chunk_size_;
+  Staged first_, last_;
+  float* decays_;
+};
+
+Problem with(Problem problem, TensorView Problem::* member, const TensorView& view) {
+  problem.*member = view;
+  return problem;
 }
 
 template <>
 class Operation<StatesParams> {
  public:
   Operation(const StatesParams& params, const Plan& plan, Workspace& workspace)
-      : params_(params),
-        problem_(problem_of(params)),
+      : dA_cumsum_(params.chunks.dA_cumsum),
+        states_(params.chunks.states, DType::kFloat32, workspace),
+        problem_(with(problem_of(params), &Problem::final_state, states_.view())),
         pass_(problem_, plan, workspace),
-        decays_(take_decays(params.shape, params.chunks, workspace)) {}
+        carry_(params, params.in.initial_state, params.final_state, workspace) {}
 
   void run(StreamHandle stream) const {
-    const Chunks& chunks = params_.chunks;
-    sum_decays(chunks.dA_cumsum, decays_, params_.shape, params_.in, chunks.size, stream);
     pass_.run(stream);
-    carry_states(
-        {chunks.states, chunks.states, decays_, params_.in.initial_state, params_.final_state},
-        stream);
+    carry_.run(states_.view(), states_.view(), dA_cumsum_, /*reverse=*/false, stream);
+    states_.copy_out(stream);
   }
 
  private:
-  const StatesParams& params_;
+  TensorView dA_cumsum_;
+  Staged states_;
   Problem problem_;
   ForwardPass pass_;
-  float* decays_;
+  ChunkCarry carry_;
 };
 
 template <>
 class Operation<StatesBackwardParams> {
  public:
   Operation(const StatesBackwardParams& params, const Plan& plan, Workspace& workspace)
-      : params_(params),
-        problem_(with_room(problem_of(params), workspace)),
+      : grad_states_(params.grad_chunks.states, DType::kFloat32, workspace),
+        problem_(with(problem_of(params), &Problem::grad_final_state,
+                      take_padded(params.chunks.states, DType::kFloat32, workspace))),
         pass_(problem_, plan, workspace),
-        decays_(take_decays(params.shape, params.chunks, workspace)) {}
+        carry_(params, params.grad_final_state, params.grad.initial_state, workspace) {}
 
   void run(StreamHandle stream) const {
-    sum_decays({}, decays_, params_.shape, params_.in, params_.chunks.size, stream);
-    carry_states({problem_.grad_final_state, params_.grad_chunks.states, decays_,
-                  params_.grad_final_state, params_.grad.initial_state, /*reverse=*/true},
-                 stream);
+    grad_states_.copy_in(stream);
+    carry_.run(problem_.grad_final_state, grad_states_.view(), {}, /*reverse=*/true, stream);
     pass_.run(stream);
   }
 
  private:
-  static Problem with_room(Problem problem, Workspace& workspace) {
-    problem.grad_final_state.dtype = DType::kFloat32;
-    problem.grad_final_state = workspace.take_contiguous(problem.grad_final_state);
-    return problem;
-  }
-
-  const StatesBackwardParams& params_;
+  Staged grad_states_;
   Problem problem_;
   BackwardPass pass_;
-  float* decays_;
+  ChunkCarry carry_;
 };
 
 // The 16-bit type that all the activations have, or else float32.

@@ -1,5 +1,7 @@
 #include "cuda/chunk_scan/carry.cuh"
+#include "cuda/chunk_scan/gate.cuh"
 #include "cuda/chunk_scan/passes.cuh"
+#include "cuda/chunk_scan/projections.cuh"
 
 namespace ssm::cuda::chunk_scan {
 namespace {
@@ -19,8 +21,6 @@ int64_t group_parts(const Shape& s, const Plan& plan) {
   return strips / plan.round_strips * ceil_div(plan.round_strips, plan.part_strips) +
          ceil_div(strips % plan.round_strips, plan.part_strips);
 }
-
-int64_t even(int64_t count) { return count + count % 2; }
 
 }  // namespace
 
@@ -58,7 +58,8 @@ BackwardPass::BackwardPass(const Problem& p, const Plan& plan, Workspace& worksp
       plan_(plan),
       needs_adjoint_(needs_adjoint(p)),
       scan_(p, plan, workspace),
-      grad_y_(p.in.z.present() ? TensorView{} : p.grad_y, plan.type, workspace),
+      z_(p.in.z, plan.type, workspace),
+      grad_y_(p.grad_y, plan.type, workspace),
       grad_final_state_(p.grad_final_state, DType::kFloat32, workspace),
       grad_x_(p.grad.x, plan.type, workspace),
       grad_z_(p.grad.z, plan.type, workspace),
@@ -66,15 +67,18 @@ BackwardPass::BackwardPass(const Problem& p, const Plan& plan, Workspace& worksp
       grad_steps_(p, workspace),
       gated_(take_padded(p.in.z, plan.type, workspace)) {
   const Shape& s = p.shape;
-  if (p.grad.z.present())
+  if (p.grad.z.present()) {
+    // dz can take the factor's place, unless later slices still need that.
+    gate_factor_ = plan.slices == 1 ? grad_z_.view() : take_padded(p.in.z, plan.type, workspace);
     forward_segments_ = scan_.take_segments(plan.forward, scan_.everything(), workspace);
+  }
   for (SegmentRoom& room : segments_)
     room = scan_.take_segments(plan.sweep, {0, plan.round_groups, 0, plan.round_strips}, workspace);
   if (!needs_adjoint_) return;
   checkpoints_[0] = take_checkpoints(p.in.initial_state, workspace);
   checkpoints_[1] = take_checkpoints(p.grad_final_state, workspace);
   const int64_t terms = group_parts(s, plan) * s.batch * s.length * plan.round_groups *
-                        even(std::min<int64_t>(s.states, plan.slice_states()));
+                        term_width(std::min<int64_t>(s.states, plan.slice_states()));
   if (p.grad.B.present()) projection_terms_[0] = workspace.take<float>(terms);
   if (p.grad.C.present()) projection_terms_[1] = workspace.take<float>(terms);
 }
@@ -113,51 +117,35 @@ void BackwardPass::run(StreamHandle stream) const {
   for (const Staged* result : {&grad_x_, &grad_z_, &grad_initial_state_}) result->copy_out(stream);
 }
 
-// dz is y before the gate times dy silu'(z), which is a forward pass with that as its gate.
+// dz is a forward pass with another gate.
 void BackwardPass::pass_gate(StreamHandle stream) const {
-  CopyOptions options;
-  options.gate = problem_.in.z;
-  if (problem_.grad.z.present()) {
-    options.gating = Gating::kSiluSlope;
-    copy(gated_, problem_.grad_y, stream, options);
-    scan_.forward(grad_z_.view(), gated_, /*silu=*/false, {}, forward_segments_, stream);
-  }
-  options.gating = Gating::kSilu;
-  copy(gated_, problem_.grad_y, stream, options);
+  z_.copy_in(stream);
+  split_gate(gated_, gate_factor_, grad_y_.view(), z_.view(), stream);
+  if (gate_factor_.present())
+    scan_.forward(grad_z_.view(), gate_factor_, /*silu=*/false, {}, forward_segments_, stream);
 }
 
 void BackwardPass::run_groups(int slice, int64_t first_group, StreamHandle stream) const {
   const Shape& s = problem_.shape;
   const int64_t groups = std::min(plan_.round_groups, s.groups - first_group);
   const int64_t first_state = int64_t{slice} * plan_.slice_states();
-  const int64_t states = std::min<int64_t>(s.states - first_state, plan_.slice_states()),
-                width = even(states);
-  const int64_t part_stride = s.batch * s.length * groups * width;
-  const auto terms_of = [&](int which, int64_t part) {
-    float* first = projection_terms_[which];
-    return TensorView{first ? first + part * part_stride : nullptr,
-                      DType::kFloat32,
-                      4,
-                      {s.batch, s.length, groups, width},
-                      {s.length * groups * width, groups * width, width, 1}};
-  };
-
-  CopyOptions sum;
-  sum.terms = 0, sum.term_stride = part_stride;
+  const int64_t states = std::min<int64_t>(s.states - first_state, plan_.slice_states());
+  const int64_t width = term_width(states);
+  int64_t parts = 0;
   for (int64_t first = 0; first < group_strips(s) && !scan_.empty(); first += plan_.round_strips) {
     const Round round{first_group, groups, first,
                       std::min(plan_.round_strips, group_strips(s) - first)};
-    run_round(slice, round, {terms_of(0, sum.terms), terms_of(1, sum.terms)}, stream);
-    sum.terms += ceil_div(round.strips, plan_.part_strips);
+    run_round(slice, round, parts * s.batch * s.length * groups * width, width, stream);
+    parts += ceil_div(round.strips, plan_.part_strips);
   }
-  for (int which = 0; which < 2; ++which) {
-    const TensorView& result = which == 0 ? problem_.grad.B : problem_.grad.C;
-    copy(narrow(narrow(result, 2, first_group, groups), 3, first_state, states), terms_of(which, 0),
-         stream, sum);
-  }
+  const auto piece_of = [&](const TensorView& result) {
+    return narrow(narrow(result, 2, first_group, groups), 3, first_state, states);
+  };
+  sum_projections({piece_of(problem_.grad.B), piece_of(problem_.grad.C)}, projection_terms_, parts,
+                  stream);
 }
 
-void BackwardPass::run_round(int slice, const Round& round, const TensorView (&terms)[2],
+void BackwardPass::run_round(int slice, const Round& round, int64_t first_term, int64_t width,
                              StreamHandle stream) const {
   const Problem& p = problem_;
   Direction both[] = {scan_.forward_direction(slice),
@@ -170,6 +158,9 @@ void BackwardPass::run_round(int slice, const Round& round, const TensorView (&t
   scan_.sweep(slice, round, both, 2, segments_, stream);
 
   if (p.readout()) both[0].rows = scan_.rows(scan_.x());
+  const auto terms = [&](int which) {
+    return projection_terms_[which] ? projection_terms_[which] + first_term : nullptr;
+  };
   const AdjointArgs args{scan_.args(slice, round, plan_.part_strips, plan_.adjoint),
                          {both[0], both[1]},
                          {checkpoints_[0], checkpoints_[1]},
@@ -179,8 +170,8 @@ void BackwardPass::run_round(int slice, const Round& round, const TensorView (&t
                          static_cast<int>(p.shape.groups * group_strips(p.shape)),
                          static_cast<int>(expected_chunks(p.shape, p.in.sequences, p.period)),
                          grad_steps_.data(),
-                         {static_cast<float*>(terms[0].data), static_cast<float*>(terms[1].data)},
-                         static_cast<int>(terms[0].size[3])};
+                         {terms(0), terms(1)},
+                         static_cast<int>(width)};
   const int64_t blocks = p.shape.batch * round.groups * args.strips.parts * args.turn_chunks;
   launch(scan_.kernels().adjoint,
          {blocks, (2 + plan_.tiles) * tiles::kGroupThreads, plan_.adjoint.shared_bytes}, stream,

@@ -32,16 +32,16 @@ class BackwardPass {
   Checkpoints take_checkpoints(const TensorView& edge_states, Workspace& workspace) const;
   void pass_gate(StreamHandle stream) const;
   void run_groups(int slice, int64_t first_group, StreamHandle stream) const;
-  void run_round(int slice, const Round& round, const TensorView (&terms)[2],
+  void run_round(int slice, const Round& round, int64_t first_term, int64_t width,
                  StreamHandle stream) const;
 
   const Problem& problem_;
   const Plan& plan_;
   bool needs_adjoint_;
   Scan scan_;
-  Staged grad_y_, grad_final_state_, grad_x_, grad_z_, grad_initial_state_;
+  Staged z_, grad_y_, grad_final_state_, grad_x_, grad_z_, grad_initial_state_;
   StepGradients grad_steps_;
-  TensorView gated_;
+  TensorView gated_, gate_factor_;
   SegmentRoom forward_segments_, segments_[2];
   Checkpoints checkpoints_[2];
   float* projection_terms_[2] = {};  // Each part's share of dB and of dC, for one round's groups.

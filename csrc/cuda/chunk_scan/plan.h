@@ -5,6 +5,8 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
+#include <utility>
 
 #include "cuda/common/device.h"
 #include "params/chunk_scan.h"
@@ -21,7 +23,10 @@ inline constexpr int kMostStages = 6;
 // What shared memory holds besides tiles. The kernels assert that their structures fit.
 inline constexpr int kStepsBytes = 1024;
 inline constexpr int kControlBytes = 384;
-inline constexpr int kNotesBytes = 1312;
+inline constexpr int kNotesBytes = 1328;
+
+// The strips of a block that walks along time, for which there are registers.
+inline constexpr int kMostStrips = 3, kMostPortableScanners = 2;
 
 // Choices that tests and tuning can make in the plan's place. Zero leaves one to the plan.
 struct Forced {
@@ -93,80 +98,94 @@ class Planner {
     plan_.slices = static_cast<int>(at_least_1(ceil_div(work.shape.states, plan_.slice_states())));
     plan_.round_groups = work.shape.groups,
     plan_.round_strips = at_least_1(group_strips(work.shape));
-    plan_.forward = plan_walk(/*outputs=*/true, 1);
+    plan_.forward = plan_walk(WalkKind::kForward, 1);
   }
 
   // For chunk_scan, chunk_states and chunk_readout.
   Plan forward() {
-    plan_.sweep = plan_walk(/*outputs=*/false, 1);
+    plan_.sweep = plan_walk(WalkKind::kSweep, 1);
     return plan_;
   }
 
   Plan backward() {
     plan_adjoint_pipeline();
     plan_rounds();
-    plan_.sweep = plan_walk(/*outputs=*/false, 2);
+    plan_.sweep = plan_walk(WalkKind::kSweep, 2);
     plan_parts();
     return plan_;
   }
 
  private:
+  enum class WalkKind { kForward, kSweep, kSummary };
+
   // Rough costs, in cycles of an H100.
-  static constexpr double kBytesPerCycle = 12;  // A multiprocessor's share of the bandwidth.
-  static constexpr double kBlockCycles = 5000, kSplitCycles = 14000, kLoadCycles = 2000;
+  static constexpr double kBytesPerCycle = 11;  // A multiprocessor's share of the bandwidth.
+  static constexpr double kBlockCycles = 7000, kSplitCycles = 10000, kLoadCycles = 2000;
   static constexpr int64_t kFreeWorkspace = int64_t{64} << 20;
 
   static int64_t at_least_1(int64_t count) { return std::max<int64_t>(count, 1); }
 
-  Pipeline pipeline(int fixed_bytes, int stage_bytes, int notes_bytes = 0) const {
+  Pipeline pipeline(int fixed_bytes, int stage_bytes, int notes_bytes = 0,
+                    int most_stages = kMostStages) const {
     const int room = block_bytes_ - fixed_bytes - kControlBytes;
-    const int stages = std::clamp(room / (stage_bytes + notes_bytes), 0, kMostStages);
+    const int stages = std::clamp(room / (stage_bytes + notes_bytes), 0, most_stages);
     const int control = fixed_bytes + stages * stage_bytes;
     return {stages, stage_bytes, fixed_bytes, control,
             control + kControlBytes + stages * notes_bytes};
   }
 
-  // A stage has B, C and each strip's x, z and steps; the sweeps need only B, x and the steps.
-  Pipeline walk_pipeline(bool outputs, int strips) const {
-    const int tile = plan_.tile_bytes();
-    const int strip_bytes = (outputs && work_.gated ? 2 : 1) * tile + kStepsBytes;
-    return pipeline(outputs ? strips * tile : 0,
-                    (outputs ? 2 : 1) * plan_.tiles * tile + strips * strip_bytes);
+  // A stage has B and each strip's x and steps. The forward pass adds C and z, and tiles for M.
+  Pipeline walk_pipeline(WalkKind kind, int strips) const {
+    const int tile = plan_.tile_bytes(), stage = plan_.tiles * tile + strips * (tile + kStepsBytes);
+    if (kind != WalkKind::kForward) return pipeline(0, stage);
+    const int whole_stage = stage + (plan_.tiles + work_.gated * strips) * tile;
+    const Pipeline ahead = pipeline(2 * strips * tile, whole_stage);
+    return ahead.stages > 1 ? ahead : pipeline(strips * tile, whole_stage, 0, /*most_stages=*/1);
   }
 
-  // One chunk of a block: the time of a lone warpgroup, or of all of them at full throughput.
-  double chunk_cycles(bool outputs, int strips) const {
-    const double slowness = work_.type == DType::kFloat32 ? 3.5 : plan_.hopper ? 1 : 1.7;
-    const double alone = outputs ? 2200 : 800, each = outputs ? 1200 : 650;
-    const bool overlaps = walk_pipeline(outputs, strips).stages > 1;
-    return slowness * std::max(alone + 0.2 * each * (strips - 1), each * strips) +
-           (overlaps ? 0 : kLoadCycles);
+  // The slower of the blocks' chains of chunks, and of the memory that all of them move.
+  double walk_cycles(WalkKind kind, int strips, int64_t walks, int64_t chunks) const {
+    const bool forward = kind == WalkKind::kForward;
+    const double slowness = work_.type == DType::kFloat32 ? 4 : plan_.hopper || !forward ? 1 : 2;
+    double chunk = slowness * (forward ? 1000 + 1000 * strips
+                                       : (kind == WalkKind::kSweep ? 800 : 500) + 500 * strips);
+    if (walk_pipeline(kind, strips).stages == 1) chunk += kLoadCycles;
+    const int64_t blocks = walks * ceil_div(plan_.round_strips, strips);
+    const double chains = ceil_div(blocks, multiprocessors_) * (kBlockCycles + chunks * chunk);
+    const double bytes = (kind == WalkKind::kSummary ? 1.1 : 2.1) * plan_.tile_bytes() * walks *
+                         plan_.round_strips * chunks;
+    return std::max(chains, kBlockCycles + bytes / (kBytesPerCycle * multiprocessors_));
   }
 
-  WalkPlan plan_walk(bool outputs, int directions) const {
+  // The best number of segments for blocks of so many strips, and its cost.
+  std::pair<double, int64_t> split_time(WalkKind kind, int strips, int directions) const {
+    const int64_t walks = at_least_1(directions * work_.shape.batch * plan_.round_groups);
+    const int64_t blocks = walks * ceil_div(plan_.round_strips, strips);
+    std::pair<double, int64_t> best{HUGE_VAL, 1};
+    for (int waves = 0; waves <= 4; ++waves) {
+      const int64_t filling = std::min(waves * multiprocessors_ / blocks, work_.chunks / 2);
+      const int64_t segments = forced_.segments ? forced_.segments : at_least_1(filling);
+      const int64_t chunks = ceil_div(work_.chunks, segments);
+      double cycles = walk_cycles(kind, strips, walks * segments, chunks);
+      if (segments > 1)
+        cycles +=
+            kSplitCycles + walk_cycles(WalkKind::kSummary, strips, walks * (segments - 1), chunks);
+      best = std::min(best, {cycles, segments});
+    }
+    return best;
+  }
+
+  WalkPlan plan_walk(WalkKind kind, int directions) const {
+    const int most =
+        plan_.hopper || kind != WalkKind::kForward ? kMostStrips : kMostPortableScanners;
     WalkPlan best;
-    double least = -1;
-    for (int strips = 1; strips <= (plan_.hopper || !outputs ? 3 : 2); ++strips) {
-      const Pipeline ring = walk_pipeline(outputs, strips);
-      if (ring.stages == 0) break;
-      const int64_t blocks = at_least_1(directions * work_.shape.batch * plan_.round_groups *
-                                        ceil_div(plan_.round_strips, strips));
-      for (int waves = 0; waves <= 4; ++waves) {
-        const int64_t filling = std::min(waves * multiprocessors_ / blocks, work_.chunks / 2);
-        const int64_t segments = forced_.segments ? forced_.segments : at_least_1(filling);
-        const auto cost = [&](bool with_outputs, int64_t count) {
-          return ceil_div(blocks * count, multiprocessors_) *
-                 (kBlockCycles +
-                  ceil_div(work_.chunks, segments) * chunk_cycles(with_outputs, strips));
-        };
-        const double cycles =
-            cost(outputs, segments) + (segments > 1 ? kSplitCycles + cost(false, segments - 1) : 0);
-        if (least >= 0 && cycles >= least && strips > forced_.block_strips) continue;
-        if (least >= 0 && cycles >= least && strips == best.block_strips) continue;
-        least = cycles;
-        best = {strips, static_cast<int>(segments), ring, walk_pipeline(false, strips)};
-      }
-      if (strips == forced_.block_strips) break;
+    double least = HUGE_VAL;
+    for (int strips = 1; strips <= most && walk_pipeline(kind, strips).stages > 0; ++strips) {
+      const auto [cycles, segments] = split_time(kind, strips, directions);
+      if (forced_.block_strips ? strips > forced_.block_strips : cycles > least) continue;
+      least = cycles;
+      best = {strips, static_cast<int>(segments), walk_pipeline(kind, strips),
+              walk_pipeline(WalkKind::kSummary, strips)};
     }
     return best;
   }
@@ -177,7 +196,7 @@ class Planner {
     const int tile = plan_.tile_bytes(), state = plan_.tiles * tile;
     const int stage = 2 * tile + 2 * state + kStepsBytes;
     const Pipeline paired = pipeline(3 * state, stage + tile + kStepsBytes, kNotesBytes);
-    const bool pairs = work_.type == DType::kBFloat16 && paired.stages >= 2;
+    const bool pairs = plan_.hopper && work_.type == DType::kBFloat16 && paired.stages >= 2;
     plan_.span_chunks = pairs ? 2 : 1;
     plan_.adjoint = pairs ? paired : pipeline(2 * state, stage, kNotesBytes);
   }

@@ -3,8 +3,8 @@
 //   S' = decay S + (x^T weight) B          dS = decay dS' + (dy^T from_start) C
 //
 // It leaves checkpoints for the adjoint kernel and the states at which sequences end. Or, as a
-// summary, it leaves only what a segment passes on to the next. The block is laid out as in the
-// forward pass.
+// summary, it leaves only what a segment passes on to the next. A warpgroup owns a strip,
+// as in the forward pass, and the block's first one only copies.
 #pragma once
 
 #include "cuda/chunk_scan/block.cuh"
@@ -19,26 +19,22 @@ class SweepBlock {
 
  public:
   static __device__ __forceinline__ void run(const SweepArgs& args) {
-    BlockIndex index;
-    const int part = index.take(args.strips.parts), group = index.take(args.strips.groups);
-    const int segment = index.take(args.segments - args.summary), batch = index.take(args.batch);
-    const Direction& direction = args.direction[index.take(args.directions)];
-    Walk walk(args.chunks, batch, segment, args.segments, direction.reverse);
+    const WalkBlock where(args, args.segments - args.summary);
+    const Direction& direction = args.direction[where.rest];
+    Walk walk(args.chunks, where.batch, where.segment, args.segments, direction.reverse);
     if (args.summary && walk.begin < walk.end) {
       // Only the segment's last sequence passes anything on.
       const int last = walk.end - 1;
       walk.begin = max(walk.begin, last - walk.at(args.chunks, last).preceded_by(walk.reverse));
     }
-    const SweepBlock block{args, direction, walk, group, part, segment};
-    const int strips = args.strips.in_part(part);
-    init_barriers(args, Copier::kArrivals, strips * kGroupWarps);
-    Engine::publish();
-    __syncthreads();
+    const SweepBlock block{args, direction, walk, where.group, where.part, where.segment};
+    init_barriers<Engine>(args, {1, 1, where.strips * kGroupWarps});
 
     const int role = warpgroup();
     if (role == 0) {
-      if (threadIdx.x < Copier::kThreads) block.load_chunks(strips);
-    } else if (role <= strips) {
+      const int crew = Copier::crew();
+      if (Copier::serves()) block.load_chunks(crew, where.strips);
+    } else if (role <= where.strips) {
       block.sweep_strip(role - 1);
     }
   }
@@ -60,23 +56,24 @@ class SweepBlock {
     return {projection, rows[index], steps + index * kChunkSteps};
   }
 
-  __device__ __forceinline__ void load_chunks(int strips) const {
+  __device__ __forceinline__ void load_chunks(int crew, int strips) const {
     Turn turn;
     for (int position = walk.begin; position < walk.end; ++position, turn.next(args)) {
       const Chunk chunk = walk.at(args.chunks, position);
       if (position - walk.begin >= args.pipeline.stages)
         turn.barriers(args).done.wait(turn.parity ^ 1);
       Copier copier(turn.barriers(args).full);
-      unrolled<kTiles>([&](int k) {
-        copier.load(stage(turn, 0).projection[k], direction.projection,
-                    args.projection_box(walk.batch, chunk, group, k));
-      });
-#pragma unroll 1
-      for (int i = 0; i < strips; ++i) {
+      if (has_share<Copier>(crew, kMostStrips)) {
+        unrolled<kTiles>([&](int k) {
+          copier.load(stage(turn, 0).projection[k], direction.projection,
+                      args.projection_box(walk.batch, chunk, group, k));
+        });
+      }
+      each_own_strip<Copier>(crew, strips, [&](int i) {
         const Strip strip = args.strips.at(group, part, i);
         copier.load(stage(turn, i).rows, direction.rows, args.rows_box(walk.batch, chunk, strip));
         load_steps(copier, stage(turn, i).steps, args, walk.batch, chunk, strip);
-      }
+      });
       copier.commit();
     }
   }

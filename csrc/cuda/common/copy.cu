@@ -4,7 +4,7 @@
 
 #include "cuda/common/copy.cuh"
 #include "cuda/common/elements.cuh"
-#include "cuda/common/math.cuh"
+#include "cuda/common/launch.cuh"
 #include "cuda/common/tiles/rows.cuh"
 
 namespace ssm::cuda {
@@ -20,16 +20,16 @@ struct Side {
 };
 
 struct CopyArgs {
-  Side to, from, gate;
+  Side to, from;
   int64_t count[kMaxRank];  // Of indices, and of squares on the last two axes.
-  int64_t rows, terms, term_stride;
-  Gating gating;
+  int64_t rows;
 };
 
 // A thread's elements of its block's square.
 class Places {
  public:
-  __device__ Places(const CopyArgs& args, const Side& side, bool across_first) {
+  __device__ Places(const CopyArgs& args, const Side& side) {
+    const bool across_first = side.across_first;
     int64_t at[kMaxRank];
     unsigned rest = blockIdx.x;
 #pragma unroll
@@ -49,9 +49,7 @@ class Places {
   }
 
   __device__ bool exists(int i) const { return i * kApart < left_; }
-  __device__ int64_t offset(int i, int64_t shift = 0) const {
-    return exists(i) ? first_ + i * step_ + shift : kAbsent;
-  }
+  __device__ int64_t offset(int i) const { return exists(i) ? first_ + i * step_ : kAbsent; }
   __device__ int cell(int i) const { return first_cell_ + i * cell_step_; }
 
  private:
@@ -63,35 +61,20 @@ class Places {
 
 __global__ void __launch_bounds__(kThreads) copy_kernel(const __grid_constant__ CopyArgs args) {
   __shared__ float square[kSquare * (kSquare + 1)];
-  const Places from(args, args.from, args.from.across_first);
-  float sum[kEach] = {}, values[kEach];
-  for (int64_t term = 0; term < args.terms; ++term) {
-    args.from.elements.gather(values,
-                              [&](int i) { return from.offset(i, term * args.term_stride); });
-#pragma unroll
-    for (int i = 0; i < kEach; ++i) sum[i] += values[i];
-  }
-  if (args.gate.elements.data) {
-    const Places gate(args, args.gate, args.from.across_first);
-    args.gate.elements.gather(values, [&](int i) { return gate.offset(i); });
-#pragma unroll
-    for (int i = 0; i < kEach; ++i) {
-      const float z = values[i], s = sigmoid(z);
-      sum[i] *= s * (args.gating == Gating::kSilu ? z : fmaf(z, 1.0f - s, 1.0f));
-    }
-  }
-  const Places to(args, args.to, args.to.across_first);
+  const Places from(args, args.from), to(args, args.to);
+  float values[kEach];
+  args.from.elements.gather(values, [&](int i) { return from.offset(i); });
   if (args.to.across_first != args.from.across_first) {
 #pragma unroll
-    for (int i = 0; i < kEach; ++i) square[from.cell(i)] = sum[i];
+    for (int i = 0; i < kEach; ++i) square[from.cell(i)] = values[i];
     __syncthreads();
 #pragma unroll
-    for (int i = 0; i < kEach; ++i) sum[i] = square[to.cell(i)];
+    for (int i = 0; i < kEach; ++i) values[i] = square[to.cell(i)];
   }
 #pragma unroll
   for (int i = 0; i < kEach; ++i) {
     if (to.exists(i))
-      store_float(args.to.elements.data, args.to.elements.dtype, to.offset(i), sum[i]);
+      store_float(args.to.elements.data, args.to.elements.dtype, to.offset(i), values[i]);
   }
 }
 
@@ -118,15 +101,11 @@ Side side_of(const TensorView& view) {
 
 }  // namespace
 
-void copy(const TensorView& to, const TensorView& from, StreamHandle stream,
-          const CopyOptions& options) {
+void copy(const TensorView& to, const TensorView& from, StreamHandle stream) {
   if (!to.present()) return;
   const int across = axis_across(to, from);
   const TensorView target = arranged(to, across);
-  CopyArgs args{side_of(target), side_of(arranged(from, across)),
-                side_of(arranged(options.gate, across))};
-  args.rows = target.size[kAcross];
-  args.terms = options.terms, args.term_stride = options.term_stride, args.gating = options.gating;
+  CopyArgs args{side_of(target), side_of(arranged(from, across)), {}, target.size[kAcross]};
   int64_t blocks = 1;
   for (int axis = 0; axis < kMaxRank; ++axis) {
     blocks *= args.count[axis] = ceil_div(target.size[axis], axis < kAcross ? 1 : kSquare);

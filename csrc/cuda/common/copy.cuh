@@ -7,19 +7,8 @@
 
 namespace ssm::cuda {
 
-enum class Gating { kSilu, kSiluSlope };
-
-struct CopyOptions {
-  // The source is the sum, in order, of so many tensors that lie `term_stride` elements apart.
-  int64_t terms = 1, term_stride = 0;
-  // If present, the copy is multiplied by a function of it. It has the source's shape.
-  TensorView gate;
-  Gating gating = Gating::kSilu;
-};
-
 // The shapes are equal but for the last axis. What `from` lacks, or all if it is absent, is zero.
-void copy(const TensorView& to, const TensorView& from, StreamHandle stream,
-          const CopyOptions& options = {});
+void copy(const TensorView& to, const TensorView& from, StreamHandle stream);
 
 // A contiguous tensor shaped like `like`, with its last axis rounded up to whole 16-byte pieces.
 TensorView take_padded(const TensorView& like, DType dtype, Workspace& workspace);

@@ -1,6 +1,7 @@
-// Two ways to move tiles between global and shared memory, behind the same calls. The first
-// kThreads threads of a warpgroup make each call together. A copier serves one phase of one
-// barrier, which it completes once all loads before commit() have landed.
+// Two ways to move tiles between global and shared memory, behind the same calls. They are made by
+// a block's first warpgroup, in kCrews crews that each do a share of the copies. A crew consists of
+// the threads for which serves() holds. Each crew's commit() arrives at the barrier, whose phase
+// ends once all their loads have landed.
 #pragma once
 
 #include "cuda/common/tiles/rows.cuh"
@@ -14,44 +15,40 @@ static __device__ const uint4 zero_page[kMostPadding / kPieceBytes] = {};
 
 class BulkCopier {
  public:
-  static constexpr int kThreads = kWarpSize, kArrivals = 1;
+  // A copy takes its thread some hundred cycles to start, so each warp has one that does.
+  static constexpr int kCrews = kGroupWarps, kArrivals = kCrews;
+
+  static __device__ __forceinline__ int crew() { return uniform(warp_in_group()); }
+  static __device__ __forceinline__ bool serves() { return ptx::elect_lane(); }
 
   __device__ __forceinline__ explicit BulkCopier(ptx::Barrier& barrier) : barrier_(barrier) {}
 
   template <typename T>
   __device__ __forceinline__ void load(Tile<T> to, const Rows& from, const Box& box) {
     if (!from.data) return load(to.data, nullptr, 0, Tile<T>::kBytes);
-    if (ptx::elect_lane()) ptx::load_box(to.data, from.map, corner(box).at, barrier_);
+    ptx::load_box(to.data, from.map, corner(box).at, barrier_);
     bytes_ += Tile<T>::kBytes;
   }
 
   // Zeros follow the `bytes`, up to `padded`.
   __device__ __forceinline__ void load(void* to, const void* from, int bytes, int padded) {
-    if (ptx::elect_lane()) {
-      if (bytes > 0) ptx::load_bytes(to, from, bytes, barrier_);
-      char* rest = static_cast<char*>(to) + bytes;
-      if (bytes < padded) ptx::load_bytes(rest, zero_page, padded - bytes, barrier_);
-    }
+    if (bytes > 0) ptx::load_bytes(to, from, bytes, barrier_);
+    if (bytes < padded)
+      ptx::load_bytes(static_cast<char*>(to) + bytes, zero_page, padded - bytes, barrier_);
     bytes_ += padded;
   }
 
-  __device__ __forceinline__ void commit() {
-    if (ptx::elect_lane()) barrier_.arrive_expecting(bytes_);
-  }
+  __device__ __forceinline__ void commit() { barrier_.arrive_expecting(bytes_); }
 
   template <typename T>
   static __device__ __forceinline__ void store(const Rows& to, const Box& box, Tile<T> from,
                                                bool add) {
-    if (!ptx::elect_lane()) return;
     add ? ptx::add_box(to.map, corner(box).at, from.data)
         : ptx::store_box(to.map, corner(box).at, from.data);
   }
 
   // After this, the tiles that were stored may be loaded again.
-  static __device__ __forceinline__ void finish_stores() {
-    if (ptx::elect_lane()) ptx::wait_for_bulk_stores();
-    __syncwarp();
-  }
+  static __device__ __forceinline__ void finish_stores() { ptx::wait_for_bulk_stores(); }
 
  private:
   struct Corner {
@@ -68,7 +65,10 @@ class BulkCopier {
 
 class ThreadCopier {
  public:
-  static constexpr int kThreads = kGroupThreads, kArrivals = kThreads;
+  static constexpr int kThreads = kGroupThreads, kCrews = 1, kArrivals = kThreads;
+
+  static __device__ __forceinline__ int crew() { return 0; }
+  static __device__ __forceinline__ bool serves() { return true; }
 
   __device__ __forceinline__ explicit ThreadCopier(ptx::Barrier& barrier) : barrier_(barrier) {}
 
@@ -80,7 +80,7 @@ class ThreadCopier {
   }
 
   __device__ __forceinline__ void load(void* to, const void* from, int bytes, int padded) {
-    for (int i = threadIdx.x % kThreads; i * kPieceBytes < padded; i += kThreads) {
+    for (int i = threadIdx.x; i * kPieceBytes < padded; i += kThreads) {
       const bool exists = i * kPieceBytes < bytes;
       ptx::copy_async_or_zero(static_cast<uint4*>(to) + i,
                               exists ? static_cast<const uint4*>(from) + i : zero_page, exists);
@@ -128,7 +128,7 @@ class ThreadCopier {
                                                     Body body) {
     constexpr int kPiece = kPieceBytes / sizeof(T), kRowPieces = kSide / kPiece;
     constexpr int kRowsAtOnce = kThreads / kRowPieces;
-    const int row = threadIdx.x % kThreads / kRowPieces, column = threadIdx.x % kRowPieces * kPiece;
+    const int row = threadIdx.x / kRowPieces, column = threadIdx.x % kRowPieces * kPiece;
     const int steps = box.column + column < rows.width ? box.steps : 0;
     char* global = rows.data + box.batch * rows.batch_bytes + (box.start + row) * rows.step_bytes +
                    box.head * rows.head_bytes + (box.column + column) * sizeof(T);

@@ -27,10 +27,9 @@ inline constexpr bool kIsFloat = std::is_same_v<T, float>;
 __device__ __forceinline__ int lane() { return threadIdx.x % kWarpSize; }
 __device__ __forceinline__ int warp_in_group() { return threadIdx.x / kWarpSize % kGroupWarps; }
 
-// The shuffle shows the compiler that it is the same for the whole warp.
-__device__ __forceinline__ int warpgroup() {
-  return __shfl_sync(kAllLanes, threadIdx.x / kGroupThreads, 0);
-}
+// Shows the compiler that a value is the same for the whole warp.
+__device__ __forceinline__ int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+__device__ __forceinline__ int warpgroup() { return uniform(threadIdx.x / kGroupThreads); }
 
 __device__ __forceinline__ void sync_warpgroup() {
   ptx::sync_threads(1 + threadIdx.x / kGroupThreads, kGroupThreads);
@@ -56,6 +55,15 @@ __device__ __forceinline__ void unrolled(Body body) {
   for (int i = 0; i < kCount; ++i) body(i);
 }
 
+// Calls body with `value`, which is below kLimit, as a std::integral_constant.
+template <int kLimit, typename Body>
+__device__ __forceinline__ void with_constant(int value, Body body) {
+  if constexpr (kLimit > 1) {
+    if (value != kLimit - 1) return with_constant<kLimit - 1>(value, body);
+  }
+  body(std::integral_constant<int, kLimit - 1>{});
+}
+
 // Sums a value for each of the thread's two rows over whole rows. An even lane gets the first.
 __device__ __forceinline__ float sum_rows(const float (&of_half)[2]) {
   return sum_pair(fold_pair(of_half[0], of_half[1], 1), 2);
@@ -75,6 +83,23 @@ struct Accumulator {
     unrolled<kValues>([&](int i) { v[i] *= factor; });
   }
 };
+
+// The diagonal's value in one of the thread's rows. As from sum_rows, an even lane gets the first.
+__device__ __forceinline__ float diagonal_of(const Accumulator& values) {
+  float own[2];
+  unrolled<2>([&](int half) {
+    float pair[2];
+    unrolled<2>([&](int i) {
+      pair[i] = values[6 * half + i];
+      unrolled<kGroupWarps - 1>([&](int w) {
+        pair[i] = warp_in_group() > w ? values[8 * (w + 1) + 6 * half + i] : pair[i];
+      });
+    });
+    const int row = lane() / 4;
+    own[half] = __shfl_sync(kAllLanes, row % 2 ? pair[1] : pair[0], 4 * row + row / 2);
+  });
+  return lane() % 2 ? own[1] : own[0];
+}
 
 template <typename T>
 __device__ __forceinline__ uint32_t pack_pair(float low, float high) {
@@ -113,6 +138,12 @@ struct Fragment {
         words[i] = pack_pair<T>(values[2 * i] * factor, values[2 * i + 1] * factor);
       });
     }
+  }
+
+  __device__ __forceinline__ Accumulator widen() const {
+    Accumulator values;
+    unrolled<kValues>([&](int i) { values[i] = (*this)[i]; });
+    return values;
   }
 
   __device__ __forceinline__ float operator[](int i) const {

@@ -12,8 +12,8 @@ inline constexpr int kForward = 0, kReverse = 1;
 struct Notes {
   float dots[4][kChunkSteps];  // For each tile, (x dS) . B of each step; then (dy S) . C.
   float skip[kStripChannels];
-  float state_dot[kGroupWarps];  // S . dS, in pieces.
-  float scale[2];                // What gives S and dS their true size.
+  float state_dot[2 * kGroupWarps];  // S . dS, in pieces.
+  float scale[2];                    // What gives S and dS their true size.
 };
 
 static_assert(sizeof(Notes) <= kNotesBytes);
@@ -27,6 +27,15 @@ struct PairSums {
   float x_dot_dy[kChunkSteps];
 };
 
+// The other chunk of a span of two. The first chunk lacks the dS that leaves the second, and the
+// second the S that leaves the first, so each carries that one across its partner. Their blocks run
+// side by side and read the same checkpoints, the later one from L2.
+struct Partner {
+  bool exists;
+  int carries;  // kForward for S, or kReverse for dS.
+  Chunk chunk;
+};
+
 template <typename Engine, int kTiles>
 struct AdjointBlock {
   using T = typename Engine::Element;
@@ -37,15 +46,15 @@ struct AdjointBlock {
 
   struct Stage {
     StateTile<T> states;  // S, then dS.
-    Tile<T> all_rows;     // x, which becomes dx; dy; and in a span of two, the other chunk's.
-    Step *steps, *other_steps;
+    Tile<T> all_rows;     // x, which becomes dx; dy; and the partner's x or dy.
+    Step *steps, *partner_steps;
     Notes& notes;
 
     __device__ __forceinline__ StateTile<T> state(int direction) const {
       return states[direction * kTiles];
     }
     __device__ __forceinline__ Tile<T> rows(int direction) const { return all_rows[direction]; }
-    __device__ __forceinline__ Tile<T> other_rows() const { return all_rows[2]; }
+    __device__ __forceinline__ Tile<T> partner_rows() const { return all_rows[2]; }
     __device__ __forceinline__ PairSums& pair_sums() const {
       return *reinterpret_cast<PairSums*>(states.data);
     }
@@ -66,12 +75,21 @@ struct AdjointBlock {
   template <typename Body>
   __device__ __forceinline__ void each_chunk(Body body) const {
     for (int index = first_chunk; index < args.chunks.count(batch); index += args.turn_chunks)
-      body(index);
+      body(args.chunks.at(batch, index));
+  }
+
+  __device__ __forceinline__ Partner partner_of(const Chunk& chunk) const {
+    constexpr bool kPairs = Engine::kHopper && !kNeedsScale<T>;
+    const Checkpoints& spans = args.checkpoints[0];
+    const int carries = spans.opens_span(chunk, false) ? kReverse : kForward;
+    Partner partner{kPairs && !spans.opens_span(chunk, carries), carries, chunk};
+    partner.chunk.start += carries == kReverse ? kChunkSteps : -kChunkSteps;
+    return partner;
   }
 
   static __device__ __forceinline__ void sync_roles() { ptx::sync_threads(0, kThreads); }
 
-  // B and C stay for all the strips. A third is the other chunk's.
+  // B and C stay for all the strips. A third is the partner's.
   static __device__ __forceinline__ Tile<T> projection(int which) {
     return Tile<T>{shared_memory}[which * kTiles];
   }
@@ -85,11 +103,6 @@ struct AdjointBlock {
             end - kChunkSteps,
             end - 2 * kChunkSteps,
             *reinterpret_cast<Notes*>(notes)};
-  }
-
-  __device__ __forceinline__ void wait_until_ready(const Turn& turn) const {
-    turn.barriers(args).full.wait(turn.parity);
-    turn.barriers(args).ready.wait(turn.parity);
   }
 
   // Where W goes after the last strip: in the place of the first stage's dS.

@@ -1,8 +1,9 @@
 // The role of the adjoint kernel that adds up two of the tiles of dB and dC over the strips. The
-// two gradients mirror one another: dB takes x and dS where dC takes dy and S.
+// two gradients mirror one another: dB takes x and dS where dC takes dy and S. Before that, it
+// makes one tile of S and dS ready, and takes their dot product.
 #pragma once
 
-#include "cuda/chunk_scan/adjoint_block.cuh"
+#include "cuda/chunk_scan/adjoint/block.cuh"
 
 namespace ssm::cuda::chunk_scan {
 
@@ -17,18 +18,30 @@ class Projector {
     const AdjointArgs& args = block.args;
     const auto job = [&](int i) { return kTiles == 1 ? Job{i, 0} : Job{number, i}; };
     Turn turn;
-    block.each_chunk([&](int index) {
+    block.each_chunk([&](const Chunk& chunk) {
+      const Partner partner = block.partner_of(chunk);
       Accumulator sum[2];
       unrolled<2>([&](int i) { sum[i].clear(); });
       for (int strip = 0; strip < block.strips; ++strip, turn.next(args)) {
-        block.wait_until_ready(turn);
-        unrolled<2>([&](int i) { add_strip(sum[i], block.stage(turn), job(i)); });
-        turn.barriers(args).read.arrive_warp();
+        const Stage in = block.stage(turn);
+        StageBarriers& barriers = turn.barriers(args);
+        barriers.full.wait(turn.parity);
+        const int moving = partner.exists ? partner.carries : kForward;
+        Accumulator state = partner.exists ? carry(in, args, partner, number)
+                                           : in.state(moving)[number].load().widen();
+        barriers.ready.arrive_warp();
+        const float state_dot = dot(state, in.state(1 - moving)[number].load());
+        barriers.ready.wait(turn.parity);
+
+        unrolled<2>([&](int i) { add_strip(sum[i], in, job(i)); });
+        const float warp_dot = sum_warp(state_dot);
+        if (lane() == 0) in.notes.state_dot[number * kGroupWarps + warp_in_group()] = warp_dot;
+        barriers.read.arrive_warp();
       }
       Block::sync_roles();
       unrolled<2>([&](int i) { add_pairs(sum[i], block, job(i)); });
       Block::sync_roles();
-      unrolled<2>([&](int i) { store(sum[i], block, args.chunks.at(block.batch, index), job(i)); });
+      unrolled<2>([&](int i) { store(sum[i], block, chunk, job(i)); });
     });
   }
 
@@ -37,6 +50,25 @@ class Projector {
     int side;  // kForward for dB, or kReverse for dC.
     int tile;
   };
+
+  static __device__ __forceinline__ Accumulator carry(const Stage& in, const AdjointArgs& args,
+                                                      const Partner& partner, int k) {
+    Fragment<T> operand(weigh(in.partner_rows().t().load(), in.partner_steps, partner.carries));
+    const StateTile<T> tile = in.state(partner.carries)[k];
+    Accumulator state = tile.load().widen();
+    state *= chunk_decay(args, in.partner_steps, partner.chunk);
+    Engine::multiply(state, operand, Block::projection(2)[k], true);
+    Engine::wait(state);
+    Engine::store(tile, Fragment<T>(state));
+    Engine::publish();
+    return state;
+  }
+
+  static __device__ __forceinline__ float dot(const Accumulator& a, const Fragment<T>& b) {
+    float sum[2] = {};
+    unrolled<kValues>([&](int i) { sum[i % 2] = fmaf(a[i], b[i], sum[i % 2]); });
+    return sum[0] + sum[1];
+  }
 
   static __device__ __forceinline__ void add_strip(Accumulator& sum, const Stage& in,
                                                    const Job& job) {
@@ -53,8 +85,8 @@ class Projector {
       sum[i] = fmaf(product[i], weight[half_of(i)], sum[i]);
       dots[half_of(i)] = fmaf(product[i], projection[i], dots[half_of(i)]);
     });
-    const float dot = sum_rows(dots);
-    if (lane() % 4 < 2) in.notes.dots[job.side * kTiles + job.tile][own_row(lane() % 2)] = dot;
+    const float row_dot = sum_rows(dots);
+    if (lane() % 4 < 2) in.notes.dots[job.side * kTiles + job.tile][own_row(lane() % 2)] = row_dot;
   }
 
   // dB += W^T C and dC += W B. The tile holds W^T.
@@ -62,7 +94,7 @@ class Projector {
                                                    const Job& job) {
     Fragment<T> weights =
         job.side == kForward ? block.pair_weights().load() : block.pair_weights().t().load();
-    const Scale scale = kNeedsScale<T> ? control(block.args).scale : Scale{};
+    const Scale scale = kNeedsScale<T> ? control(block.args).scale[0] : Scale{};
     sum *= scale.into;
     Engine::multiply(sum, weights, Block::projection(1 - job.side)[job.tile], true);
     Engine::wait(sum);

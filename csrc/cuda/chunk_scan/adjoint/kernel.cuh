@@ -1,5 +1,6 @@
 // All the gradients of one chunk, from the state S that enters it and the gradient dS of the one
-// that leaves. With M as in forward.cuh, and W[t, s] = (dy_t . x_s) decay(s to t) dt_s for s <= t:
+// that leaves. With M as in forward/kernel.cuh, and W[t, s] = (dy_t . x_s) decay(s to t) dt_s for s
+// <= t:
 //
 //   dx = weight (B dS^T) + M^T dy + D dy
 //   dB = weight (x dS) + W^T C
@@ -11,9 +12,9 @@
 // added up before its two products. Its warpgroups have three roles, each in a file of its own.
 #pragma once
 
-#include "cuda/chunk_scan/adjoint_mixer.cuh"
-#include "cuda/chunk_scan/adjoint_projector.cuh"
-#include "cuda/chunk_scan/adjoint_steward.cuh"
+#include "cuda/chunk_scan/adjoint/mixer.cuh"
+#include "cuda/chunk_scan/adjoint/projector.cuh"
+#include "cuda/chunk_scan/adjoint/steward.cuh"
 
 namespace ssm::cuda::chunk_scan {
 
@@ -24,20 +25,19 @@ __global__ void __launch_bounds__(AdjointBlock<Engine, kTiles>::kThreads, 1)
     using Block = AdjointBlock<Engine, kTiles>;
     constexpr bool kTradesRegisters = Engine::kHopper && kTiles == 2;
     const Block block(args);
-    init_barriers(args, Engine::Copier::kArrivals, kGroupWarps,
-                  (1 + Block::kProjectors) * kGroupWarps);
-    Engine::publish();
-    __syncthreads();
+    constexpr int kProjectorWarps = Block::kProjectors * kGroupWarps;
+    init_barriers<Engine>(args, {kProjectorWarps + Steward<Engine, kTiles>::kNotingWarps,
+                                 kProjectorWarps + kGroupWarps, kGroupWarps});
 
     const int role = warpgroup();
     if (role == 0) {
-      if constexpr (kTradesRegisters) ptx::release_registers<88>();
+      if constexpr (kTradesRegisters) ptx::release_registers<56>();
       Steward<Engine, kTiles>::run(block);
     } else if (role == 1) {
       if constexpr (kTradesRegisters) ptx::claim_registers<152>();
       Mixer<Engine, kTiles>::run(block);
     } else {
-      if constexpr (kTradesRegisters) ptx::claim_registers<136>();
+      if constexpr (kTradesRegisters) ptx::claim_registers<152>();
       Projector<Engine, kTiles>::run(block, role - 2);
     }
   }

@@ -2,7 +2,7 @@
 // It gives dx, the sums of K, and W, which it adds up over the strips.
 #pragma once
 
-#include "cuda/chunk_scan/adjoint_block.cuh"
+#include "cuda/chunk_scan/adjoint/block.cuh"
 
 namespace ssm::cuda::chunk_scan {
 
@@ -17,7 +17,7 @@ class Mixer {
     const AdjointArgs& args = block.args;
     Range<T> range(control(args).range[0]);
     Turn turn;
-    block.each_chunk([&](int) {
+    block.each_chunk([&](const Chunk&) {
       Accumulator overlap, weights;
       weights.clear();
       turn.barriers(args).full.wait(turn.parity);
@@ -26,6 +26,7 @@ class Mixer {
                          Block::projection(kReverse)[k].t(), k > 0);
       });
       Engine::wait(overlap);
+      const float own_overlap = diagonal_of(overlap);
 
       for (int i = 0; i < block.strips; ++i, turn.next(args)) {
         const Stage in = block.stage(turn);
@@ -41,14 +42,14 @@ class Mixer {
         barriers.read.arrive_warp();
         barriers.read.wait(turn.parity);
         Engine::store(in.rows(kForward), grad_x);
-        sums.store(in.pair_sums());
+        sums.store(in.pair_sums(), own_overlap);
         Engine::publish();
         barriers.done.arrive_warp();
       }
 
       const Scale scale = range.fit(weights);
       Engine::store(block.pair_weights(), Fragment<T>(weights, scale.into));
-      if (kNeedsScale<T> && threadIdx.x % kGroupThreads == 0) control(args).scale = scale;
+      if (kNeedsScale<T> && threadIdx.x % kGroupThreads == 0) control(args).scale[0] = scale;
       Engine::publish();
       Block::sync_roles();
       Block::sync_roles();
@@ -59,13 +60,13 @@ class Mixer {
   // A thread's share of PairSums: columns 2 lane and the next, and one row.
   struct Sums {
     float2 columns;
-    float row, diagonal, x_dot_dy;
+    float row, x_dot_dy;
 
-    __device__ __forceinline__ void store(PairSums& to) const {
+    __device__ __forceinline__ void store(PairSums& to, float own_overlap) const {
       reinterpret_cast<float2*>(to.columns[warp_in_group()])[lane()] = columns;
       if (lane() % 4 >= 2) return;
       const int s = own_row(lane() % 2);
-      to.rows[s] = row, to.diagonal[s] = diagonal, to.x_dot_dy[s] = x_dot_dy;
+      to.rows[s] = row, to.diagonal[s] = x_dot_dy * own_overlap, to.x_dot_dy[s] = x_dot_dy;
     }
   };
 
@@ -75,28 +76,25 @@ class Mixer {
     Accumulator g;
     Engine::multiply(g, in.rows(kForward), in.rows(kReverse).t(), false);
     const Step earlier[] = {in.steps[own_row(0)], in.steps[own_row(1)]};
-    float rows[2] = {}, diagonal[2] = {}, x_dot_dy[2] = {}, columns[kValues / 2] = {};
+    float rows[2] = {}, columns[kValues / 2] = {};
     Engine::wait(g);
+    const float x_dot_dy = diagonal_of(g);
     unrolled<kValues>([&](int i) {
-      const int half = half_of(i);
-      const float dt = earlier[half].dt;
+      const int half = half_of(i), column = i / 4 * 2 + i % 2;
       const float unmasked = in.steps[column_of(i)].template decay_from<T>(earlier[half]);
       const float decay = above_diagonal(i) < 0 ? 0.0f : unmasked;
-      const float k = g[i] * decay * overlap[i];
-      if (above_diagonal(i) == 0) {
-        diagonal[half] = k, x_dot_dy[half] = g[i];
-      } else {
-        rows[half] += k;
-        columns[i / 4 * 2 + i % 2] = fmaf(k, dt, columns[i / 4 * 2 + i % 2]);
+      const float weight = decay * earlier[half].dt, mix = overlap[i] * weight;
+      if (above_diagonal(i) > 0) {
+        rows[half] = fmaf(g[i], overlap[i] * decay, rows[half]);
+        columns[column] = fmaf(g[i], mix, columns[column]);
       }
-      weights[i] = fmaf(g[i], decay * dt, weights[i]);
-      g[i] = overlap[i] * (decay * dt);
+      weights[i] = fmaf(g[i], weight, weights[i]);
+      g[i] = mix;
     });
     unrolled<8>([&](int i) { columns[i] = fold_pair(columns[i], columns[i + 8], 16); });
     unrolled<4>([&](int i) { columns[i] = fold_pair(columns[i], columns[i + 4], 8); });
     unrolled<2>([&](int i) { columns[i] = fold_pair(columns[i], columns[i + 2], 4); });
-    sums = {make_float2(columns[0], columns[1]), sum_rows(rows), sum_rows(diagonal),
-            sum_rows(x_dot_dy)};
+    sums = {make_float2(columns[0], columns[1]), sum_rows(rows), x_dot_dy};
     return g;
   }
 

@@ -1,0 +1,184 @@
+// The role of the adjoint kernel that fills the stages, and clears up behind the other roles.
+// Besides their shares of the copies, its second warp turns the other roles' sums into
+// StepGradients, and the last two fetch D and the scales.
+#pragma once
+
+#include "cuda/chunk_scan/adjoint/block.cuh"
+
+namespace ssm::cuda::chunk_scan {
+
+template <typename Engine, int kTiles>
+class Steward {
+  using T = typename Engine::Element;
+  using Copier = typename Engine::Copier;
+  using Block = AdjointBlock<Engine, kTiles>;
+  using Stage = typename Block::Stage;
+
+  static constexpr int kStateBytes = kTiles * StateTile<T>::kBytes;
+  static constexpr int kFinishingWarp = 1;
+  enum Share { kRowShare, kProjectionShare, kStateShare, kPartnerShare };
+
+ public:
+  static constexpr int kNotingWarps = kStripChannels / kWarpSize;
+
+  static __device__ __forceinline__ void run(const Block& block) {
+    Turn loading, retiring;
+    block.each_chunk([&](const Chunk& chunk) {
+      const Steward steward(block, chunk);
+      const int stages = block.args.pipeline.stages;
+      for (int i = -stages; i < block.strips; ++i) {
+        if (i >= 0) steward.retire(retiring, i), retiring.next(block.args);
+        if (i + stages < block.strips) steward.load(loading, i + stages), loading.next(block.args);
+      }
+      if (Copier::serves()) Copier::finish_stores();
+      __syncwarp();
+      Block::sync_roles();
+      Block::sync_roles();
+    });
+  }
+
+ private:
+  __device__ __forceinline__ Steward(const Block& block, const Chunk& chunk)
+      : block_(block), args_(block.args), chunk_(chunk), partner_(block.partner_of(chunk)) {
+    unrolled<2>([&](int d) {
+      checkpoint_[d] = args_.checkpoints[d].find(args_.chunks, block.batch, chunk, d);
+    });
+  }
+
+  __device__ __forceinline__ bool has(Share share) const { return has_share<Copier>(crew_, share); }
+
+  __device__ __forceinline__ void load(const Turn& turn, int index) const {
+    const Strip strip = args_.strips.at(block_.group, block_.part, index);
+    if (Copier::serves()) load_tiles(turn, strip, index == 0);
+    __syncwarp();
+    if (warp_in_group() >= kGroupWarps - kNotingWarps) take_notes(turn, strip);
+  }
+
+  __device__ __forceinline__ void load_tiles(const Turn& turn, const Strip& strip,
+                                             bool first) const {
+    const int batch = block_.batch;
+    const Stage to = block_.stage(turn);
+    Copier copier(turn.barriers(args_).full);
+    const Box box = args_.rows_box(batch, chunk_, strip);
+    if (has(kProjectionShare) && first) load_projections(copier);
+    if (has(kStateShare)) {
+      unrolled<2>([&](int d) {
+        copier.load(to.state(d).data,
+                    args_.checkpoints[d].data + (checkpoint_[d] + strip.local) * kStateBytes,
+                    checkpoint_[d] == Checkpoints::kZero ? 0 : kStateBytes, kStateBytes);
+      });
+      load_steps(copier, to.steps, args_, batch, chunk_, strip);
+    }
+    if (has(kPartnerShare) && partner_.exists) {
+      copier.load(to.partner_rows(), args_.operands[partner_.carries].rows,
+                  args_.rows_box(batch, partner_.chunk, strip));
+      load_steps(copier, to.partner_steps, args_, batch, partner_.chunk, strip);
+    }
+    if (has(kRowShare)) {
+      copier.load(to.rows(kReverse), args_.operands[kReverse].rows, box);
+      Copier::finish_stores();
+      copier.load(to.rows(kForward), args_.operands[kForward].rows, box);
+    }
+    copier.commit();
+  }
+
+  __device__ __forceinline__ void load_projections(Copier& copier) const {
+#pragma unroll 1
+    for (int which = 0; which < 2 + partner_.exists; ++which) {
+      const Rows& from = args_.operands[which < 2 ? which : partner_.carries].projection;
+      Chunk chunk = chunk_;
+      if (which == 2) chunk.start = partner_.chunk.start;
+      unrolled<kTiles>([&](int k) {
+        copier.load(Block::projection(which)[k], from,
+                    args_.projection_box(block_.batch, chunk, block_.group, k));
+      });
+    }
+  }
+
+  __device__ __forceinline__ void take_notes(const Turn& turn, const Strip& strip) const {
+    Notes& notes = block_.stage(turn).notes;
+    const int i = threadIdx.x % kStripChannels, channel = strip.channel + i;
+    notes.skip[i] = channel < args_.channels ? args_.D.load(strip.head, channel) : 0.0f;
+    if (kNeedsScale<T> && i < 2) {
+      const int64_t first = i ? checkpoint_[1] : checkpoint_[0];
+      notes.scale[i] =
+          first == Checkpoints::kZero ? 1.0f : args_.checkpoints[i].scales[first + strip.local];
+    }
+    turn.barriers(args_).ready.arrive_warp();
+  }
+
+  __device__ __forceinline__ void retire(const Turn& turn, int index) const {
+    const Strip strip = args_.strips.at(block_.group, block_.part, index);
+    const Stage in = block_.stage(turn);
+    turn.barriers(args_).done.wait(turn.parity);
+    if (args_.grad_x.data && has(kRowShare) && Copier::serves()) {
+      Copier::store(args_.grad_x, args_.rows_box(block_.batch, chunk_, strip), in.rows(kForward),
+                    args_.first_state > 0);
+    }
+    __syncwarp();
+    Paths paths;
+    if (warp_in_group() == kFinishingWarp) paths = read_paths(in);
+    sync_warpgroup();
+    if (warp_in_group() == kFinishingWarp) store_steps(paths, strip);
+  }
+
+  // The log-decay of step r acts on every path from before r to r or later: between two steps of
+  // the chunk, from S to a step, from a step to dS, and from S to dS. No term that lacks a decay is
+  // added and taken away again, so a tiny gradient keeps its accuracy. A lane has two steps.
+  struct Paths {
+    float direct[2], skip[2];
+    float arriving[2];  // Those that end at the step, less those to other steps that start there.
+    float leaving[2];   // From the step to dS.
+    float through;
+  };
+
+  __device__ __forceinline__ Paths read_paths(const Stage& in) const {
+    const PairSums& pairs = in.pair_sums();
+    const float scale[] = {Block::scale_of(in, kForward), Block::scale_of(in, kReverse)};
+    Paths paths{};
+    unrolled<2>([&](int i) {
+      const int t = 2 * lane() + i;
+      const Step step = in.steps[t];
+      float dots[2] = {}, column = 0.0f;
+      unrolled<2 * kTiles>([&](int job) { dots[job / kTiles] += in.notes.dots[job][t]; });
+      unrolled<kGroupWarps>([&](int warp) { column += pairs.columns[warp][t]; });
+      const float to_end = dots[0] * scale[kReverse] * step.to_end<T>();
+      const float from_start = dots[1] * scale[kForward] * step.from_start;
+      paths.direct[i] = pairs.rows[t] + pairs.diagonal[t] + to_end;
+      paths.skip[i] = pairs.x_dot_dy[t];
+      paths.arriving[i] =
+          from_start + (args_.readout ? 0.0f : fmaf(-pairs.rows[t], step.dt, column));
+      paths.leaving[i] = to_end * step.dt;
+    });
+    unrolled<kTiles * kGroupWarps>([&](int warp) { paths.through += in.notes.state_dot[warp]; });
+    paths.through *= scale[kForward] * scale[kReverse] * chunk_decay(args_, in.steps, chunk_);
+    return paths;
+  }
+
+  __device__ __forceinline__ void store_steps(const Paths& paths, const Strip& strip) const {
+    float decay[] = {paths.arriving[0], paths.arriving[1]};
+    if (!args_.readout) {
+      const float others = paths.through + sum_before(paths.leaving[0] + paths.leaving[1]) +
+                           sum_after(decay[0] + decay[1]);
+      decay[0] += others + decay[1];
+      decay[1] += others + paths.leaving[0];
+    }
+    const int64_t row = int64_t{block_.batch} * args_.all_strips + strip.number;
+    StepGradient* to = args_.grad_steps + row * args_.chunks.length + chunk_.start + 2 * lane();
+    unrolled<2>([&](int i) {
+      if (2 * lane() + i >= chunk_.steps()) return;
+      const StepGradient before = args_.first_state > 0 ? to[i] : StepGradient{};
+      *reinterpret_cast<float4*>(to + i) =
+          make_float4(before.dt + paths.direct[i], before.decay + decay[i], paths.skip[i], 0.0f);
+    });
+  }
+
+  const Block& block_;
+  const AdjointArgs& args_;
+  Chunk chunk_;
+  Partner partner_;
+  int64_t checkpoint_[2];
+  int crew_ = Copier::crew();
+};
+
+}  // namespace ssm::cuda::chunk_scan

@@ -1,0 +1,44 @@
+// What the roles of the forward kernel share: a block's work and its shared memory.
+#pragma once
+
+#include "cuda/chunk_scan/block.cuh"
+
+namespace ssm::cuda::chunk_scan {
+
+template <typename Engine, int kTiles>
+struct ForwardBlock : WalkBlock {
+  using T = typename Engine::Element;
+
+  // As one strip sees it. y takes the place of x.
+  struct Stage {
+    Tile<T> B, C, x, z;
+    Step* steps;
+  };
+
+  const ForwardArgs& args;
+  Walk walk;
+
+  __device__ __forceinline__ explicit ForwardBlock(const ForwardArgs& args)
+      : WalkBlock(args, args.segments),
+        args(args),
+        walk(args.chunks, batch, segment, args.segments, false) {}
+
+  __device__ __forceinline__ Strip strip(int index) const {
+    return args.strips.at(group, part, index);
+  }
+
+  __device__ __forceinline__ Stage stage(const Turn& turn, int index) const {
+    const Tile<T> B{turn.memory(args)}, x = B[2 * kTiles], z = x[args.strips.part_strips];
+    Step* steps = reinterpret_cast<Step*>(z[args.z.data ? args.strips.part_strips : 0].data);
+    return {B, B[kTiles], x[index], z[index], steps + index * kChunkSteps};
+  }
+
+  // The chunks by which the builder is ahead. A strip has a tile for M for each, and one more.
+  __device__ __forceinline__ int lead() const { return args.pipeline.stages > 1; }
+  __device__ __forceinline__ int mix_slot(int position, int index) const {
+    return (index << lead()) + (position & lead());
+  }
+  static __device__ __forceinline__ Tile<T> mix(int slot) { return Tile<T>{shared_memory}[slot]; }
+};
+
+}  // namespace ssm::cuda::chunk_scan

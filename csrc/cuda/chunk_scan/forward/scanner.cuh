@@ -1,0 +1,116 @@
+// The role of the forward kernel that carries one strip's state, and makes its y.
+#pragma once
+
+#include "cuda/chunk_scan/forward/block.cuh"
+
+namespace ssm::cuda::chunk_scan {
+
+template <typename Engine, int kTiles>
+class Scanner {
+  using T = typename Engine::Element;
+  using Block = ForwardBlock<Engine, kTiles>;
+  using Stage = typename Block::Stage;
+
+ public:
+  __device__ __forceinline__ Scanner(const Block& block, int index)
+      : block_(block), args_(block.args), index_(index), range_(control(args_).range[1 + index]) {
+    unrolled<2>([&](int half) {
+      const int channel = strip().channel + own_row(half);
+      skip_[half] = channel < args_.channels ? args_.D.load(strip().head, channel) : 0.0f;
+    });
+  }
+
+  // A branch around the products would make the assembler wait for each in turn.
+  __device__ __forceinline__ void run() { args_.readout ? scan<true>() : scan<false>(); }
+
+ private:
+  template <bool kReadout>
+  __device__ __forceinline__ void scan() {
+    const Walk& walk = block_.walk;
+    Turn turn;
+    for (int position = walk.begin; position < walk.end; ++position, turn.next(args_)) {
+      const Chunk chunk = walk.at(args_.chunks, position);
+      if (chunk.opens(false) || position == walk.begin) starting_state(chunk).load(state_.tile);
+      const Stage in = block_.stage(turn, index_);
+      StageBarriers& barriers = turn.barriers(args_);
+      barriers.full.wait(turn.parity);
+
+      Accumulator y;
+      const Scale scale = read_state(y, in, chunk_decay(args_, in.steps, chunk));
+      barriers.ready.wait(turn.parity);
+      const int slot = block_.mix_slot(position, index_);
+      const Scale mix_scale = kNeedsScale<T> && !kReadout ? control(args_).scale[slot] : Scale{};
+      unrolled<kValues>([&](int i) {
+        y[i] *= in.steps[column_of(i)].from_start * (scale.back * mix_scale.into);
+      });
+      const Fragment<T> x = in.x.t().load();
+      unrolled<kValues>(
+          [&](int i) { y[i] = fmaf(x[i], skip_[half_of(i)] * mix_scale.into, y[i]); });
+      if constexpr (!kReadout) add_chunk(y, x, in, Block::mix(slot));
+      y *= mix_scale.back;
+      if (args_.z.data) gate(y, in.z);
+      Engine::store(in.x.t(), Fragment<T>(y));
+      Engine::publish();
+      barriers.done.arrive_warp();
+
+      if (chunk.closes(false)) {
+        args_.final.at(block_.batch, args_.chunks.exit_row(chunk, false), strip())
+            .store(state_.tile);
+      }
+    }
+  }
+
+  // It is needed rarely, and must not be kept in registers.
+  __device__ __forceinline__ Strip strip() const { return block_.strip(ptx::opaque(index_)); }
+
+  __device__ __forceinline__ FloatMatrix starting_state(const Chunk& chunk) const {
+    return chunk.opens(false)
+               ? args_.initial.at(block_.batch, args_.chunks.entry_row(chunk, false), strip())
+               : args_.starts.at(block_.batch, block_.segment, strip());
+  }
+
+  // y = S C^T, at the scale returned. The state decays while the product runs. Beside S and y,
+  // there are registers for only one operand at a time.
+  __device__ __forceinline__ Scale read_state(Accumulator& y, const Stage& in, float decay) {
+    const Scale scale = range_.fit(state_.tile);
+    unrolled<kTiles>([&](int k) {
+      Fragment<T> operand(state_.tile[k], scale.into);
+      Engine::multiply(y, operand, in.C[k].t(), k > 0);
+      state_.tile[k] *= decay;
+      Engine::wait(y);
+    });
+    return scale;
+  }
+
+  __device__ __forceinline__ void add_chunk(Accumulator& y, const Fragment<T>& x, const Stage& in,
+                                            Tile<T> mix) {
+    if constexpr (Engine::kHopper) {
+      Engine::multiply(y, in.x.t(), mix.t(), true);
+    } else {
+      Engine::multiply(y, x, mix.t(), true);
+    }
+    const Accumulator weighted = weigh(x, in.steps, false);
+    const Scale scale = range_.fit(weighted);
+    Fragment<T> operand(weighted, scale.into);
+    state_ *= scale.into;
+    state_.start_adding(operand, in.B);
+    state_.finish_adding(scale);
+    Engine::wait(y);
+    if constexpr (Engine::kHopper) sync_warpgroup();  // No warp reads x any more.
+  }
+
+  __device__ __forceinline__ void gate(Accumulator& y, Tile<T> tile) const {
+    const Fragment<T> z = tile.t().load();
+    if (args_.silu) unrolled<kValues>([&](int i) { y[i] *= sigmoid(z[i]); });
+    unrolled<kValues>([&](int i) { y[i] *= z[i]; });
+  }
+
+  const Block& block_;
+  const ForwardArgs& args_;
+  int index_;
+  Range<T> range_;
+  float skip_[2];
+  State<Engine, kTiles> state_;
+};
+
+}  // namespace ssm::cuda::chunk_scan
