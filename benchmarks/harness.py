@@ -1,7 +1,7 @@
 """What an operator's suite provides, and how each of its cases is checked and timed."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import timing
 import torch
@@ -46,6 +46,7 @@ class Row:
     wall_us: float
     kernel_us: float | None = None
     peak_mib: float | None = None
+    errors: dict[str, float] = field(default_factory=dict)  # Of each result.
 
     @property
     def time_us(self) -> float:
@@ -60,20 +61,21 @@ def outputs_and_gradients(
     return {"y": y.detach()} | {f"d{k}": g for k, g in zip(leaves, gradients, strict=True)}
 
 
-def _check(case: Case, trial: Trial) -> float:
+def _check(case: Case, trial: Trial) -> dict[str, float]:
     """A peer gets some slack: it only has to be computing the same thing."""
     slack = 1 if trial.implementation == OURS else 100
     errors = trial.errors()
     for name, (error, bound) in errors.items():
         if not error <= min(bound * slack, 0.1):
             raise SystemExit(f"{case.name}: {trial.implementation}'s {name} is off by {error:.2e}")
-    return max(error for error, _ in errors.values())
+    return {name: float(f"{error:.3g}") for name, (error, _) in errors.items()}
 
 
 def measure(operator: str, case: Case, seconds: float) -> Iterator[Row]:
     if case.device == "cpu":
         torch.set_num_threads(case.threads)
     for trial in case.trials():
+        errors = _check(case, trial)
         row = Row(
             operator,
             case.name,
@@ -82,8 +84,9 @@ def measure(operator: str, case: Case, seconds: float) -> Iterator[Row]:
             trial.implementation,
             case.floor_us(trial.direction),
             case.targets.get(trial.direction),
-            _check(case, trial),
+            max(errors.values()),
             timing.wall_time(trial.call, case.device, seconds),
+            errors=errors,
         )
         if case.device == "cuda":
             row.kernel_us = timing.kernel_time(trial.call)

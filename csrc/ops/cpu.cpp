@@ -4,6 +4,7 @@
 #include "cpu/chunk_scan/launch.h"
 #include "cpu/common/isa.h"
 #include "cpu/selective_scan/launch.h"
+#include "cuda/chunk_scan/plan.h"
 #include "cuda/selective_scan/plan.h"
 #include "ops/chunk_scan.h"
 #include "ops/chunk_stages.h"
@@ -39,7 +40,7 @@ std::tuple<int64_t, int64_t> cpu_isa() {
 
 void set_cpu_isa(int64_t isa) { cpu::set_isa(static_cast<cpu::Isa>(isa)); }
 
-// It lives in this library so that plans can be tested where there is no GPU.
+// These two live in this library so that plans can be tested where there is no GPU.
 std::tuple<int64_t, int64_t, int64_t, int64_t, int64_t> selective_scan_cuda_plan(
     int64_t batch, int64_t dim, int64_t length, int64_t states, int64_t groups,
     int64_t multiprocessors, int64_t shared_bytes, bool backward) {
@@ -50,6 +51,30 @@ std::tuple<int64_t, int64_t, int64_t, int64_t, int64_t> selective_scan_cuda_plan
   const kernels::Plan plan = backward ? kernels::plan_backward(shape, device)
                                       : kernels::plan_forward(shape, device, /*may_relay=*/true);
   return {plan.lane_states, plan.slices, plan.segments, plan.segment_tiles, plan.relay_blocks};
+}
+
+// In the order of tests/chunk_scan/test_chunk_plan.py.
+std::vector<int64_t> chunk_scan_cuda_plan(int64_t batch, int64_t length, int64_t heads,
+                                          int64_t head_dim, int64_t states, int64_t groups,
+                                          ScalarType dtype, bool gated, int64_t multiprocessors,
+                                          int64_t shared_bytes, bool hopper) {
+  namespace kernels = cuda::chunk_scan;
+  if (groups < 1 || multiprocessors < 1) Checker("plan").fail("counts must be positive");
+  const kernels::Workload work{{batch, length, heads, head_dim, groups, states, batch},
+                               dtype_of(dtype),
+                               ceil_div(length, kernels::kChunkSteps),
+                               0,
+                               gated};
+  const cuda::Device device{static_cast<int>(multiprocessors), static_cast<int>(shared_bytes),
+                            hopper};
+  const kernels::Plan p = kernels::Planner(work, device, {}).backward();
+  std::vector<int64_t> values{
+      p.hopper,      p.slices,       p.slice_states(), p.forward.block_strips, p.forward.segments,
+      p.span_chunks, p.round_groups, p.round_strips,   p.part_strips};
+  for (const auto& ring : {p.forward.pipeline, p.forward.summary, p.sweep.pipeline, p.adjoint}) {
+    values.insert(values.end(), {ring.stages, ring.shared_bytes});
+  }
+  return values;
 }
 
 }  // namespace
@@ -64,6 +89,7 @@ STABLE_TORCH_LIBRARY_IMPL(ssm_cuda, CompositeExplicitAutograd, m) {
   m.impl("_cpu_isa", TORCH_BOX(&cpu_isa));
   m.impl("_set_cpu_isa", TORCH_BOX(&set_cpu_isa));
   m.impl("_selective_scan_cuda_plan", TORCH_BOX(&selective_scan_cuda_plan));
+  m.impl("_chunk_scan_cuda_plan", TORCH_BOX(&chunk_scan_cuda_plan));
 }
 
 }  // namespace ssm::ops

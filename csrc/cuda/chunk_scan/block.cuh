@@ -50,19 +50,28 @@ __device__ __forceinline__ void init_barriers(const ScanArgs& args, const Arriva
   __syncthreads();
 }
 
-// A place in the ring.
-struct Turn {
+// A place in the ring. Its addresses are carried along, as working them out anew is slow.
+class Turn {
+ public:
   int stage = 0, parity = 0;
 
-  __device__ __forceinline__ void next(const ScanArgs& args) {
-    if (++stage == args.pipeline.stages) stage = 0, parity ^= 1;
+  __device__ __forceinline__ explicit Turn(const ScanArgs& args)
+      : pipeline_(args.pipeline),
+        memory_(shared_memory + pipeline_.first_stage),
+        barriers_(control(args).stage) {}
+
+  __device__ __forceinline__ void next() {
+    const int ahead = stage + 1 == pipeline_.stages ? -stage : 1;
+    stage += ahead, parity ^= stage == 0;
+    memory_ += ahead * pipeline_.stage_bytes, barriers_ += ahead;
   }
-  __device__ __forceinline__ StageBarriers& barriers(const ScanArgs& args) const {
-    return control(args).stage[stage];
-  }
-  __device__ __forceinline__ char* memory(const ScanArgs& args) const {
-    return shared_memory + args.pipeline.first_stage + stage * args.pipeline.stage_bytes;
-  }
+  __device__ __forceinline__ StageBarriers& barriers() const { return *barriers_; }
+  __device__ __forceinline__ char* memory() const { return memory_; }
+
+ private:
+  const Pipeline& pipeline_;
+  char* memory_;
+  StageBarriers* barriers_;
 };
 
 // Takes the coordinates of a block off its index, the fastest first.
@@ -92,20 +101,17 @@ struct WalkBlock {
   }
 };
 
-// In a walk, each strip is one share of the copies, and B and C are the last.
+// In a walk, the first crew copies B and C, and the strips go round from the second. The last gets
+// none: in the forward pass, its warp has the most of M to build.
 template <typename Copier, typename Body>
 __device__ __forceinline__ void each_own_strip(int crew, int strips, Body body) {
   if constexpr (Copier::kCrews >= kMostStrips) {
-    if (crew < strips) body(crew);
+    const int index = crew == 0 ? kMostStrips - 1 : crew - 1;
+    if (crew < kMostStrips && index < strips) body(index);
   } else {
 #pragma unroll 1
     for (int index = 0; index < strips; ++index) body(index);
   }
-}
-
-template <typename Copier>
-__device__ __forceinline__ bool has_share(int crew, int share) {
-  return crew == share % Copier::kCrews;
 }
 
 template <typename Copier>

@@ -51,19 +51,18 @@ class SweepBlock {
   };
 
   __device__ __forceinline__ Stage stage(const Turn& turn, int index) const {
-    const Tile<T> projection{turn.memory(args)}, rows = projection[kTiles];
+    const Tile<T> projection{turn.memory()}, rows = projection[kTiles];
     Step* steps = reinterpret_cast<Step*>(rows[args.strips.part_strips].data);
     return {projection, rows[index], steps + index * kChunkSteps};
   }
 
   __device__ __forceinline__ void load_chunks(int crew, int strips) const {
-    Turn turn;
-    for (int position = walk.begin; position < walk.end; ++position, turn.next(args)) {
+    Turn turn(args);
+    for (int position = walk.begin; position < walk.end; ++position, turn.next()) {
       const Chunk chunk = walk.at(args.chunks, position);
-      if (position - walk.begin >= args.pipeline.stages)
-        turn.barriers(args).done.wait(turn.parity ^ 1);
-      Copier copier(turn.barriers(args).full);
-      if (has_share<Copier>(crew, kMostStrips)) {
+      if (position - walk.begin >= args.pipeline.stages) turn.barriers().done.wait(turn.parity ^ 1);
+      Copier copier(turn.barriers().full);
+      if (crew == 0) {
         unrolled<kTiles>([&](int k) {
           copier.load(stage(turn, 0).projection[k], direction.projection,
                       args.projection_box(walk.batch, chunk, group, k));
@@ -88,8 +87,8 @@ class SweepBlock {
     float segment_decay = 1.0f;
     bool restarts = false;
 
-    Turn turn;
-    for (int position = walk.begin; position < walk.end; ++position, turn.next(args)) {
+    Turn turn(args);
+    for (int position = walk.begin; position < walk.end; ++position, turn.next()) {
       const Chunk chunk = walk.at(args.chunks, position);
       if (chunk.opens(reverse)) {
         direction.entry.at(walk.batch, args.chunks.entry_row(chunk, reverse), own_strip())
@@ -99,7 +98,7 @@ class SweepBlock {
       if (!args.summary) save_checkpoint(state, chunk, own_strip(), range);
 
       const Stage in = stage(turn, index);
-      turn.barriers(args).full.wait(turn.parity);
+      turn.barriers().full.wait(turn.parity);
       const float decay = chunk_decay(args, in.steps, chunk);
       const Accumulator weighted = weigh(in.rows.t().load(), in.steps, reverse);
       const Scale scale = range.fit(weighted);
@@ -107,7 +106,7 @@ class SweepBlock {
       state *= decay * scale.into;
       state.start_adding(operand, in.projection);
       state.finish_adding(scale);
-      turn.barriers(args).done.arrive_warp();
+      turn.barriers().done.arrive_warp();
       segment_decay *= decay;
 
       if (!args.summary && direction.exit.data && chunk.closes(reverse)) {

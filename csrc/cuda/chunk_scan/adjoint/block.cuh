@@ -95,7 +95,7 @@ struct AdjointBlock {
   }
 
   __device__ __forceinline__ Stage stage(const Turn& turn) const {
-    const StateTile<T> states{turn.memory(args)};
+    const StateTile<T> states{turn.memory()};
     Step* end = reinterpret_cast<Step*>(states.data + args.pipeline.stage_bytes);
     char* notes = shared_memory + args.pipeline.control + kControlBytes + turn.stage * kNotesBytes;
     return {states,
@@ -107,7 +107,7 @@ struct AdjointBlock {
 
   // Where W goes after the last strip: in the place of the first stage's dS.
   __device__ __forceinline__ Tile<T> pair_weights() const {
-    return {stage(Turn{}).state(kReverse).data};
+    return {stage(Turn(args)).state(kReverse).data};
   }
 
   static __device__ __forceinline__ float scale_of(const Stage& stage, int direction) {

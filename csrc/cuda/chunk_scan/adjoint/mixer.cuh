@@ -16,11 +16,11 @@ class Mixer {
   static __device__ __forceinline__ void run(const Block& block) {
     const AdjointArgs& args = block.args;
     Range<T> range(control(args).range[0]);
-    Turn turn;
+    Turn turn(args);
     block.each_chunk([&](const Chunk&) {
       Accumulator overlap, weights;
       weights.clear();
-      turn.barriers(args).full.wait(turn.parity);
+      turn.barriers().full.wait(turn.parity);
       unrolled<kTiles>([&](int k) {
         Engine::multiply(overlap, Block::projection(kForward)[k],
                          Block::projection(kReverse)[k].t(), k > 0);
@@ -28,9 +28,9 @@ class Mixer {
       Engine::wait(overlap);
       const float own_overlap = diagonal_of(overlap);
 
-      for (int i = 0; i < block.strips; ++i, turn.next(args)) {
+      for (int i = 0; i < block.strips; ++i, turn.next()) {
         const Stage in = block.stage(turn);
-        StageBarriers& barriers = turn.barriers(args);
+        StageBarriers& barriers = turn.barriers();
         barriers.full.wait(turn.parity);
         Sums sums;
         const Accumulator mix = pair_up(in, overlap, weights, sums);

@@ -17,14 +17,14 @@ class Projector {
   static __device__ __forceinline__ void run(const Block& block, int number) {
     const AdjointArgs& args = block.args;
     const auto job = [&](int i) { return kTiles == 1 ? Job{i, 0} : Job{number, i}; };
-    Turn turn;
+    Turn turn(args);
     block.each_chunk([&](const Chunk& chunk) {
       const Partner partner = block.partner_of(chunk);
       Accumulator sum[2];
       unrolled<2>([&](int i) { sum[i].clear(); });
-      for (int strip = 0; strip < block.strips; ++strip, turn.next(args)) {
+      for (int strip = 0; strip < block.strips; ++strip, turn.next()) {
         const Stage in = block.stage(turn);
-        StageBarriers& barriers = turn.barriers(args);
+        StageBarriers& barriers = turn.barriers();
         barriers.full.wait(turn.parity);
         const int moving = partner.exists ? partner.carries : kForward;
         Accumulator state = partner.exists ? carry(in, args, partner, number)

@@ -22,13 +22,13 @@ class Steward {
   static constexpr int kNotingWarps = kStripChannels / kWarpSize;
 
   static __device__ __forceinline__ void run(const Block& block) {
-    Turn loading, retiring;
+    Turn loading(block.args), retiring(block.args);
     block.each_chunk([&](const Chunk& chunk) {
       const Steward steward(block, chunk);
       const int stages = block.args.pipeline.stages;
       for (int i = -stages; i < block.strips; ++i) {
-        if (i >= 0) steward.retire(retiring, i), retiring.next(block.args);
-        if (i + stages < block.strips) steward.load(loading, i + stages), loading.next(block.args);
+        if (i >= 0) steward.retire(retiring, i), retiring.next();
+        if (i + stages < block.strips) steward.load(loading, i + stages), loading.next();
       }
       if (Copier::serves()) Copier::finish_stores();
       __syncwarp();
@@ -45,7 +45,7 @@ class Steward {
     });
   }
 
-  __device__ __forceinline__ bool has(Share share) const { return has_share<Copier>(crew_, share); }
+  __device__ __forceinline__ bool has(Share share) const { return crew_ == share % Copier::kCrews; }
 
   __device__ __forceinline__ void load(const Turn& turn, int index) const {
     const Strip strip = args_.strips.at(block_.group, block_.part, index);
@@ -58,7 +58,7 @@ class Steward {
                                              bool first) const {
     const int batch = block_.batch;
     const Stage to = block_.stage(turn);
-    Copier copier(turn.barriers(args_).full);
+    Copier copier(turn.barriers().full);
     const Box box = args_.rows_box(batch, chunk_, strip);
     if (has(kProjectionShare) && first) load_projections(copier);
     if (has(kStateShare)) {
@@ -104,13 +104,13 @@ class Steward {
       notes.scale[i] =
           first == Checkpoints::kZero ? 1.0f : args_.checkpoints[i].scales[first + strip.local];
     }
-    turn.barriers(args_).ready.arrive_warp();
+    turn.barriers().ready.arrive_warp();
   }
 
   __device__ __forceinline__ void retire(const Turn& turn, int index) const {
     const Strip strip = args_.strips.at(block_.group, block_.part, index);
     const Stage in = block_.stage(turn);
-    turn.barriers(args_).done.wait(turn.parity);
+    turn.barriers().done.wait(turn.parity);
     if (args_.grad_x.data && has(kRowShare) && Copier::serves()) {
       Copier::store(args_.grad_x, args_.rows_box(block_.batch, chunk_, strip), in.rows(kForward),
                     args_.first_state > 0);

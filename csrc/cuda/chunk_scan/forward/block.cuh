@@ -28,7 +28,7 @@ struct ForwardBlock : WalkBlock {
   }
 
   __device__ __forceinline__ Stage stage(const Turn& turn, int index) const {
-    const Tile<T> B{turn.memory(args)}, x = B[2 * kTiles], z = x[args.strips.part_strips];
+    const Tile<T> B{turn.memory()}, x = B[2 * kTiles], z = x[args.strips.part_strips];
     Step* steps = reinterpret_cast<Step*>(z[args.z.data ? args.strips.part_strips : 0].data);
     return {B, B[kTiles], x[index], z[index], steps + index * kChunkSteps};
   }

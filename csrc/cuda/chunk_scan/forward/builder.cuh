@@ -16,25 +16,35 @@ struct Builder {
   int crew = Copier::crew(), warp = uniform(warp_in_group());
 
   __device__ __forceinline__ void run() const {
-    const int stages = args.pipeline.stages, lead = block.lead();
-    const auto exists = [&](int position) {
-      return position >= block.walk.begin && position < block.walk.end;
-    };
+    // A turn builds one chunk, and gives the stage of an earlier one to a later one.
+    const int stages = args.pipeline.stages, lag = 1 + block.lead();
     Range<T> range(control(args).range[0]);
-    Turn building, copying;
-    for (int i = block.walk.begin - stages; i < block.walk.end; ++i, copying.next(args)) {
-      if (exists(i + lead)) build(building, i + lead, range), building.next(args);
-      if (exists(i)) copying.barriers(args).done.wait(copying.parity ^ 1);
-      if (Copier::serves()) {
-        if (exists(i)) store(copying, block.walk.at(args.chunks, i));
-        if (exists(i + stages)) load(copying, block.walk.at(args.chunks, i + stages));
-      }
-      __syncwarp();
+    Turn building(args), copying(args);
+    for (int i = block.walk.begin + lag - stages; i < block.walk.end + lag; ++i, copying.next()) {
+      if (exists(i - lag)) copying.barriers().done.wait(copying.parity ^ 1);
+      exchange(copying, i - lag);
+      if (!exists(i)) continue;
+      if (!args.readout) build(building, i, range);
+      building.barriers().ready.arrive_warp();
+      building.next();
     }
     if (Copier::serves()) Copier::finish_stores();
   }
 
  private:
+  __device__ __forceinline__ bool exists(int position) const {
+    return position >= block.walk.begin && position < block.walk.end;
+  }
+
+  __device__ __forceinline__ void exchange(const Turn& turn, int old) const {
+    const int fresh = old + args.pipeline.stages;
+    if (Copier::serves()) {
+      if (exists(old)) store(turn, block.walk.at(args.chunks, old));
+      if (exists(fresh)) load(turn, block.walk.at(args.chunks, fresh));
+    }
+    __syncwarp();
+  }
+
   __device__ __forceinline__ void store(const Turn& turn, const Chunk& chunk) const {
     each_own_strip<Copier>(crew, block.strips, [&](int i) {
       Copier::store(args.y, args.rows_box(block.batch, chunk, block.strip(i)),
@@ -43,8 +53,8 @@ struct Builder {
   }
 
   __device__ __forceinline__ void load(const Turn& turn, const Chunk& chunk) const {
-    Copier copier(turn.barriers(args).full);
-    if (has_share<Copier>(crew, kMostStrips)) {
+    Copier copier(turn.barriers().full);
+    if (crew == 0) {
       unrolled<kTiles>([&](int k) {
         const Box box = args.projection_box(block.batch, chunk, block.group, k);
         copier.load(block.stage(turn, 0).B[k], args.B, box);
@@ -64,22 +74,19 @@ struct Builder {
   }
 
   __device__ __forceinline__ void build(const Turn& turn, int position, Range<T>& range) const {
-    turn.barriers(args).full.wait(turn.parity);
-    if (!args.readout) {
-      const auto in = block.stage(turn, 0);
-      Accumulator overlap;
-      unrolled<kTiles>([&](int k) { Engine::multiply(overlap, in.C[k], in.B[k].t(), k > 0); });
-      Engine::wait(overlap);
-      const auto build_all = [&](auto own_warp) {
+    const auto in = block.stage(turn, 0);
+    turn.barriers().full.wait(turn.parity);
+    Accumulator overlap;
+    unrolled<kTiles>([&](int k) { Engine::multiply(overlap, in.C[k], in.B[k].t(), k > 0); });
+    Engine::wait(overlap);
+    with_constant<kGroupWarps>(warp, [&](auto own) {
 #pragma unroll 1
-        for (int i = 0; i < block.strips; ++i)
-          build_mix<decltype(own_warp)::value>(block.mix_slot(position, i), overlap,
-                                               block.stage(turn, i).steps, range);
-      };
-      with_constant<kGroupWarps>(warp, build_all);
-      Engine::publish();
-    }
-    turn.barriers(args).ready.arrive_warp();
+      for (int i = 0; i < block.strips; ++i) {
+        build_mix<decltype(own)::value>(block.mix_slot(position, i), overlap,
+                                        block.stage(turn, i).steps, range);
+      }
+    });
+    Engine::publish();
   }
 
   // Each warp has code of its own, which leaves out its blocks of 8 x 8 above the diagonal.

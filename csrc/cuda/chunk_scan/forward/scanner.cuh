@@ -27,26 +27,33 @@ class Scanner {
   template <bool kReadout>
   __device__ __forceinline__ void scan() {
     const Walk& walk = block_.walk;
-    Turn turn;
-    for (int position = walk.begin; position < walk.end; ++position, turn.next(args_)) {
+    Turn turn(args_);
+    for (int position = walk.begin; position < walk.end; ++position, turn.next()) {
       const Chunk chunk = walk.at(args_.chunks, position);
       if (chunk.opens(false) || position == walk.begin) starting_state(chunk).load(state_.tile);
       const Stage in = block_.stage(turn, index_);
-      StageBarriers& barriers = turn.barriers(args_);
+      StageBarriers& barriers = turn.barriers();
       barriers.full.wait(turn.parity);
 
       Accumulator y;
       const Scale scale = read_state(y, in, chunk_decay(args_, in.steps, chunk));
-      barriers.ready.wait(turn.parity);
       const int slot = block_.mix_slot(position, index_);
+      if (kNeedsScale<T> || kReadout) barriers.ready.wait(turn.parity);
       const Scale mix_scale = kNeedsScale<T> && !kReadout ? control(args_).scale[slot] : Scale{};
-      unrolled<kValues>([&](int i) {
-        y[i] *= in.steps[column_of(i)].from_start * (scale.back * mix_scale.into);
-      });
       const Fragment<T> x = in.x.t().load();
-      unrolled<kValues>(
-          [&](int i) { y[i] = fmaf(x[i], skip_[half_of(i)] * mix_scale.into, y[i]); });
-      if constexpr (!kReadout) add_chunk(y, x, in, Block::mix(slot));
+      unrolled<kValues>([&](int i) {
+        const float from_start = in.steps[column_of(i)].from_start * (scale.back * mix_scale.into);
+        y[i] = fmaf(x[i], skip_[half_of(i)] * mix_scale.into, y[i] * from_start);
+      });
+      if constexpr (!kReadout) {
+        const Accumulator weighted = weigh(x, in.steps, false);
+        const Scale state_scale = range_.fit(weighted);
+        Fragment<T> operand(weighted, state_scale.into);
+        state_ *= state_scale.into;
+        barriers.ready.wait(turn.parity);
+        start_products(y, x, operand, in, Block::mix(slot));
+        state_.finish_adding(state_scale);
+      }
       y *= mix_scale.back;
       if (args_.z.data) gate(y, in.z);
       Engine::store(in.x.t(), Fragment<T>(y));
@@ -82,20 +89,17 @@ class Scanner {
     return scale;
   }
 
-  __device__ __forceinline__ void add_chunk(Accumulator& y, const Fragment<T>& x, const Stage& in,
-                                            Tile<T> mix) {
+  // Returns when y is complete. The state's product may still be running.
+  __device__ __forceinline__ void start_products(Accumulator& y, const Fragment<T>& x,
+                                                 Fragment<T>& weighted, const Stage& in,
+                                                 Tile<T> mix) {
     if constexpr (Engine::kHopper) {
       Engine::multiply(y, in.x.t(), mix.t(), true);
     } else {
       Engine::multiply(y, x, mix.t(), true);
     }
-    const Accumulator weighted = weigh(x, in.steps, false);
-    const Scale scale = range_.fit(weighted);
-    Fragment<T> operand(weighted, scale.into);
-    state_ *= scale.into;
-    state_.start_adding(operand, in.B);
-    state_.finish_adding(scale);
-    Engine::wait(y);
+    state_.start_adding(weighted, in.B);
+    Engine::template wait<1>(y);
     if constexpr (Engine::kHopper) sync_warpgroup();  // No warp reads x any more.
   }
 

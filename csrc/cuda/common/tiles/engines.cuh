@@ -1,6 +1,7 @@
 // The ways to multiply tiles. A kernel is written once, against these calls:
 //
 //   multiply(d, a, b, add)   starts d = a b, or d += a b. `a` is a fragment or a tile, `b` a tile.
+//   multiply_each(d, a, b)   starts d[i] += a b[i], for sums that are carried through a whole scan.
 //   wait<n>(d)               returns when all but the last n products are complete.
 //   store(tile, fragment)    and then publish(), before a barrier that hands the tile on.
 #pragma once
@@ -29,7 +30,6 @@ struct HopperEngine {
     });
   }
 
-  // d[i] += a b[i].
   template <int kCount>
   static __device__ __forceinline__ void multiply_each(Accumulator (&d)[kCount], Fragment<T>& a,
                                                        Tile<T> b) {
@@ -127,7 +127,13 @@ struct PortableEngine {
   template <int kCount>
   static __device__ __forceinline__ void multiply_each(Accumulator (&d)[kCount],
                                                        const Fragment<T>& a, Tile<T> b) {
-    unrolled<kCount>([&](int i) { multiply(d[i], a, b[i], true); });
+    unrolled<kCount>([&](int i) {
+      if constexpr (!kIsFloat<T>) return multiply(d[i], a, b[i], true);
+      // Tensor cores round their sums towards zero, which would add up to more than float32 allows.
+      Accumulator term;
+      multiply(term, a, b[i], false);
+      unrolled<kValues>([&](int j) { d[i][j] += term[j]; });
+    });
   }
 
   template <int kPending = 0>
@@ -148,33 +154,33 @@ struct PortableEngine {
     low = __float_as_uint(value - __uint_as_float(high));
   }
 
-  // Three TF32 products give about 21 bits. Tensor cores round their sums towards zero, which
-  // would add up over a long scan, so each 8 terms start from zero and are added by an FADD.
-  // The hardware's terms q and q + 4 are the columns 2q and 2q + 1, which a thread already has.
+  // Three TF32 products give about 21 bits. The hardware's terms q and q + 4 are the columns 2q and
+  // 2q + 1, which a thread already has. Unrolled, the kernels would outgrow the instruction cache,
+  // so this is a loop, and the words of `a` move up as it goes.
   template <Layout kLayout, bool kTransposed>
-  static __device__ __forceinline__ void multiply_floats(Accumulator& d, const Fragment<T>& a,
+  static __device__ __forceinline__ void multiply_floats(Accumulator& d, Fragment<T> a,
                                                          Tile<T, kLayout, kTransposed> b) {
-    unrolled<8>([&](int k) {
+#pragma unroll 1
+    for (int k = 0; k < kSide; k += 8) {
       uint32_t a_high[4], a_low[4];
-      unrolled<4>([&](int i) { split(a[4 * k + i % 2 * 2 + i / 2], a_high[i], a_low[i]); });
+      unrolled<4>([&](int i) { split(a[i % 2 * 2 + i / 2], a_high[i], a_low[i]); });
+      unrolled<kValues - 4>([&](int i) { a.words[i] = a.words[i + 4]; });
       unrolled<8>([&](int n) {
         float2 pair;
         if constexpr (kTransposed) {
-          pair = *b.template at<float2>(lane() / 4, first_column(), 8 * n, 8 * k);
+          pair = *b.template at<float2>(lane() / 4, first_column(), 8 * n, k);
         } else {
-          pair.x = *b.template at<float>(first_column(), lane() / 4, 8 * k, 8 * n);
-          pair.y = *b.template at<float>(first_column() + 1, lane() / 4, 8 * k, 8 * n);
+          pair.x = *b.template at<float>(first_column(), lane() / 4, k, 8 * n);
+          pair.y = *b.template at<float>(first_column() + 1, lane() / 4, k, 8 * n);
         }
         uint32_t high[2], low[2];
         split(pair.x, high[0], low[0]);
         split(pair.y, high[1], low[1]);
-        float sum[4] = {};
-        ptx::mma<T>(sum, a_low, high[0], high[1]);
-        ptx::mma<T>(sum, a_high, low[0], low[1]);
-        ptx::mma<T>(sum, a_high, high[0], high[1]);
-        unrolled<4>([&](int i) { d[4 * n + i] += sum[i]; });
+        ptx::mma<T>(d.v + 4 * n, a_low, high[0], high[1]);
+        ptx::mma<T>(d.v + 4 * n, a_high, low[0], low[1]);
+        ptx::mma<T>(d.v + 4 * n, a_high, high[0], high[1]);
       });
-    });
+    }
   }
 };
 

@@ -1,0 +1,75 @@
+"""The CUDA plan is a pure function, so these need no GPU."""
+
+from collections import namedtuple
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ssm_cuda import _testing
+
+# `rings` has the stages and the shared memory of each kernel.
+Plan = namedtuple(
+    "Plan",
+    "hopper slices slice_states block_strips segments span_chunks round_groups round_strips "
+    "part_strips rings",
+)
+
+# Multiprocessors, the shared memory of each, and whether it has wgmma.
+H100, A100, RTX_4090 = (132, 228 * 1024, True), (108, 164 * 1024, False), (128, 100 * 1024, False)
+
+
+def plan(*shape, dtype=torch.bfloat16, gated=False, gpu=H100):
+    values = torch.ops.ssm_cuda._chunk_scan_cuda_plan(*shape, dtype, gated, *gpu)
+    return Plan(*values[:9], list(zip(values[9::2], values[10::2], strict=True)))
+
+
+@given(
+    sizes=st.tuples(*(st.integers(0, most) for most in (600, 2**22, 200, 300, 600))),
+    groups=st.integers(1, 9),
+    dtype=st.sampled_from(list(_testing.BOUNDS)),
+    gated=st.booleans(),
+    gpu=st.sampled_from([H100, A100, RTX_4090]),
+)
+def test_fits_the_gpu_and_covers_every_state(sizes, groups, dtype, gated, gpu):
+    batch, length, group_heads, head_dim, states = sizes
+    shape = batch, length, groups * group_heads, head_dim, states, groups
+    p = plan(*shape, dtype=dtype, gated=gated, gpu=gpu)
+    assert all(stages >= 1 and size <= gpu[1] - 1024 for stages, size in p.rings)
+    assert (p.slices - 1) * p.slice_states < max(states, 1) <= p.slices * p.slice_states
+    assert p.segments >= 1 and 1 <= p.round_groups <= groups
+    assert 1 <= p.part_strips <= p.round_strips
+
+
+@pytest.mark.parametrize(
+    ("dtype", "gpu", "hopper"),
+    [
+        (torch.bfloat16, H100, 1),
+        (torch.float16, H100, 1),
+        (torch.float32, H100, 0),
+        (torch.float16, A100, 0),
+    ],
+)
+def test_wgmma_is_for_16_bits_on_hopper(dtype, gpu, hopper):
+    assert plan(1, 512, 8, 64, 128, 1, dtype=dtype, gpu=gpu).hopper == hopper
+
+
+def test_heads_share_a_block_as_far_as_they_fill_the_gpu():
+    shapes = [(1, 8192, 128, 64, 128, 8), (8, 2048, 24, 64, 128, 1), (4, 4096, 80, 64, 128, 1)]
+    assert [plan(*shape)[3:5] for shape in shapes] == [(1, 1), (2, 1), (3, 1)]
+
+
+def test_time_is_split_for_few_heads():
+    p = plan(1, 65536, 4, 64, 128, 1)
+    assert 100 <= p.segments * -(-4 // p.block_strips) <= 132
+    assert plan(1, 128, 4, 64, 128, 1).segments == 1
+
+
+@pytest.mark.parametrize("dtype", list(_testing.BOUNDS))
+@pytest.mark.parametrize("groups", [1, 8])
+def test_checkpoints_take_little_more_than_x(dtype, groups):
+    heads, length = 128, 8192
+    p = plan(2, length, heads, 64, 256, groups, dtype=dtype)
+    checkpoints = 2 * length // (64 * p.span_chunks) * p.round_groups * p.round_strips
+    assert checkpoints * p.slice_states <= 1.25 * length * heads
