@@ -2,6 +2,7 @@
 
 import math
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -212,7 +213,15 @@ def test_no_read_past_the_end(each_chunk_plan, length):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 @pytest.mark.parametrize(
     "offsets",
-    [[0, 900, 40], [-5, 20, 2**40], [150, 10, 170], [-(2**62), 2**62, 0], [0, 250, 3, 9, 100], [7]],
+    [
+        [0, 900, 40],
+        [-5, 20, 2**40],
+        [150, 10, 170],
+        [-(2**62), 2**62, 0],
+        [0, 250, 3, 9, 100],
+        [0, 100, 0, 300],
+        [7],
+    ],
 )
 def test_bad_offsets_stay_in_bounds(cuda, dtype, offsets):
     args = arguments(1, 300, 2, 8, 8, dtype=dtype, device=cuda, state_rows=len(offsets) - 1)
@@ -225,6 +234,19 @@ def test_bad_offsets_stay_in_bounds(cuda, dtype, offsets):
 def test_steps_after_the_last_offset_touch_no_state(cuda):
     args = arguments(1, 300, 2, 8, 8, device=cuda, state_rows=2)
     assert_right(args | {"cu_seqlens": torch.tensor([0, 30, 170], device=cuda)})
+
+
+def test_threads_launch_one_kernel_with_different_shared_memory(cuda):
+    calls = [arguments(8, 70, heads, dtype=torch.bfloat16, device=cuda) for heads in (1, 32, 48)]
+    calls += [args | {"z": None} for args in calls]
+
+    def repeat(args):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            return [ssm_cuda.chunk_scan(**args) for _ in range(200)][-1].cpu()
+
+    expected = [ssm_cuda.chunk_scan(**args).cpu() for args in calls]
+    with ThreadPoolExecutor(len(calls)) as pool:
+        assert all(map(torch.equal, pool.map(repeat, calls), expected))
 
 
 def test_backward_is_reproducible(each_chunk_plan):

@@ -73,3 +73,8 @@ def test_checkpoints_take_little_more_than_x(dtype, groups):
     p = plan(2, length, heads, 64, 256, groups, dtype=dtype)
     checkpoints = 2 * length // (64 * p.span_chunks) * p.round_groups * p.round_strips
     assert checkpoints * p.slice_states <= 1.25 * length * heads
+
+
+def test_too_little_shared_memory():
+    with pytest.raises(RuntimeError, match="too little shared memory"):
+        plan(1, 512, 8, 64, 128, 1, dtype=torch.float32, gpu=(40, 64 * 1024, False))

@@ -90,6 +90,17 @@ def test_each_gradient_alone(device, stage):
         assert torch.equal(leaf.grad, everything[f"d{name}"]), name
 
 
+@pytest.mark.parametrize(
+    ("poisoned", "untouched"), [("x", ["dC", "dstates", "ddA_cumsum"]), ("C", ["dx", "dD"])]
+)
+def test_nan_spoils_no_gradient_that_lacks_it(each_chunk_plan, poisoned, untouched):
+    args = each_chunk_plan(make("chunk_readout", 150, 1, 300, 3, 8, 8))
+    clean, incoming = differentiate(ssm_cuda.chunk_readout, args)
+    args[poisoned][:, 40] = math.nan
+    results, _ = differentiate(ssm_cuda.chunk_readout, args, incoming)
+    assert_same_bits(*({name: r[name] for name in untouched} for r in (results, clean)))
+
+
 @pytest.mark.parametrize("backend", ["native", "reference"])
 def test_halving(backend):
     args = halving([1, 1, 1])

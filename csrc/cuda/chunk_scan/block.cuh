@@ -101,13 +101,11 @@ struct WalkBlock {
   }
 };
 
-// In a walk, the first crew copies B and C, and the strips go round from the second. The last gets
-// none: in the forward pass, its warp has the most of M to build.
+// In a walk, each strip has a crew, and the last crew copies B and C.
 template <typename Copier, typename Body>
 __device__ __forceinline__ void each_own_strip(int crew, int strips, Body body) {
   if constexpr (Copier::kCrews >= kMostStrips) {
-    const int index = crew == 0 ? kMostStrips - 1 : crew - 1;
-    if (crew < kMostStrips && index < strips) body(index);
+    if (crew < strips) body(crew);
   } else {
 #pragma unroll 1
     for (int index = 0; index < strips; ++index) body(index);

@@ -54,19 +54,19 @@ __global__ void __launch_bounds__(kThreads) carry_kernel(const __grid_constant__
 struct PassArgs {
   Elements<5> to, from;
   TensorView offsets;
-  int64_t length, heads, channels, states;
+  int64_t length, heads, channels, states, from_states;
 };
 
-// A block has one head of one sequence.
+// A block has one head of one sequence. It skips one that a walk is sure to visit, whatever the
+// other offsets are.
 __global__ void __launch_bounds__(kThreads) pass_kernel(const __grid_constant__ PassArgs args) {
   const int64_t row = blockIdx.x / args.heads, head = blockIdx.x % args.heads;
-  const auto offset = [&](int64_t at) {
-    return max(int64_t{0}, min(load_index(args.offsets, at * args.offsets.stride[0]), args.length));
-  };
-  if (offset(row) < offset(row + 1)) return;
+  const int64_t first = max(int64_t{0}, load_index(args.offsets, row * args.offsets.stride[0]));
+  if (first < args.length && search_row(args.offsets, first) == row) return;
   for (int64_t p = threadIdx.x / kWarpSize; p < args.channels; p += kThreads / kWarpSize) {
     for (int64_t n = threadIdx.x % kWarpSize; n < args.states; n += kWarpSize) {
-      args.to.store(args.from.load(0, row, head, p, n), 0, row, head, p, n);
+      args.to.store(n < args.from_states ? args.from.load(0, row, head, p, n) : 0.0f, 0, row, head,
+                    p, n);
     }
   }
 }
@@ -98,7 +98,7 @@ void pass_empty_sequences(const TensorView& to, const TensorView& from, const Se
   if (!to.present() || !sequences.cu_seqlens.present()) return;
   launch(pass_kernel, {to.size[1] * to.size[2], kThreads}, stream,
          PassArgs{Elements<5>(to), Elements<5>(from), sequences.cu_seqlens, length, to.size[2],
-                  to.size[3], to.size[4]});
+                  to.size[3], to.size[4], from.size[4]});
 }
 
 }  // namespace ssm::cuda::chunk_scan

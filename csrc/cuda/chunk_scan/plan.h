@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <stdexcept>
 #include <utility>
 
 #include "cuda/common/device.h"
@@ -32,7 +33,7 @@ inline constexpr int kMostStrips = 3, kMostPortableScanners = 2;
 struct Forced {
   bool portable = false;  // No wgmma, though the device has it.
   int shared_bytes = 0;
-  int block_strips = 0;
+  int block_strips = 0;  // Of a walk. The adjoint kernel gets that many parts.
   int segments = 0;
   int rounds = 0;
 };
@@ -125,6 +126,11 @@ class Planner {
 
   static int64_t at_least_1(int64_t count) { return std::max<int64_t>(count, 1); }
 
+  static void require_room(const Pipeline& ring) {
+    if (ring.stages == 0)
+      throw std::runtime_error("chunk_scan: the GPU has too little shared memory");
+  }
+
   Pipeline pipeline(int fixed_bytes, int stage_bytes, int notes_bytes = 0,
                     int most_stages = kMostStages) const {
     const int room = block_bytes_ - fixed_bytes - kControlBytes;
@@ -187,6 +193,7 @@ class Planner {
       best = {strips, static_cast<int>(segments), walk_pipeline(kind, strips),
               walk_pipeline(WalkKind::kSummary, strips)};
     }
+    require_room(best.pipeline);
     return best;
   }
 
@@ -199,6 +206,7 @@ class Planner {
     const bool pairs = plan_.hopper && work_.type == DType::kBFloat16 && paired.stages >= 2;
     plan_.span_chunks = pairs ? 2 : 1;
     plan_.adjoint = pairs ? paired : pipeline(2 * state, stage, kNotesBytes);
+    require_room(plan_.adjoint);
   }
 
   // A round's checkpoints take about as much memory as x.

@@ -62,7 +62,7 @@ class SweepBlock {
       const Chunk chunk = walk.at(args.chunks, position);
       if (position - walk.begin >= args.pipeline.stages) turn.barriers().done.wait(turn.parity ^ 1);
       Copier copier(turn.barriers().full);
-      if (crew == 0) {
+      if (crew == Copier::kCrews - 1) {
         unrolled<kTiles>([&](int k) {
           copier.load(stage(turn, 0).projection[k], direction.projection,
                       args.projection_box(walk.batch, chunk, group, k));
@@ -75,6 +75,7 @@ class SweepBlock {
       });
       copier.commit();
     }
+    if constexpr (!Engine::kHopper) ptx::wait_for_copies();  // They must not outlive their thread.
   }
 
   __device__ __forceinline__ void sweep_strip(int index) const {

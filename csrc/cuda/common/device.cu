@@ -1,3 +1,6 @@
+#include <map>
+#include <mutex>
+
 #include "cuda/common/device.h"
 #include "cuda/common/launch.cuh"
 #include "cuda/ptx/wgmma.cuh"
@@ -11,6 +14,18 @@ constexpr int kWgmmaBound = 2 * kWarpSize;
 __global__ void __launch_bounds__(ptx::kHasWgmma ? kWgmmaBound : kWarpSize) probe_kernel() {}
 
 }  // namespace
+
+void allow_shared_bytes(const void* kernel, int bytes) {
+  static std::mutex mutex;
+  static std::map<std::pair<int, const void*>, int> limits;
+  int device;
+  check(cudaGetDevice(&device));
+  const std::lock_guard lock(mutex);
+  int& limit = limits[{device, kernel}];
+  if (bytes <= limit) return;
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes));
+  limit = bytes;
+}
 
 Device current_device() {
   int index;

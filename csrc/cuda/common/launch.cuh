@@ -23,6 +23,10 @@ inline void check(cudaError_t status) {
   throw std::runtime_error(message);
 }
 
+// Raises a kernel's limit on the current device. It never falls, as another thread or a captured
+// graph may be about to launch the same kernel with more.
+void allow_shared_bytes(const void* kernel, int bytes);
+
 struct LaunchShape {
   int64_t blocks;
   int threads;
@@ -35,10 +39,8 @@ void launch(void (*kernel)(Args), LaunchShape shape, StreamHandle stream, const 
   constexpr int kDefaultSharedLimit = 48 * 1024;
   if (shape.blocks == 0) return;
   if (shape.blocks > INT32_MAX) throw std::runtime_error("ssm_cuda: more than 2^31 thread blocks");
-  if (shape.shared_bytes > kDefaultSharedLimit) {
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               shape.shared_bytes));
-  }
+  if (shape.shared_bytes > kDefaultSharedLimit)
+    allow_shared_bytes(reinterpret_cast<const void*>(kernel), shape.shared_bytes);
   kernel<<<static_cast<unsigned>(shape.blocks), shape.threads, shape.shared_bytes,
            static_cast<cudaStream_t>(stream)>>>(args);
   check(cudaGetLastError());

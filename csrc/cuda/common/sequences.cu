@@ -12,20 +12,6 @@ struct FindArgs {
   bool reverse;
 };
 
-// The sequence whose offsets enclose `step`.
-__device__ int64_t search_row(const TensorView& offsets, int64_t step) {
-  int64_t low = 0, high = offsets.size[0];
-  while (low < high) {
-    const int64_t middle = (low + high) / 2;
-    if (load_index(offsets, middle * offsets.stride[0]) <= step) {
-      low = middle + 1;
-    } else {
-      high = middle;
-    }
-  }
-  return low == 0 || low == offsets.size[0] ? Boundaries::kNoRow : low - 1;
-}
-
 // A warp owns a tile and a lane one position.
 __global__ void find_boundaries_kernel(const __grid_constant__ FindArgs args) {
   const int64_t tile = global_thread() / kWarpSize;

@@ -53,6 +53,20 @@ struct Boundaries {
   }
 };
 
+// The sequence whose offsets enclose `step`.
+__device__ inline int64_t search_row(const TensorView& offsets, int64_t step) {
+  int64_t low = 0, high = offsets.size[0];
+  while (low < high) {
+    const int64_t middle = (low + high) / 2;
+    if (load_index(offsets, middle * offsets.stride[0]) <= step) {
+      low = middle + 1;
+    } else {
+      high = middle;
+    }
+  }
+  return low == 0 || low == offsets.size[0] ? Boundaries::kNoRow : low - 1;
+}
+
 // Fills `boundaries`. Offsets cannot be checked without a synchronisation, so any values give rows
 // that exist; a step outside all the offsets belongs to no row.
 void find_boundaries(const Boundaries& boundaries, const Sequences& sequences, int64_t batch,

@@ -82,7 +82,7 @@ struct AdjointBlock {
     constexpr bool kPairs = Engine::kHopper && !kNeedsScale<T>;
     const Checkpoints& spans = args.checkpoints[0];
     const int carries = spans.opens_span(chunk, false) ? kReverse : kForward;
-    Partner partner{kPairs && !spans.opens_span(chunk, carries), carries, chunk};
+    Partner partner{kPairs && !args.readout && !spans.opens_span(chunk, carries), carries, chunk};
     partner.chunk.start += carries == kReverse ? kChunkSteps : -kChunkSteps;
     return partner;
   }

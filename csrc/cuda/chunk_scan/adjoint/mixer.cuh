@@ -37,7 +37,7 @@ class Mixer {
         const Scale scale = range.fit(mix);
         Fragment<T> operand(mix, scale.into);
         barriers.ready.wait(turn.parity);
-        const Fragment<T> grad_x = gradient_of_x(in, operand, scale);
+        const Fragment<T> grad_x = gradient_of_x(in, operand, scale, args.readout);
 
         barriers.read.arrive_warp();
         barriers.read.wait(turn.parity);
@@ -99,7 +99,7 @@ class Mixer {
   }
 
   static __device__ __forceinline__ Fragment<T> gradient_of_x(const Stage& in, Fragment<T>& mix,
-                                                              const Scale& scale) {
+                                                              const Scale& scale, bool readout) {
     Accumulator sum;
     unrolled<kTiles>([&](int k) {
       Engine::multiply(sum, Block::projection(kForward)[k], in.state(kReverse)[k].t(), k > 0);
@@ -113,6 +113,7 @@ class Mixer {
     unrolled<kValues>([&](int i) { sum[i] *= weight[half_of(i)]; });
     Engine::multiply(sum, mix, in.rows(kReverse), true);
     Engine::wait(sum);
+    if (readout) sum.clear();  // Its terms are zero, unless one of their factors is NaN.
     const Fragment<T> grad_y = in.rows(kReverse).load();
     unrolled<kValues>(
         [&](int i) { sum[i] = fmaf(grad_y[i], in.notes.skip[column_of(i)], sum[i] * scale.back); });

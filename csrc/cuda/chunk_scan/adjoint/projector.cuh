@@ -39,7 +39,7 @@ class Projector {
         barriers.read.arrive_warp();
       }
       Block::sync_roles();
-      unrolled<2>([&](int i) { add_pairs(sum[i], block, job(i)); });
+      if (!args.readout) unrolled<2>([&](int i) { add_pairs(sum[i], block, job(i)); });
       Block::sync_roles();
       unrolled<2>([&](int i) { store(sum[i], block, chunk, job(i)); });
     });

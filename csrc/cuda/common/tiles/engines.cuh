@@ -58,8 +58,8 @@ struct HopperEngine {
     ptx::hold(d.v);
   }
 
-  template <Layout kLayout, bool kTransposed>
-  static __device__ __forceinline__ void store(Tile<T, kLayout, kTransposed> to,
+  template <Layout kLayout, bool kTransposed, bool kFolded>
+  static __device__ __forceinline__ void store(Tile<T, kLayout, kTransposed, kFolded> to,
                                                const Fragment<T>& from) {
     unrolled<4>([&](int k) {
       ptx::store_matrices<kTransposed>(to.matrix_row(16 * k), from.words + 4 * k);
