@@ -124,6 +124,18 @@ def test_no_product_is_held_to_the_range_of_float16(make, x, dt, B, C):
     assert_steps(torch.autograd.grad(y, leaf, leaf.detach())[0], expected[::-1], rtol=1e-3)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_sum_over_many_states_is_rounded_once(make, dtype):
+    """Over the first half of the states it is 2^17 + 16, and over the second -2^17."""
+    args = make([1], dtype=dtype, states=256)
+    args["D"] = torch.full_like(args["A"], 16)
+    args["C"][..., :128], args["C"][..., 128:] = 1024, -1024
+    leaf = args["x"].requires_grad_()
+    y, _ = scan(**args)
+    assert_steps(y, 16)
+    assert_steps(torch.autograd.grad(y, leaf, leaf.detach())[0], 16)
+
+
 def test_groups_are_blocks(make):
     args = make([1], heads=4)
     B = args["B"].new_tensor([1, 2]).view(1, 1, 2, 1)

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/chunk_scan/steps.cuh"
+#include "cuda/common/tiles/float_matrix.cuh"
 #include "cuda/common/tiles/rows.cuh"
 
 namespace ssm::cuda::chunk_scan {
@@ -86,6 +87,29 @@ struct Checkpoints {
   }
 };
 
+// Where N has several slices, y or dx is added up over them in float32, (batch, length, H, P). Only
+// the last slice rounds it.
+struct SliceSums {
+  float* data = nullptr;
+  int64_t stride[3] = {};
+  int width = 0;
+  bool reads = false, writes = false;
+
+  __device__ __forceinline__ tiles::FloatMatrix at(int batch, const Chunk& chunk,
+                                                   const Strip& strip) const {
+    return {
+        data + batch * stride[0] + chunk.start * stride[1] + strip.head * stride[2] + strip.channel,
+        stride[1], chunk.steps(), width - strip.channel};
+  }
+
+  template <bool kTransposed>
+  __device__ __forceinline__ void join(tiles::Accumulator& values,
+                                       const tiles::FloatMatrix& place) const {
+    if (reads) place.add_to<kTransposed>(values);
+    if (writes) place.store<kTransposed>(values);
+  }
+};
+
 // What advances a state: x and B forward, or dy and C in reverse.
 struct Operands {
   tiles::Rows rows, projection;
@@ -96,7 +120,7 @@ struct ScanArgs {
   const Step* steps;  // (batch, H, length)
   int batch, heads;
   Strips strips;
-  int first_state;  // Of the slice. Any but the first adds to the outputs.
+  int first_state;  // Of the slice.
   bool readout;     // A sequence's state is only read: it neither decays nor grows.
   Pipeline pipeline;
 
@@ -137,6 +161,7 @@ struct ForwardArgs : ScanArgs {
   int segments;
   States initial, final;
   Segments starts;
+  SliceSums sums;
 };
 
 struct Direction : Operands {
@@ -162,6 +187,7 @@ struct AdjointArgs : ScanArgs {
   // dB, then dC, as each part sees it: (parts, batch, length, groups, width). Either may be null.
   float* grad_projections[2];
   int width;
+  SliceSums sums;
 };
 
 struct Kernels {

@@ -8,9 +8,6 @@ namespace {
 
 using namespace ssm::chunk_scan;
 
-// Beyond this N, the many slices would each round the results to 16 bits again.
-constexpr int64_t kMostRoundedStates = 256;
-
 TensorView with_rows(const TensorView& state, const Inputs& in) {
   return unsqueeze(state, in.sequences.cu_seqlens.present() ? 0 : 1);
 }
@@ -170,7 +167,7 @@ DType operand_type(const Problem& p, DType of_x) {
   for (const TensorView* view : {&p.in.B, &p.in.C, &p.in.z, &p.grad_y}) {
     if (view->present() && view->dtype != of_x) return DType::kFloat32;
   }
-  return p.shape.states > kMostRoundedStates ? DType::kFloat32 : of_x;
+  return of_x;
 }
 
 int64_t rows_of(const TensorView& states) { return states.present() ? states.size[1] : 0; }

@@ -31,6 +31,7 @@ ForwardPass::ForwardPass(const Problem& p, const Plan& plan, Workspace& workspac
       z_(p.in.z, plan.type, workspace),
       y_(p.y, plan.type, workspace),
       final_state_(p.final_state, DType::kFloat32, workspace),
+      sums_(scan_.take_sums(y_.view(), /*vacant=*/true, workspace)),
       segments_(scan_.take_segments(p.y.present() ? plan.forward : plan.sweep, scan_.everything(),
                                     workspace)) {}
 
@@ -42,7 +43,8 @@ void ForwardPass::run(StreamHandle stream) const {
     scan_.prepare(stream);
     z_.copy_in(stream);
     if (p.y.present())
-      scan_.forward(y_.view(), z_.view(), /*silu=*/true, final_state_.view(), segments_, stream);
+      scan_.forward({y_.view(), sums_, z_.view(), /*silu=*/true}, final_state_.view(), segments_,
+                    stream);
     for (int slice = 0; slice < plan_.slices && !p.y.present(); ++slice) {
       Direction direction = scan_.forward_direction(slice);
       direction.exit = scan_.states(final_state_.view(), slice);
@@ -65,11 +67,14 @@ BackwardPass::BackwardPass(const Problem& p, const Plan& plan, Workspace& worksp
       grad_z_(p.grad.z, plan.type, workspace),
       grad_initial_state_(p.grad.initial_state, DType::kFloat32, workspace),
       grad_steps_(p, workspace),
-      gated_(take_padded(p.in.z, plan.type, workspace)) {
+      gated_(take_padded(p.in.z, plan.type, workspace)),
+      grad_x_sums_(scan_.take_sums(grad_x_.view(), /*vacant=*/true, workspace)) {
   const Shape& s = p.shape;
   if (p.grad.z.present()) {
-    // dz can take the factor's place, unless later slices still need that.
-    gate_factor_ = plan.slices == 1 ? grad_z_.view() : take_padded(p.in.z, plan.type, workspace);
+    // dz is complete before dx begins.
+    grad_z_sums_ = grad_x_sums_.present()
+                       ? grad_x_sums_
+                       : scan_.take_sums(grad_z_.view(), /*vacant=*/false, workspace);
     forward_segments_ = scan_.take_segments(plan.forward, scan_.everything(), workspace);
   }
   for (SegmentRoom& room : segments_)
@@ -117,12 +122,13 @@ void BackwardPass::run(StreamHandle stream) const {
   for (const Staged* result : {&grad_x_, &grad_z_, &grad_initial_state_}) result->copy_out(stream);
 }
 
-// dz is a forward pass with another gate.
+// dz is a forward pass with another gate, whose place it takes.
 void BackwardPass::pass_gate(StreamHandle stream) const {
   z_.copy_in(stream);
-  split_gate(gated_, gate_factor_, grad_y_.view(), z_.view(), stream);
-  if (gate_factor_.present())
-    scan_.forward(grad_z_.view(), gate_factor_, /*silu=*/false, {}, forward_segments_, stream);
+  const TensorView& grad_z = grad_z_.view();
+  split_gate(gated_, grad_z, grad_y_.view(), z_.view(), stream);
+  if (grad_z.present())
+    scan_.forward({grad_z, grad_z_sums_, grad_z, /*silu=*/false}, {}, forward_segments_, stream);
 }
 
 void BackwardPass::run_groups(int slice, int64_t first_group, StreamHandle stream) const {
@@ -164,14 +170,15 @@ void BackwardPass::run_round(int slice, const Round& round, int64_t first_term, 
   const AdjointArgs args{scan_.args(slice, round, plan_.part_strips, plan_.adjoint),
                          {both[0], both[1]},
                          {checkpoints_[0], checkpoints_[1]},
-                         scan_.rows(grad_x_.view()),
+                         scan_.rows(slice == plan_.slices - 1 ? grad_x_.view() : TensorView{}),
                          scan_.skip(slice),
                          static_cast<int>(p.shape.head_dim),
                          static_cast<int>(p.shape.groups * group_strips(p.shape)),
                          static_cast<int>(expected_chunks(p.shape, p.in.sequences, p.period)),
                          grad_steps_.data(),
                          {terms(0), terms(1)},
-                         static_cast<int>(width)};
+                         static_cast<int>(width),
+                         scan_.slice_sums(grad_x_sums_, slice)};
   const int64_t blocks = p.shape.batch * round.groups * args.strips.parts * args.turn_chunks;
   launch(scan_.kernels().adjoint,
          {blocks, (2 + plan_.tiles) * tiles::kGroupThreads, plan_.adjoint.shared_bytes}, stream,

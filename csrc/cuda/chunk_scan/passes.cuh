@@ -17,6 +17,7 @@ class ForwardPass {
   const Plan& plan_;
   Scan scan_;
   Staged z_, y_, final_state_;
+  TensorView sums_;
   SegmentRoom segments_;
 };
 
@@ -41,7 +42,7 @@ class BackwardPass {
   Scan scan_;
   Staged z_, grad_y_, grad_final_state_, grad_x_, grad_z_, grad_initial_state_;
   StepGradients grad_steps_;
-  TensorView gated_, gate_factor_;
+  TensorView gated_, grad_x_sums_, grad_z_sums_;
   SegmentRoom forward_segments_, segments_[2];
   Checkpoints checkpoints_[2];
   float* projection_terms_[2] = {};  // Each part's share of dB and of dC, for one round's groups.

@@ -1,7 +1,7 @@
 // How a chunk scan is divided on a GPU. This header needs no CUDA toolkit.
 //
 // Time is cut into chunks of 64 steps, a head into strips of 64 channels, and N into slices of one
-// or two tiles of 64 states. Each slice is a pass of its own, which adds to the results.
+// or two tiles of 64 states. Each slice is a pass of its own.
 #pragma once
 
 #include <algorithm>

@@ -76,6 +76,21 @@ Elements<2> Scan::skip(int slice) const {
   return slice > 0 ? Elements<2>() : Elements<2>(D.rank == 1 ? unsqueeze(D, 1) : D);
 }
 
+TensorView Scan::take_sums(const TensorView& result, bool vacant, Workspace& workspace) const {
+  if (plan_.slices == 1) return {};
+  return vacant && plan_.type == DType::kFloat32 ? result
+                                                 : take_padded(result, DType::kFloat32, workspace);
+}
+
+SliceSums Scan::slice_sums(const TensorView& room, int slice) const {
+  if (!room.present()) return {};
+  return {static_cast<float*>(room.data),
+          {room.stride[0], room.stride[1], room.stride[2]},
+          static_cast<int>(room.size[3]),
+          slice > 0,
+          slice < plan_.slices - 1};
+}
+
 SegmentRoom Scan::take_segments(const WalkPlan& walk, const Round& round,
                                 Workspace& workspace) const {
   if (walk.segments == 1) return {};
@@ -119,8 +134,7 @@ void Scan::sweep(int slice, const Round& round, const Direction* directions, int
   launch(kernels().sweep, walk_shape(sweep, count * walk.segments), stream, sweep);
 }
 
-void Scan::forward(const TensorView& y, const TensorView& gate, bool silu,
-                   const TensorView& final_state, const SegmentRoom& segments,
+void Scan::forward(const Output& out, const TensorView& final_state, const SegmentRoom& segments,
                    StreamHandle stream) const {
   const WalkPlan& walk = plan_.forward;
   for (int slice = 0; slice < plan_.slices; ++slice) {
@@ -130,19 +144,21 @@ void Scan::forward(const TensorView& y, const TensorView& gate, bool silu,
                     walk.segments};
     find_starts(sweep, walk, &segments, stream);
     const Direction& direction = sweep.direction[0];
+    const bool last = slice == plan_.slices - 1;
     const ForwardArgs forward{sweep,
                               problem_.readout() ? rows(x_.view()) : direction.rows,
                               direction.projection,
                               rows(C_.view()),
-                              rows(gate),
-                              rows(y),
+                              rows(last ? out.gate : TensorView{}),
+                              rows(last ? out.y : TensorView{}),
                               skip(slice),
                               static_cast<int>(problem_.shape.head_dim),
-                              silu,
+                              out.silu,
                               walk.segments,
                               direction.entry,
                               states(final_state, slice),
-                              direction.segments};
+                              direction.segments,
+                              slice_sums(out.sums, slice)};
     launch(kernels().forward, walk_shape(forward, walk.segments), stream, forward);
   }
 }

@@ -19,6 +19,12 @@ struct SegmentRoom {
   float* decays = nullptr;
 };
 
+// Where a forward pass puts y, times the gate or its silu.
+struct Output {
+  TensorView y, sums, gate;
+  bool silu;
+};
+
 class Scan {
  public:
   Scan(const Problem& problem, const Plan& plan, Workspace& workspace);
@@ -37,6 +43,10 @@ class Scan {
   States states(const TensorView& staged, int slice) const;
   Elements<2> skip(int slice) const;
 
+  // Room for SliceSums, if `result` needs them. One in float32 can be its own, if nothing is in it.
+  TensorView take_sums(const TensorView& result, bool vacant, Workspace& workspace) const;
+  SliceSums slice_sums(const TensorView& room, int slice) const;
+
   // Room for the states between the segments of a walk.
   SegmentRoom take_segments(const WalkPlan& walk, const Round& round, Workspace& workspace) const;
 
@@ -47,9 +57,7 @@ class Scan {
   void sweep(int slice, const Round& round, const Direction* directions, int count,
              const SegmentRoom* segments, StreamHandle stream) const;
 
-  // All of y, times the gate or its silu.
-  void forward(const TensorView& y, const TensorView& gate, bool silu,
-               const TensorView& final_state, const SegmentRoom& segments,
+  void forward(const Output& y, const TensorView& final_state, const SegmentRoom& segments,
                StreamHandle stream) const;
 
  private:

@@ -52,14 +52,6 @@ __device__ __forceinline__ void store_box(const TensorMap& map, const int (&at)[
                : "memory");
 }
 
-// Reproducible only while each element has one such addition in a launch.
-__device__ __forceinline__ void add_box(const TensorMap& map, const int (&at)[5],
-                                        const void* shared) {
-  asm volatile("cp.reduce.async.bulk.tensor.5d.global.shared::cta.add.bulk_group " SSM_BOX
-               ", [%6];" ::SSM_BOX_OPERANDS
-               : "memory");
-}
-
 #undef SSM_BOX
 #undef SSM_BOX_OPERANDS
 

@@ -17,7 +17,7 @@ class Mixer {
     const AdjointArgs& args = block.args;
     Range<T> range(control(args).range[0]);
     Turn turn(args);
-    block.each_chunk([&](const Chunk&) {
+    block.each_chunk([&](const Chunk& chunk) {
       Accumulator overlap, weights;
       weights.clear();
       turn.barriers().full.wait(turn.parity);
@@ -31,17 +31,22 @@ class Mixer {
       for (int i = 0; i < block.strips; ++i, turn.next()) {
         const Stage in = block.stage(turn);
         StageBarriers& barriers = turn.barriers();
+        const auto slice_sums = [&] {
+          return args.sums.at(block.batch, chunk, args.strips.at(block.group, block.part, i));
+        };
+        if (args.sums.reads) slice_sums().prefetch();
         barriers.full.wait(turn.parity);
         Sums sums;
         const Accumulator mix = pair_up(in, overlap, weights, sums);
         const Scale scale = range.fit(mix);
         Fragment<T> operand(mix, scale.into);
         barriers.ready.wait(turn.parity);
-        const Fragment<T> grad_x = gradient_of_x(in, operand, scale, args.readout);
+        Accumulator grad_x = gradient_of_x(in, operand, scale, args.readout);
 
         barriers.read.arrive_warp();
+        if (args.sums.data) args.sums.join<false>(grad_x, slice_sums());
         barriers.read.wait(turn.parity);
-        Engine::store(in.rows(kForward), grad_x);
+        Engine::store(in.rows(kForward), Fragment<T>(grad_x));
         sums.store(in.pair_sums(), own_overlap);
         Engine::publish();
         barriers.done.arrive_warp();
@@ -98,7 +103,7 @@ class Mixer {
     return g;
   }
 
-  static __device__ __forceinline__ Fragment<T> gradient_of_x(const Stage& in, Fragment<T>& mix,
+  static __device__ __forceinline__ Accumulator gradient_of_x(const Stage& in, Fragment<T>& mix,
                                                               const Scale& scale, bool readout) {
     Accumulator sum;
     unrolled<kTiles>([&](int k) {
@@ -117,7 +122,7 @@ class Mixer {
     const Fragment<T> grad_y = in.rows(kReverse).load();
     unrolled<kValues>(
         [&](int i) { sum[i] = fmaf(grad_y[i], in.notes.skip[column_of(i)], sum[i] * scale.back); });
-    return Fragment<T>(sum);
+    return sum;
   }
 };
 

@@ -109,10 +109,9 @@ class Projector {
     const int64_t row =
         (int64_t{block.part} * args.batch + block.batch) * args.chunks.length + chunk.start;
     const int column = job.tile * kTileStates;
-    const Accumulator one[] = {sum};
     FloatMatrix{all + row * stride + int64_t{block.group} * args.width + column, stride,
                 all ? chunk.steps() : 0, args.width - column}
-        .store(one);
+        .store<false>(sum);
   }
 };
 

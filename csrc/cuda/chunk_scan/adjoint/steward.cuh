@@ -112,8 +112,7 @@ class Steward {
     const Stage in = block_.stage(turn);
     turn.barriers().done.wait(turn.parity);
     if (args_.grad_x.data && has(kRowShare) && Copier::serves()) {
-      Copier::store(args_.grad_x, args_.rows_box(block_.batch, chunk_, strip), in.rows(kForward),
-                    args_.first_state > 0);
+      Copier::store(args_.grad_x, args_.rows_box(block_.batch, chunk_, strip), in.rows(kForward));
     }
     __syncwarp();
     Paths paths;

@@ -39,7 +39,7 @@ struct Builder {
   __device__ __forceinline__ void exchange(const Turn& turn, int old) const {
     const int fresh = old + args.pipeline.stages;
     if (Copier::serves()) {
-      if (exists(old)) store(turn, block.walk.at(args.chunks, old));
+      if (exists(old) && args.y.data) store(turn, block.walk.at(args.chunks, old));
       if (exists(fresh)) load(turn, block.walk.at(args.chunks, fresh));
     }
     __syncwarp();
@@ -48,7 +48,7 @@ struct Builder {
   __device__ __forceinline__ void store(const Turn& turn, const Chunk& chunk) const {
     each_own_strip<Copier>(crew, block.strips, [&](int i) {
       Copier::store(args.y, args.rows_box(block.batch, chunk, block.strip(i)),
-                    block.stage(turn, i).x, args.first_state > 0);
+                    block.stage(turn, i).x);
     });
   }
 
@@ -77,11 +77,8 @@ struct Builder {
     const auto in = block.stage(turn, 0);
     turn.barriers().full.wait(turn.parity);
     Accumulator overlap;
-    unrolled<kTiles>([&](int k) {
-      Fragment<T> rows = in.C[k].folded().load();
-      Engine::multiply(overlap, rows, in.B[k].t(), k > 0);
-      Engine::wait(overlap);
-    });
+    unrolled<kTiles>([&](int k) { Engine::multiply(overlap, in.C[k], in.B[k].t(), k > 0); });
+    Engine::wait(overlap);
     with_constant<kGroupWarps>(warp, [&](auto own) {
 #pragma unroll 1
       for (int i = 0; i < block.strips; ++i) {
@@ -96,22 +93,19 @@ struct Builder {
   template <int kWarp>
   __device__ __forceinline__ void build_mix(int slot, const Accumulator& overlap, const Step* steps,
                                             Range<T>& range) const {
-    const auto later_step = [&](int half) {
-      return steps[8 * folded_block(kWarp, half) + lane() / 4];
-    };
-    const Step later[] = {later_step(0), later_step(1)};
+    const Step later[] = {steps[own_row(0)], steps[own_row(1)]};
     Accumulator mix;
     unrolled<kValues>([&](int i) {
       const Step& earlier = steps[column_of(i)];
       const float value =
           overlap[i] * earlier.dt * later[half_of(i)].template decay_from<T>(earlier);
-      const int blocks_above = i / 4 - folded_block(kWarp, half_of(i));
+      const int blocks_above = i / 4 - (2 * kWarp + half_of(i));
       mix[i] = blocks_above > 0 || (blocks_above == 0 && first_column() + i % 2 > lane() / 4)
                    ? 0.0f
                    : value;
     });
     const Scale scale = range.fit(mix);
-    Engine::store(Block::mix(slot).folded(), Fragment<T>(mix, scale.into));
+    Engine::store(Block::mix(slot), Fragment<T>(mix, scale.into));
     if (kNeedsScale<T> && threadIdx.x == 0) control(args).scale[slot] = scale;
   }
 };

@@ -20,17 +20,22 @@ class Scanner {
     });
   }
 
-  // A branch around the products would make the assembler wait for each in turn.
-  __device__ __forceinline__ void run() { args_.readout ? scan<true>() : scan<false>(); }
+  // A branch around the products would make the assembler wait for each in turn, and one around the
+  // slices' sums would take registers from the usual case.
+  __device__ __forceinline__ void run() {
+    if (args_.readout) return scan</*kReadout=*/true, /*kSliced=*/true>();
+    args_.sums.data ? scan<false, true>() : scan<false, false>();
+  }
 
  private:
-  template <bool kReadout>
+  template <bool kReadout, bool kSliced>
   __device__ __forceinline__ void scan() {
     const Walk& walk = block_.walk;
     Turn turn(args_);
     for (int position = walk.begin; position < walk.end; ++position, turn.next()) {
       const Chunk chunk = walk.at(args_.chunks, position);
       if (chunk.opens(false) || position == walk.begin) starting_state(chunk).load(state_.tile);
+      if (kSliced && args_.sums.reads) args_.sums.at(block_.batch, chunk, strip()).prefetch();
       const Stage in = block_.stage(turn, index_);
       StageBarriers& barriers = turn.barriers();
       barriers.full.wait(turn.parity);
@@ -55,6 +60,7 @@ class Scanner {
         state_.finish_adding(state_scale);
       }
       y *= mix_scale.back;
+      if (kSliced) args_.sums.join<true>(y, args_.sums.at(block_.batch, chunk, strip()));
       if (args_.z.data) gate(y, in.z);
       Engine::store(in.x.t(), Fragment<T>(y));
       Engine::publish();

@@ -41,10 +41,8 @@ class BulkCopier {
   __device__ __forceinline__ void commit() { barrier_.arrive_expecting(bytes_); }
 
   template <typename T>
-  static __device__ __forceinline__ void store(const Rows& to, const Box& box, Tile<T> from,
-                                               bool add) {
-    add ? ptx::add_box(to.map, corner(box).at, from.data)
-        : ptx::store_box(to.map, corner(box).at, from.data);
+  static __device__ __forceinline__ void store(const Rows& to, const Box& box, Tile<T> from) {
+    ptx::store_box(to.map, corner(box).at, from.data);
   }
 
   // After this, the tiles that were stored may be loaded again.
@@ -90,22 +88,9 @@ class ThreadCopier {
   __device__ __forceinline__ void commit() { barrier_.arrive_after_copies(); }
 
   template <typename T>
-  static __device__ __forceinline__ void store(const Rows& to, const Box& box, Tile<T> from,
-                                               bool add) {
-    if (!add) {
-      return each_piece(from, to, box, [](const uint4* shared, uint4* global, bool exists) {
-        ptx::store_if(global, *shared, exists);
-      });
-    }
-    uint4 before[Tile<T>::kBytes / kPieceBytes / kThreads];
-    int loaded = 0, stored = 0;
-    each_piece(from, to, box, [&](const uint4*, const uint4* global, bool exists) {
-      before[loaded++] = exists ? *global : uint4{};
-    });
-    each_piece(from, to, box, [&](const uint4* shared, uint4* global, bool exists) {
-      const uint4 a = before[stored++], b = *shared;
-      const uint4 sum{plus<T>(a.x, b.x), plus<T>(a.y, b.y), plus<T>(a.z, b.z), plus<T>(a.w, b.w)};
-      ptx::store_if(global, sum, exists);
+  static __device__ __forceinline__ void store(const Rows& to, const Box& box, Tile<T> from) {
+    each_piece(from, to, box, [](const uint4* shared, uint4* global, bool exists) {
+      ptx::store_if(global, *shared, exists);
     });
   }
 
@@ -113,16 +98,6 @@ class ThreadCopier {
   static __device__ __forceinline__ void finish_stores() {}
 
  private:
-  template <typename T>
-  static __device__ __forceinline__ uint32_t plus(uint32_t a, uint32_t b) {
-    if constexpr (kIsFloat<T>) {
-      return __float_as_uint(__uint_as_float(a) + __uint_as_float(b));
-    } else {
-      return pack_pair<T>(unpack_pair<T>(a, 0) + unpack_pair<T>(b, 0),
-                          unpack_pair<T>(a, 1) + unpack_pair<T>(b, 1));
-    }
-  }
-
   template <typename T, typename Body>
   static __device__ __forceinline__ void each_piece(Tile<T> tile, const Rows& rows, const Box& box,
                                                     Body body) {

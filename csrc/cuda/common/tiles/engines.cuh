@@ -58,8 +58,8 @@ struct HopperEngine {
     ptx::hold(d.v);
   }
 
-  template <Layout kLayout, bool kTransposed, bool kFolded>
-  static __device__ __forceinline__ void store(Tile<T, kLayout, kTransposed, kFolded> to,
+  template <Layout kLayout, bool kTransposed>
+  static __device__ __forceinline__ void store(Tile<T, kLayout, kTransposed> to,
                                                const Fragment<T>& from) {
     unrolled<4>([&](int k) {
       ptx::store_matrices<kTransposed>(to.matrix_row(16 * k), from.words + 4 * k);
@@ -154,6 +154,14 @@ struct PortableEngine {
     low = __float_as_uint(value - __uint_as_float(high));
   }
 
+  // This thread's two values of b, among 8 terms from k and 8 columns from n.
+  template <Layout kLayout, bool kTransposed>
+  static __device__ __forceinline__ float2 terms_of(Tile<T, kLayout, kTransposed> b, int k, int n) {
+    if constexpr (kTransposed) return *b.template at<float2>(lane() / 4, first_column(), n, k);
+    return {*b.template at<float>(first_column(), lane() / 4, k, n),
+            *b.template at<float>(first_column() + 1, lane() / 4, k, n)};
+  }
+
   // Three TF32 products give about 21 bits. The hardware's terms q and q + 4 are the columns 2q and
   // 2q + 1, which a thread already has. Unrolled, the kernels would outgrow the instruction cache,
   // so this is a loop, and the words of `a` move up as it goes.
@@ -165,21 +173,16 @@ struct PortableEngine {
       uint32_t a_high[4], a_low[4];
       unrolled<4>([&](int i) { split(a[i % 2 * 2 + i / 2], a_high[i], a_low[i]); });
       unrolled<kValues - 4>([&](int i) { a.words[i] = a.words[i + 4]; });
+      // A product has to wait for the last one into the same sums, so those lie far apart.
+      uint32_t high[8][2], low[8][2];
       unrolled<8>([&](int n) {
-        float2 pair;
-        if constexpr (kTransposed) {
-          pair = *b.template at<float2>(lane() / 4, first_column(), 8 * n, k);
-        } else {
-          pair.x = *b.template at<float>(first_column(), lane() / 4, k, 8 * n);
-          pair.y = *b.template at<float>(first_column() + 1, lane() / 4, k, 8 * n);
-        }
-        uint32_t high[2], low[2];
-        split(pair.x, high[0], low[0]);
-        split(pair.y, high[1], low[1]);
-        ptx::mma<T>(d.v + 4 * n, a_low, high[0], high[1]);
-        ptx::mma<T>(d.v + 4 * n, a_high, low[0], low[1]);
-        ptx::mma<T>(d.v + 4 * n, a_high, high[0], high[1]);
+        const float2 pair = terms_of(b, k, 8 * n);
+        split(pair.x, high[n][0], low[n][0]);
+        split(pair.y, high[n][1], low[n][1]);
       });
+      unrolled<8>([&](int n) { ptx::mma<T>(d.v + 4 * n, a_low, high[n][0], high[n][1]); });
+      unrolled<8>([&](int n) { ptx::mma<T>(d.v + 4 * n, a_high, high[n][0], high[n][1]); });
+      unrolled<8>([&](int n) { ptx::mma<T>(d.v + 4 * n, a_high, low[n][0], low[n][1]); });
     }
   }
 };

@@ -44,9 +44,6 @@ __device__ __forceinline__ int first_column() { return 2 * (lane() % 4); }
 __device__ __forceinline__ int column_step(int i) { return 8 * (i / 4) + i % 2; }
 __device__ __forceinline__ int column_of(int i) { return first_column() + column_step(i); }
 
-// Another way to deal out the blocks of 8 rows, which gives each warp an equal share of a triangle.
-__device__ __forceinline__ int folded_block(int warp, int half) { return half ? 7 - warp : warp; }
-
 // The column minus the row: a constant for each i, plus a number of the thread's own.
 __device__ __forceinline__ int above_diagonal(int i) {
   return column_step(i) - 8 * half_of(i) + (first_column() - own_row(0));
@@ -165,8 +162,7 @@ enum class Layout {
 };
 
 // It starts on a multiple of 1024 bytes. A transposed tile is the same memory, seen the other way.
-template <typename T, Layout kLayout = Layout::kSwizzled, bool kTransposed = false,
-          bool kFolded = false>
+template <typename T, Layout kLayout = Layout::kSwizzled, bool kTransposed = false>
 struct Tile {
   static constexpr int kBytes = kSide * kSide * sizeof(T);
 
@@ -176,17 +172,6 @@ struct Tile {
   __device__ __forceinline__ Tile operator[](int index) const { return {data + index * kBytes}; }
 
   __device__ __forceinline__ Tile<T, kLayout, !kTransposed> t() const { return {data}; }
-
-  // To load or store with the rows dealt out by folded_block.
-  __device__ __forceinline__ Tile<T, kLayout, false, true> folded() const {
-    static_assert(!kTransposed);
-    return {data};
-  }
-
-  // The first of the warp's eight rows in one half.
-  static __device__ __forceinline__ int first_row(int half) {
-    return 8 * (kFolded ? folded_block(warp_in_group(), half) : 2 * warp_in_group() + half);
-  }
 
   // The element at (row + rows, column + columns) as stored. `rows` is a multiple of 8, and
   // `columns` is one that shares no bit with `column`. As constants, those two cost next to
@@ -208,16 +193,15 @@ struct Tile {
 
   // This lane's address for an ldmatrix or stmatrix of the warp's rows and 16 columns.
   __device__ __forceinline__ uint4* matrix_row(int columns) const {
-    const int across = first_row(lane() / 8 % 2), along = lane() / 16 * 8;
+    const int across = 16 * warp_in_group() + (lane() & 8), along = lane() / 16 * 8;
     return kTransposed ? at<uint4>(along + lane() % 8, across, columns, 0)
                        : at<uint4>(across + lane() % 8, along, 0, columns);
   }
 
   // Of a tile of float: where the thread's value i lies.
   __device__ __forceinline__ float* value(int i) const {
-    return kTransposed
-               ? at<float>(first_column() + i % 2, own_row(half_of(i)), i / 4 * 8, 0)
-               : at<float>(lane() / 4, first_column(), first_row(half_of(i)), i / 4 * 8) + i % 2;
+    return kTransposed ? at<float>(first_column() + i % 2, own_row(half_of(i)), i / 4 * 8, 0)
+                       : at<float>(own_row(0), first_column(), 8 * half_of(i), i / 4 * 8) + i % 2;
   }
 
   __device__ __forceinline__ Fragment<T> load() const {
@@ -255,44 +239,9 @@ struct Tile {
       });
     } else {
       unrolled<kValues / 2>([&](int i) {
-        *at<uint32_t>(lane() / 4, first_column(), first_row(i % 2), i / 2 * 8) = in.words[i];
+        *at<uint32_t>(own_row(0), first_column(), i % 2 * 8, i / 2 * 8) = in.words[i];
       });
     }
-  }
-};
-
-// The corner of a float32 matrix in global memory. Its rows start on 8 bytes, and `columns` is
-// even. Whatever lies outside reads as zero and is not written.
-struct FloatMatrix {
-  float* data;
-  int64_t stride;
-  int rows, columns;
-
-  template <int kTiles>
-  __device__ __forceinline__ void load(Accumulator (&out)[kTiles]) const {
-    each_pair<kTiles>([&](int tile, int i, const float2* pair, bool exists) {
-      const float2 values = exists ? *pair : float2{};
-      out[tile][i] = values.x, out[tile][i + 1] = values.y;
-    });
-  }
-
-  template <int kTiles>
-  __device__ __forceinline__ void store(const Accumulator (&in)[kTiles]) const {
-    each_pair<kTiles>([&](int tile, int i, float2* pair, bool exists) {
-      if (exists) *pair = make_float2(in[tile][i], in[tile][i + 1]);
-    });
-  }
-
- private:
-  template <int kTiles, typename Body>
-  __device__ __forceinline__ void each_pair(Body body) const {
-    unrolled<2>([&](int half) {
-      float* row = data + own_row(half) * stride + first_column();
-      const int limit = own_row(half) < rows ? columns - first_column() : 0;
-      unrolled<kTiles * 8>([&](int j) {
-        body(j / 8, j % 8 * 4 + 2 * half, reinterpret_cast<float2*>(row + 8 * j), 8 * j < limit);
-      });
-    });
   }
 };
 

@@ -1,0 +1,84 @@
+// Accumulators to and from global memory.
+#pragma once
+
+#include "cuda/common/tiles/tile.cuh"
+#include "cuda/ptx/memory.cuh"
+
+namespace ssm::cuda::tiles {
+
+// The corner of a float32 matrix in global memory. Its rows start on 8 bytes, and `columns` is
+// even. Whatever lies outside reads as zero and is not written.
+struct FloatMatrix {
+  float* data;
+  int64_t stride;
+  int rows, columns;
+
+  template <int kTiles>
+  __device__ __forceinline__ void load(Accumulator (&out)[kTiles]) const {
+    each_pair<kTiles>([&](int tile, int i, const float2* pair, bool exists) {
+      const float2 values = exists ? *pair : float2{};
+      out[tile][i] = values.x, out[tile][i + 1] = values.y;
+    });
+  }
+
+  template <int kTiles>
+  __device__ __forceinline__ void store(const Accumulator (&in)[kTiles]) const {
+    each_pair<kTiles>([&](int tile, int i, float2* pair, bool exists) {
+      if (exists) *pair = make_float2(in[tile][i], in[tile][i + 1]);
+    });
+  }
+
+  // Loads that wait for nothing but L2 can follow this.
+  __device__ __forceinline__ void prefetch() const {
+    const int row = threadIdx.x % kGroupThreads / 2, column = threadIdx.x % 2 * kSide / 2;
+    if (row < rows && column < columns) ptx::prefetch_l2(data + row * stride + column);
+  }
+
+  // values += the matrix, or its transpose.
+  template <bool kTransposed>
+  __device__ __forceinline__ void add_to(Accumulator& values) const {
+    Accumulator terms[1];
+    if constexpr (kTransposed) {
+      each_transposed(
+          [&](int i, const float* value, bool exists) { terms[0][i] = exists ? *value : 0.0f; });
+    } else {
+      load(terms);
+    }
+    unrolled<kValues>([&](int i) { values[i] += terms[0][i]; });
+  }
+
+  template <bool kTransposed>
+  __device__ __forceinline__ void store(const Accumulator& values) const {
+    if constexpr (kTransposed) {
+      each_transposed([&](int i, float* value, bool exists) {
+        if (exists) *value = values[i];
+      });
+    } else {
+      const Accumulator one[] = {values};
+      store(one);
+    }
+  }
+
+ private:
+  template <typename Body>
+  __device__ __forceinline__ void each_transposed(Body body) const {
+    float* first = data + first_column() * stride + own_row(0);
+    unrolled<kValues>([&](int i) {
+      body(i, first + column_step(i) * stride + 8 * half_of(i),
+           column_of(i) < rows && own_row(half_of(i)) < columns);
+    });
+  }
+
+  template <int kTiles, typename Body>
+  __device__ __forceinline__ void each_pair(Body body) const {
+    unrolled<2>([&](int half) {
+      float* row = data + own_row(half) * stride + first_column();
+      const int limit = own_row(half) < rows ? columns - first_column() : 0;
+      unrolled<kTiles * 8>([&](int j) {
+        body(j / 8, j % 8 * 4 + 2 * half, reinterpret_cast<float2*>(row + 8 * j), 8 * j < limit);
+      });
+    });
+  }
+};
+
+}  // namespace ssm::cuda::tiles
