@@ -194,6 +194,7 @@ struct Kernels {
   void (*forward)(ForwardArgs);
   void (*sweep)(SweepArgs);
   void (*adjoint)(AdjointArgs);
+  void (*forward_of_two_slices)(ForwardArgs) = nullptr;
 };
 
 // Each is compiled in a file of its own, under instances/.

@@ -14,7 +14,9 @@ Kernels kernels_of() {
 
 template <typename Engine>
 Kernels kernels_of(int tiles) {
-  return tiles == 1 ? kernels_of<Engine, 1>() : kernels_of<Engine, 2>();
+  Kernels kernels = tiles == 1 ? kernels_of<Engine, 1>() : kernels_of<Engine, 2>();
+  if constexpr (Engine::kHopper) kernels.forward_of_two_slices = forward_kernel<Engine, 4>;
+  return kernels;
 }
 
 }  // namespace ssm::cuda::chunk_scan

@@ -26,8 +26,9 @@ inline constexpr int kStepsBytes = 1024;
 inline constexpr int kControlBytes = 384;
 inline constexpr int kNotesBytes = 1328;
 
-// The strips of a block that walks along time, for which there are registers.
-inline constexpr int kMostStrips = 3, kMostPortableScanners = 2;
+// The strips of a block that walks along time, for which there are registers. Without wgmma, or
+// with both slices at once, the forward pass has them for fewer.
+inline constexpr int kMostStrips = 3, kMostLargeStrips = 2;
 
 // Choices that tests and tuning can make in the plan's place. Zero leaves one to the plan.
 struct Forced {
@@ -59,6 +60,7 @@ struct Pipeline {
 struct WalkPlan {
   int block_strips = 1;  // They are of one group, and share its B and C.
   int segments = 1;
+  int slices = 1;  // Taken at once. With wgmma, the forward pass takes both if there are two.
   Pipeline pipeline;
   Pipeline summary;  // Of the pass that finds the state at which each segment starts.
 };
@@ -140,11 +142,16 @@ class Planner {
             control + kControlBytes + stages * notes_bytes};
   }
 
+  int slices_at_once(WalkKind kind) const {
+    return kind == WalkKind::kForward && plan_.hopper && plan_.slices == 2 ? 2 : 1;
+  }
+
   // A stage has B and each strip's x and steps. The forward pass adds C and z, and tiles for M.
   Pipeline walk_pipeline(WalkKind kind, int strips) const {
     const int tile = plan_.tile_bytes(), stage = plan_.tiles * tile + strips * (tile + kStepsBytes);
     if (kind != WalkKind::kForward) return pipeline(0, stage);
-    const int whole_stage = stage + (plan_.tiles + work_.gated * strips) * tile;
+    const int whole_stage =
+        stage + ((2 * slices_at_once(kind) - 1) * plan_.tiles + work_.gated * strips) * tile;
     const Pipeline ahead = pipeline(2 * strips * tile, whole_stage);
     return ahead.stages > 1 ? ahead : pipeline(strips * tile, whole_stage, 0, /*most_stages=*/1);
   }
@@ -155,7 +162,8 @@ class Planner {
     const double slowness = work_.type == DType::kFloat32 ? 4 : plan_.hopper || !forward ? 1 : 2;
     double chunk = slowness * (forward ? 1000 + 1000 * strips
                                        : (kind == WalkKind::kSweep ? 800 : 500) + 500 * strips);
-    if (walk_pipeline(kind, strips).stages == 1) chunk += kLoadCycles;
+    const int stages = walk_pipeline(kind, strips).stages;
+    if (stages <= (forward ? 2 : 1)) chunk += kLoadCycles * (stages == 1 && forward ? 2 : 1);
     const int64_t blocks = walks * ceil_div(plan_.round_strips, strips);
     const double chains = ceil_div(blocks, multiprocessors_) * (kBlockCycles + chunks * chunk);
     const double bytes = (kind == WalkKind::kSummary ? 1.1 : 2.1) * plan_.tile_bytes() * walks *
@@ -174,23 +182,23 @@ class Planner {
       const int64_t chunks = ceil_div(work_.chunks, segments);
       double cycles = walk_cycles(kind, strips, walks * segments, chunks);
       if (segments > 1)
-        cycles +=
-            kSplitCycles + walk_cycles(WalkKind::kSummary, strips, walks * (segments - 1), chunks);
+        cycles += kSplitCycles + slices_at_once(kind) * walk_cycles(WalkKind::kSummary, strips,
+                                                                    walks * (segments - 1), chunks);
       best = std::min(best, {cycles, segments});
     }
     return best;
   }
 
   WalkPlan plan_walk(WalkKind kind, int directions) const {
-    const int most =
-        plan_.hopper || kind != WalkKind::kForward ? kMostStrips : kMostPortableScanners;
+    const bool large = kind == WalkKind::kForward && (!plan_.hopper || slices_at_once(kind) > 1);
+    const int most = large ? kMostLargeStrips : kMostStrips;
     WalkPlan best;
     double least = HUGE_VAL;
     for (int strips = 1; strips <= most && walk_pipeline(kind, strips).stages > 0; ++strips) {
       const auto [cycles, segments] = split_time(kind, strips, directions);
       if (forced_.block_strips ? strips > forced_.block_strips : cycles > least) continue;
       least = cycles;
-      best = {strips, static_cast<int>(segments), walk_pipeline(kind, strips),
+      best = {strips, static_cast<int>(segments), slices_at_once(kind), walk_pipeline(kind, strips),
               walk_pipeline(WalkKind::kSummary, strips)};
     }
     require_room(best.pipeline);

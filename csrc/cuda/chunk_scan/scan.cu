@@ -9,14 +9,6 @@ LaunchShape walk_shape(const ScanArgs& args, int64_t walks) {
           (1 + args.strips.part_strips) * tiles::kGroupThreads, args.pipeline.shared_bytes};
 }
 
-States whole_states(const TensorView& view) {
-  if (!view.present()) return {};
-  return {static_cast<float*>(view.data),
-          {view.stride[0], view.stride[1], view.stride[2], view.stride[3]},
-          static_cast<int>(view.size[3]),
-          static_cast<int>(view.size[4])};
-}
-
 }  // namespace
 
 Scan::Scan(const Problem& p, const Plan& plan, Workspace& workspace)
@@ -67,8 +59,12 @@ ScanArgs Scan::args(int slice, const Round& round, int64_t part_strips,
 }
 
 States Scan::states(const TensorView& staged, int slice) const {
-  const int64_t first = int64_t{slice} * plan_.slice_states();
-  return whole_states(narrow(staged, 4, first, staged.size[4] - first));
+  if (!staged.present()) return {};
+  const int first = slice * plan_.slice_states();
+  return {static_cast<float*>(staged.data) + first,
+          {staged.stride[0], staged.stride[1], staged.stride[2], staged.stride[3]},
+          static_cast<int>(staged.size[3]),
+          static_cast<int>(staged.size[4] - first)};
 }
 
 Elements<2> Scan::skip(int slice) const {
@@ -76,8 +72,9 @@ Elements<2> Scan::skip(int slice) const {
   return slice > 0 ? Elements<2>() : Elements<2>(D.rank == 1 ? unsqueeze(D, 1) : D);
 }
 
-TensorView Scan::take_sums(const TensorView& result, bool vacant, Workspace& workspace) const {
-  if (plan_.slices == 1) return {};
+TensorView Scan::take_sums(const TensorView& result, int passes, bool vacant,
+                           Workspace& workspace) const {
+  if (passes == 1) return {};
   return vacant && plan_.type == DType::kFloat32 ? result
                                                  : take_padded(result, DType::kFloat32, workspace);
 }
@@ -99,7 +96,7 @@ SegmentRoom Scan::take_segments(const WalkPlan& walk, const Round& round,
       {nullptr,
        DType::kFloat32,
        5,
-       {batch, walk.segments, strips, kStripChannels, plan_.slice_states()}});
+       {batch, walk.segments, strips, kStripChannels, walk.slices * plan_.slice_states()}});
   return {room, workspace.take<float>(batch * walk.segments * strips)};
 }
 
@@ -109,57 +106,54 @@ Direction Scan::forward_direction(int slice) const {
           states(initial_state_.view(), slice)};
 }
 
-void Scan::find_starts(SweepArgs& args, const WalkPlan& walk, const SegmentRoom* segments,
-                       StreamHandle stream) const {
-  if (walk.segments == 1) return;
-  for (int d = 0; d < args.directions; ++d)
-    args.direction[d].segments = {whole_states(segments[d].states), segments[d].decays};
-  SweepArgs summary = args;
-  summary.summary = true, summary.pipeline = walk.summary;
-  launch(kernels().sweep, walk_shape(summary, args.directions * (walk.segments - 1)), stream,
-         summary);
-  for (int d = 0; d < args.directions; ++d) {
-    const TensorView states =
-        narrow(segments[d].states, 2, 0, int64_t{args.strips.groups} * args.strips.count);
-    carry_states({states, narrow(states, 1, 0, walk.segments - 1), segments[d].decays}, stream);
-  }
+void Scan::summarize(SweepArgs args, const WalkPlan& walk, StreamHandle stream) const {
+  args.summary = true, args.pipeline = walk.summary;
+  launch(kernels().sweep, walk_shape(args, args.directions * (walk.segments - 1)), stream, args);
+}
+
+void Scan::find_starts(const SegmentRoom& room, const Round& round, StreamHandle stream) const {
+  if (!room.states.present()) return;
+  const TensorView states = narrow(room.states, 2, 0, round.groups * round.strips);
+  carry_states({states, narrow(states, 1, 0, states.size[1] - 1), room.decays}, stream);
 }
 
 void Scan::sweep(int slice, const Round& round, const Direction* directions, int count,
                  const SegmentRoom* segments, StreamHandle stream) const {
   const WalkPlan& walk = plan_.sweep;
   SweepArgs sweep{args(slice, round, walk.block_strips, walk.pipeline), {}, count, walk.segments};
-  std::copy_n(directions, count, sweep.direction);
-  find_starts(sweep, walk, segments, stream);
+  for (int d = 0; d < count; ++d) {
+    sweep.direction[d] = directions[d];
+    sweep.direction[d].segments = {states(segments[d].states, 0), segments[d].decays};
+  }
+  summarize(sweep, walk, stream);
+  for (int d = 0; d < count; ++d) find_starts(segments[d], round, stream);
   launch(kernels().sweep, walk_shape(sweep, count * walk.segments), stream, sweep);
 }
 
 void Scan::forward(const Output& out, const TensorView& final_state, const SegmentRoom& segments,
                    StreamHandle stream) const {
   const WalkPlan& walk = plan_.forward;
-  for (int slice = 0; slice < plan_.slices; ++slice) {
-    SweepArgs sweep{args(slice, everything(), walk.block_strips, walk.pipeline),
-                    {forward_direction(slice)},
-                    1,
-                    walk.segments};
-    find_starts(sweep, walk, &segments, stream);
-    const Direction& direction = sweep.direction[0];
-    const bool last = slice == plan_.slices - 1;
-    const ForwardArgs forward{sweep,
-                              problem_.readout() ? rows(x_.view()) : direction.rows,
-                              direction.projection,
-                              rows(C_.view()),
-                              rows(last ? out.gate : TensorView{}),
-                              rows(last ? out.y : TensorView{}),
-                              skip(slice),
-                              static_cast<int>(problem_.shape.head_dim),
-                              out.silu,
-                              walk.segments,
-                              direction.entry,
-                              states(final_state, slice),
-                              direction.segments,
-                              slice_sums(out.sums, slice)};
-    launch(kernels().forward, walk_shape(forward, walk.segments), stream, forward);
+  const auto args_of = [&](int slice) {
+    return args(slice, everything(), walk.block_strips, walk.pipeline);
+  };
+  for (int slice = 0; slice < plan_.slices; slice += walk.slices) {
+    for (int i = 0; i < walk.slices && walk.segments > 1; ++i) {
+      Direction direction = forward_direction(slice + i);
+      direction.segments = {states(segments.states, i), segments.decays};
+      summarize({args_of(slice + i), {direction}, 1, walk.segments}, walk, stream);
+    }
+    find_starts(segments, everything(), stream);
+
+    ForwardArgs forward{args_of(slice), rows(x_.view()), rows(B_.view()), rows(C_.view())};
+    if (slice + walk.slices == plan_.slices) forward.z = rows(out.gate), forward.y = rows(out.y);
+    forward.D = skip(slice), forward.channels = static_cast<int>(problem_.shape.head_dim);
+    forward.silu = out.silu, forward.segments = walk.segments;
+    forward.initial = states(initial_state_.view(), slice),
+    forward.final = states(final_state, slice);
+    forward.starts = {states(segments.states, 0)};
+    forward.sums = slice_sums(out.sums, slice);
+    launch(walk.slices == 1 ? kernels().forward : kernels().forward_of_two_slices,
+           walk_shape(forward, walk.segments), stream, forward);
   }
 }
 

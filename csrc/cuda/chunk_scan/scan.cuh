@@ -43,8 +43,10 @@ class Scan {
   States states(const TensorView& staged, int slice) const;
   Elements<2> skip(int slice) const;
 
-  // Room for SliceSums, if `result` needs them. One in float32 can be its own, if nothing is in it.
-  TensorView take_sums(const TensorView& result, bool vacant, Workspace& workspace) const;
+  // Room for the SliceSums of a result that takes so many passes. One in float32 can be its own, if
+  // nothing is in it yet.
+  TensorView take_sums(const TensorView& result, int passes, bool vacant,
+                       Workspace& workspace) const;
   SliceSums slice_sums(const TensorView& room, int slice) const;
 
   // Room for the states between the segments of a walk.
@@ -61,9 +63,9 @@ class Scan {
                StreamHandle stream) const;
 
  private:
-  // Leaves in each direction the state at which each of the walk's segments starts.
-  void find_starts(SweepArgs& args, const WalkPlan& walk, const SegmentRoom* segments,
-                   StreamHandle stream) const;
+  // The two steps that leave in `room` the state at which each of a walk's segments starts.
+  void summarize(SweepArgs args, const WalkPlan& walk, StreamHandle stream) const;
+  void find_starts(const SegmentRoom& room, const Round& round, StreamHandle stream) const;
 
   const Problem& problem_;
   const Plan& plan_;

@@ -16,19 +16,19 @@
 namespace ssm::cuda::chunk_scan {
 
 template <typename Engine, int kTiles>
-__global__ void __launch_bounds__((1 + (Engine::kHopper ? kMostStrips : kMostPortableScanners)) *
-                                      kGroupThreads,
-                                  1) forward_kernel(const __grid_constant__ ForwardArgs args) {
+__global__ void __launch_bounds__(
+    (1 + (Engine::kHopper && kTiles <= 2 ? kMostStrips : kMostLargeStrips)) * kGroupThreads, 1)
+    forward_kernel(const __grid_constant__ ForwardArgs args) {
   if constexpr (Engine::kCompiles) {
     const ForwardBlock<Engine, kTiles> block(args);
     init_barriers<Engine>(args, {kGroupWarps, 1, block.strips * kGroupWarps});
 
     const int role = warpgroup();
     if (role == 0) {
-      if constexpr (Engine::kHopper) ptx::release_registers<80>();
+      if constexpr (Engine::kHopper) ptx::release_registers<kTiles <= 2 ? 80 : 72>();
       Builder<Engine, kTiles>{block}.run();
     } else {
-      if constexpr (Engine::kHopper) ptx::claim_registers<144>();
+      if constexpr (Engine::kHopper) ptx::claim_registers<kTiles <= 2 ? 144 : 216>();
       if (role <= block.strips) Scanner<Engine, kTiles>(block, role - 1).run();
     }
   }

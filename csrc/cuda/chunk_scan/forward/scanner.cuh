@@ -23,8 +23,9 @@ class Scanner {
   // A branch around the products would make the assembler wait for each in turn, and one around the
   // slices' sums would take registers from the usual case.
   __device__ __forceinline__ void run() {
-    if (args_.readout) return scan</*kReadout=*/true, /*kSliced=*/true>();
-    args_.sums.data ? scan<false, true>() : scan<false, false>();
+    constexpr bool kMayBeSliced = kTiles == (kIsFloat<T> ? 1 : 2);
+    if (args_.readout) return scan</*kReadout=*/true, kMayBeSliced>();
+    kMayBeSliced&& args_.sums.data ? scan<false, kMayBeSliced>() : scan<false, false>();
   }
 
  private:
