@@ -54,8 +54,9 @@ __global__ void __launch_bounds__(kThreads)
     const int begin = starts[min(sequence, sequences)], end = starts[min(sequence + 1, sequences)];
     const int row = boundaries.rows && begin < end ? boundaries.rows[begin] : 0;
     int at = reserve((end - begin + kChunkSteps - 1) / kChunkSteps, chunks);
-    for (int start = begin; start < end; start += kChunkSteps)
+    for (int start = begin; start < end; start += kChunkSteps) {
       list[at++] = {start, begin, end, row};
+    }
   }
   if (threadIdx.x == 0) table.counts[blockIdx.x] = chunks;
 }

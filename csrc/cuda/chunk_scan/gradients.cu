@@ -70,8 +70,9 @@ __global__ void __launch_bounds__(kPanelThreads)
     if (first + i >= end) return;
     const bool bounded = dt[i] * A * kLog2e < kLeastExponent;
     float grad_decay = bounded ? 0.0f : of_decay[lane()][warp * kThreadSteps + i];
-    if (args.of_decays)
+    if (args.of_decays) {
       grad_decay += args.of_decays[(batch * args.heads + head) * args.length + first + i];
+    }
     const float through_A = grad_decay == 0.0f ? 0.0f : A * grad_decay;  // A may be infinite.
     const float grad_dt = (of_dt[lane()][warp * kThreadSteps + i] + through_A) * slope[i];
     args.grad_dt.store(grad_dt, batch, first + i, head);
@@ -99,8 +100,9 @@ __global__ void __launch_bounds__(kPanelThreads)
   if (i >= args.sums) return;
   float sum = 0.0f;
 #pragma unroll 8
-  for (int64_t term = lane(); term < args.count; term += kWarpSize)
+  for (int64_t term = lane(); term < args.count; term += kWarpSize) {
     sum += args.terms[i * args.count + term];
+  }
   sum = sum_warp(sum);
   const int64_t row = i / args.columns;
   if (lane() == 0) args.outputs[row / args.rows].store(sum, row % args.rows, i % args.columns);
@@ -124,9 +126,9 @@ __global__ void __launch_bounds__(kPanelThreads)
   for (int64_t first = start; first < min(start + kRunSteps, args.length); first += kAtOnce) {
     float x[kAtOnce], grad_y[kAtOnce];
     const auto load = [&](const Elements<4>& from, float (&to)[kAtOnce]) {
-      from.gather(to, [&](int i) {
-        return first + i < args.length ? from.offset(batch, first + i, head, p) : kAbsent;
-      });
+      const int64_t at = from.offset(batch, first, head, p);
+      from.gather(
+          to, [&](int i) { return first + i < args.length ? at + i * from.stride[1] : kAbsent; });
     };
     load(args.x, x), load(args.grad_y, grad_y);
     unrolled<kAtOnce>([&](int i) { sum = fmaf(x[i], grad_y[i], sum); });
@@ -162,8 +164,9 @@ __global__ void spread_sums_kernel(const __grid_constant__ CumsumArgs args) {
     const float sum =
         later +
         scan_warp(step >= 0 ? args.grad_sums.load(at.batch, at.head, at.chunk, step) : 0.0f);
-    if (step >= 0 && at.start + step < args.length)
+    if (step >= 0 && at.start + step < args.length) {
       args.of_decays[at.row * args.length + at.start + step] = sum;
+    }
     later = __shfl_sync(kAllLanes, sum, kWarpSize - 1);
   }
 }
@@ -193,10 +196,12 @@ StepGradients::StepGradients(const Problem& problem, Workspace& workspace) : pro
   panels_ = s.batch * ceil_div(s.length, kChunkSteps);
   steps_ = workspace.take<StepGradient>(s.batch * s.heads * head_strips(s) * s.length);
   head_terms_ = workspace.take<float>(kParameters * s.heads * panels_);
-  if (problem.grad.D.rank == 2)
+  if (problem.grad.D.rank == 2) {
     channel_terms_ = workspace.take<float>(s.heads * s.head_dim * s.batch * row_runs(s));
-  if (problem.grad_dA_cumsum.present() && !problem.readout())
+  }
+  if (problem.grad_dA_cumsum.present() && !problem.readout()) {
     of_decays_ = workspace.take<float>(s.batch * s.heads * s.length);
+  }
 }
 
 void StepGradients::finish(const TensorView& grad_y, StreamHandle stream) const {

@@ -44,9 +44,10 @@ void ForwardPass::run(StreamHandle stream) const {
   if (!scan_.empty()) {
     scan_.prepare(stream);
     z_.copy_in(stream);
-    if (p.y.present())
+    if (p.y.present()) {
       scan_.forward({y_.view(), sums_, z_.view(), /*silu=*/true}, final_state_.view(), segments_,
                     stream);
+    }
     for (int slice = 0; slice < plan_.slices && !p.y.present(); ++slice) {
       Direction direction = scan_.forward_direction(slice);
       direction.exit = scan_.states(final_state_.view(), slice);
@@ -80,8 +81,9 @@ BackwardPass::BackwardPass(const Problem& p, const Plan& plan, Workspace& worksp
                : scan_.take_sums(grad_z_.view(), forward_passes(plan), /*vacant=*/false, workspace);
     forward_segments_ = scan_.take_segments(plan.forward, scan_.everything(), workspace);
   }
-  for (SegmentRoom& room : segments_)
+  for (SegmentRoom& room : segments_) {
     room = scan_.take_segments(plan.sweep, {0, plan.round_groups, 0, plan.round_strips}, workspace);
+  }
   if (!needs_adjoint_) return;
   checkpoints_[0] = take_checkpoints(p.in.initial_state, workspace);
   checkpoints_[1] = take_checkpoints(p.grad_final_state, workspace);
@@ -117,8 +119,9 @@ void BackwardPass::run(StreamHandle stream) const {
   }
   if (needs_adjoint_ || p.grad.initial_state.present()) {
     for (int slice = 0; slice < plan_.slices; ++slice) {
-      for (int64_t group = 0; group < p.shape.groups; group += plan_.round_groups)
+      for (int64_t group = 0; group < p.shape.groups; group += plan_.round_groups) {
         run_groups(slice, group, stream);
+      }
     }
   }
   if (needs_adjoint_) grad_steps_.finish(grad_y(), stream);
@@ -130,8 +133,9 @@ void BackwardPass::pass_gate(StreamHandle stream) const {
   z_.copy_in(stream);
   const TensorView& grad_z = grad_z_.view();
   split_gate(gated_, grad_z, grad_y_.view(), z_.view(), stream);
-  if (grad_z.present())
+  if (grad_z.present()) {
     scan_.forward({grad_z, grad_z_sums_, grad_z, /*silu=*/false}, {}, forward_segments_, stream);
+  }
 }
 
 void BackwardPass::run_groups(int slice, int64_t first_group, StreamHandle stream) const {

@@ -129,8 +129,9 @@ class Planner {
   static int64_t at_least_1(int64_t count) { return std::max<int64_t>(count, 1); }
 
   static void require_room(const Pipeline& ring) {
-    if (ring.stages == 0)
+    if (ring.stages == 0) {
       throw std::runtime_error("chunk_scan: the GPU has too little shared memory");
+    }
   }
 
   Pipeline pipeline(int fixed_bytes, int stage_bytes, int notes_bytes = 0,
@@ -181,9 +182,10 @@ class Planner {
       const int64_t segments = forced_.segments ? forced_.segments : at_least_1(filling);
       const int64_t chunks = ceil_div(work_.chunks, segments);
       double cycles = walk_cycles(kind, strips, walks * segments, chunks);
-      if (segments > 1)
+      if (segments > 1) {
         cycles += kSplitCycles + slices_at_once(kind) * walk_cycles(WalkKind::kSummary, strips,
                                                                     walks * (segments - 1), chunks);
+      }
       best = std::min(best, {cycles, segments});
     }
     return best;
@@ -243,8 +245,9 @@ class Planner {
       const int64_t cost = ceil_div(chunks * parts, multiprocessors_) * (strips + kPartCost);
       if (least < 0 || cost < least) least = cost, plan_.part_strips = strips;
     }
-    if (forced_.block_strips)
+    if (forced_.block_strips) {
       plan_.part_strips = ceil_div(plan_.round_strips, forced_.block_strips);
+    }
   }
 
   Workload work_;

@@ -58,8 +58,9 @@ __global__ void __launch_bounds__(kThreads)
     const float values[] = {sum.x, sum.y, sum.z, sum.w};
 #pragma unroll
     for (int k = 0; k < 4; ++k) {
-      if (first + k < args.states)
+      if (first + k < args.states) {
         store_float(result.data, result.dtype, offset + k * result.stride[3], values[k]);
+      }
     }
   }
 }

@@ -110,8 +110,9 @@ __global__ void sum_decays_kernel(const __grid_constant__ SumArgs args) {
     float dt[1], slope[1];
     args.decays.load(dt, slope, batch, head, start + step, end);
     const double sum = total + scan_warp(start + step < end ? double{dt[0]} * A : 0.0);
-    if (step < args.chunk_size)
+    if (step < args.chunk_size) {
       args.dA_cumsum.store(static_cast<float>(sum), batch, head, chunk, step);
+    }
     total = __shfl_sync(kAllLanes, sum, kWarpSize - 1);
   }
   if (tiles::lane() == 0) args.chunk_decays[warp] = static_cast<float>(exp(total));

@@ -136,8 +136,9 @@ class SweepBlock {
     const Scale scale = range.fit(state.tile);
     const StateTile<T> to{checkpoints.data + (first + strip.local) * kTiles * StateTile<T>::kBytes};
     unrolled<kTiles>([&](int k) { to[k].store(Fragment<T>(state.tile[k], scale.into)); });
-    if (kNeedsScale<T> && threadIdx.x % kGroupThreads == 0)
+    if (kNeedsScale<T> && threadIdx.x % kGroupThreads == 0) {
       checkpoints.scales[first + strip.local] = scale.back;
+    }
   }
 };
 

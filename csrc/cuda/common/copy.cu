@@ -73,8 +73,9 @@ __global__ void __launch_bounds__(kThreads) copy_kernel(const __grid_constant__ 
   }
 #pragma unroll
   for (int i = 0; i < kEach; ++i) {
-    if (to.exists(i))
+    if (to.exists(i)) {
       store_float(args.to.elements.data, args.to.elements.dtype, to.offset(i), values[i]);
+    }
   }
 }
 

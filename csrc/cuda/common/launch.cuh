@@ -39,8 +39,9 @@ void launch(void (*kernel)(Args), LaunchShape shape, StreamHandle stream, const 
   constexpr int kDefaultSharedLimit = 48 * 1024;
   if (shape.blocks == 0) return;
   if (shape.blocks > INT32_MAX) throw std::runtime_error("ssm_cuda: more than 2^31 thread blocks");
-  if (shape.shared_bytes > kDefaultSharedLimit)
+  if (shape.shared_bytes > kDefaultSharedLimit) {
     allow_shared_bytes(reinterpret_cast<const void*>(kernel), shape.shared_bytes);
+  }
   kernel<<<static_cast<unsigned>(shape.blocks), shape.threads, shape.shared_bytes,
            static_cast<cudaStream_t>(stream)>>>(args);
   check(cudaGetLastError());

@@ -74,8 +74,9 @@ struct AdjointBlock {
   // Nearly always there is one.
   template <typename Body>
   __device__ __forceinline__ void each_chunk(Body body) const {
-    for (int index = first_chunk; index < args.chunks.count(batch); index += args.turn_chunks)
+    for (int index = first_chunk; index < args.chunks.count(batch); index += args.turn_chunks) {
       body(args.chunks.at(batch, index));
+    }
   }
 
   __device__ __forceinline__ Partner partner_of(const Chunk& chunk) const {

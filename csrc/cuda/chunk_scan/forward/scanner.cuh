@@ -25,7 +25,8 @@ class Scanner {
   __device__ __forceinline__ void run() {
     constexpr bool kMayBeSliced = kTiles == (kIsFloat<T> ? 1 : 2);
     if (args_.readout) return scan</*kReadout=*/true, kMayBeSliced>();
-    kMayBeSliced&& args_.sums.data ? scan<false, kMayBeSliced>() : scan<false, false>();
+    if (kMayBeSliced && args_.sums.data) return scan<false, kMayBeSliced>();
+    scan<false, false>();
   }
 
  private:

@@ -33,8 +33,9 @@ class BulkCopier {
   // Zeros follow the `bytes`, up to `padded`.
   __device__ __forceinline__ void load(void* to, const void* from, int bytes, int padded) {
     if (bytes > 0) ptx::load_bytes(to, from, bytes, barrier_);
-    if (bytes < padded)
+    if (bytes < padded) {
       ptx::load_bytes(static_cast<char*>(to) + bytes, zero_page, padded - bytes, barrier_);
+    }
     bytes_ += padded;
   }
 
