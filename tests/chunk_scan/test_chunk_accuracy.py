@@ -112,10 +112,17 @@ def test_long(place, exponent):
     assert {name: pair for name, pair in errors.items() if not pair[0] <= pair[1]} == {}
 
 
+def test_a_sequence_for_every_few_steps(check):
+    """There are far more chunks than a launch expects."""
+    length = 5 * CHUNK
+    seq_idx = seq_idx_of(length, range(0, length, 3), "cpu")[None]
+    check(arguments(1, length, 3, 9, 5) | {"seq_idx": seq_idx})
+
+
 @pytest.mark.sanitize
 def test_seq_idx(check):
     length = 5 * CHUNK + 8
-    starts = [[1, 2, 31, 32, 33, 100, length - 1], [], [64], [70, 75, 128], range(0, length, 3)]
+    starts = [[1, 2, 31, 32, 33, 100, length - 1], [], [64], [70, 75, 128]]
     seq_idx = torch.stack([seq_idx_of(length, row, "cpu") for row in starts])
     check(arguments(len(starts), length, 3, 9, 5) | {"seq_idx": seq_idx})
 

@@ -43,8 +43,8 @@ template <typename Engine>
 __device__ __forceinline__ void init_barriers(const ScanArgs& args, const Arrivals& warps) {
   if (threadIdx.x < args.pipeline.stages) {
     StageBarriers& barriers = control(args).stage[threadIdx.x];
-    barriers.full.init(Engine::Copier::kArrivals), barriers.ready.init(warps.ready);
-    barriers.read.init(warps.read), barriers.done.init(warps.done);
+    barriers.full.init(Engine::Copier::kArrivals), barriers.ready.init(warps.ready * kWarpSize);
+    barriers.read.init(warps.read * kWarpSize), barriers.done.init(warps.done * kWarpSize);
     Engine::publish();
   }
   __syncthreads();

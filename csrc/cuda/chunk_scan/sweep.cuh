@@ -107,7 +107,7 @@ class SweepBlock {
       state *= decay * scale.into;
       state.start_adding(operand, in.projection);
       state.finish_adding(scale);
-      turn.barriers().done.arrive_warp();
+      turn.barriers().done.arrive();
       segment_decay *= decay;
 
       if (!args.summary && direction.exit.data && chunk.closes(reverse)) {

@@ -16,12 +16,9 @@ class Barrier {
     asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
   }
 
-  // One arrival for the whole warp.
-  __device__ __forceinline__ void arrive_warp() {
-    __syncwarp();
-    if (threadIdx.x % 32 == 0) {
-      asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(address()) : "memory");
-    }
+  // Every thread arrives for itself. racecheck does not follow one lane that arrives for a warp.
+  __device__ __forceinline__ void arrive() {
+    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(address()) : "memory");
   }
 
   // Arrives once this thread's cp.async copies have landed.

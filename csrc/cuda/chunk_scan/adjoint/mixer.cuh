@@ -43,13 +43,13 @@ class Mixer {
         barriers.ready.wait(turn.parity);
         Accumulator grad_x = gradient_of_x(in, operand, scale, args.readout);
 
-        barriers.read.arrive_warp();
+        barriers.read.arrive();
         if (args.sums.data) args.sums.join<false>(grad_x, slice_sums());
         barriers.read.wait(turn.parity);
         Engine::store(in.rows(kForward), Fragment<T>(grad_x));
         sums.store(in.pair_sums(), own_overlap);
         Engine::publish();
-        barriers.done.arrive_warp();
+        barriers.done.arrive();
       }
 
       const Scale scale = range.fit(weights);

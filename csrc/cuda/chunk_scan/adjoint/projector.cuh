@@ -29,14 +29,14 @@ class Projector {
         const int moving = partner.exists ? partner.carries : kForward;
         Accumulator state = partner.exists ? carry(in, args, partner, number)
                                            : in.state(moving)[number].load().widen();
-        barriers.ready.arrive_warp();
+        barriers.ready.arrive();
         const float state_dot = dot(state, in.state(1 - moving)[number].load());
         barriers.ready.wait(turn.parity);
 
         unrolled<2>([&](int i) { add_strip(sum[i], in, job(i)); });
         const float warp_dot = sum_warp(state_dot);
         if (lane() == 0) in.notes.state_dot[number * kGroupWarps + warp_in_group()] = warp_dot;
-        barriers.read.arrive_warp();
+        barriers.read.arrive();
       }
       Block::sync_roles();
       if (!args.readout) unrolled<2>([&](int i) { add_pairs(sum[i], block, job(i)); });

@@ -104,7 +104,7 @@ class Steward {
       notes.scale[i] =
           first == Checkpoints::kZero ? 1.0f : args_.checkpoints[i].scales[first + strip.local];
     }
-    turn.barriers().ready.arrive_warp();
+    turn.barriers().ready.arrive();
   }
 
   __device__ __forceinline__ void retire(const Turn& turn, int index) const {

@@ -25,7 +25,7 @@ struct Builder {
       exchange(copying, i - lag);
       if (!exists(i)) continue;
       if (!args.readout) build(building, i, range);
-      building.barriers().ready.arrive_warp();
+      building.barriers().ready.arrive();
       building.next();
     }
     if (Copier::serves()) Copier::finish_stores();

@@ -66,7 +66,7 @@ class Scanner {
       if (args_.z.data) gate(y, in.z);
       Engine::store(in.x.t(), Fragment<T>(y));
       Engine::publish();
-      barriers.done.arrive_warp();
+      barriers.done.arrive();
 
       if (chunk.closes(false)) {
         args_.final.at(block_.batch, args_.chunks.exit_row(chunk, false), strip())
