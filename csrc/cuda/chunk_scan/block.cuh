@@ -24,6 +24,7 @@ struct StageBarriers {
 
 struct Control {
   StageBarriers stage[kMostStages];
+  ptx::Barrier weights_ready, weights_read;  // Of W, at the end of an adjoint block's chunk.
   RangeSlots range[kMostGroups];
   Scale scale[2 * kMostStrips];  // Of tiles that one role makes for another.
 };

@@ -71,11 +71,13 @@ struct AdjointBlock {
     strips = args.strips.in_part(part);
   }
 
-  // Nearly always there is one.
+  // Nearly always there is one. The parity is that of W's barriers.
   template <typename Body>
   __device__ __forceinline__ void each_chunk(Body body) const {
+    int parity = 0;
     for (int index = first_chunk; index < args.chunks.count(batch); index += args.turn_chunks) {
-      body(args.chunks.at(batch, index));
+      body(args.chunks.at(batch, index), parity);
+      parity ^= 1;
     }
   }
 
@@ -87,8 +89,6 @@ struct AdjointBlock {
     partner.chunk.start += carries == kReverse ? kChunkSteps : -kChunkSteps;
     return partner;
   }
-
-  static __device__ __forceinline__ void sync_roles() { ptx::sync_threads(0, kThreads); }
 
   // B and C stay for all the strips. A third is the partner's.
   static __device__ __forceinline__ Tile<T> projection(int which) {

@@ -26,8 +26,12 @@ __global__ void __launch_bounds__(AdjointBlock<Engine, kTiles>::kThreads, 1)
     constexpr bool kTradesRegisters = Engine::kHopper && kTiles == 2;
     const Block block(args);
     constexpr int kProjectorWarps = Block::kProjectors * kGroupWarps;
-    init_barriers<Engine>(args, {kProjectorWarps + Steward<Engine, kTiles>::kNotingWarps,
-                                 kProjectorWarps + kGroupWarps, kGroupWarps});
+    if (threadIdx.x == 0) {
+      control(args).weights_ready.init(kGroupThreads);
+      control(args).weights_read.init(kProjectorWarps * kWarpSize);
+    }
+    init_barriers<Engine>(
+        args, {kProjectorWarps + kGroupWarps, kProjectorWarps + kGroupWarps, kGroupWarps});
 
     const int role = warpgroup();
     if (role == 0) {

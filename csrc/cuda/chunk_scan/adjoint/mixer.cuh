@@ -17,7 +17,7 @@ class Mixer {
     const AdjointArgs& args = block.args;
     Range<T> range(control(args).range[0]);
     Turn turn(args);
-    block.each_chunk([&](const Chunk& chunk) {
+    block.each_chunk([&](const Chunk& chunk, int) {
       Accumulator overlap, weights;
       weights.clear();
       turn.barriers().full.wait(turn.parity);
@@ -56,8 +56,7 @@ class Mixer {
       Engine::store(block.pair_weights(), Fragment<T>(weights, scale.into));
       if (kNeedsScale<T> && threadIdx.x % kGroupThreads == 0) control(args).scale[0] = scale;
       Engine::publish();
-      Block::sync_roles();
-      Block::sync_roles();
+      control(args).weights_ready.arrive();
     });
   }
 

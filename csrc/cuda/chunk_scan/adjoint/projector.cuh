@@ -18,7 +18,7 @@ class Projector {
     const AdjointArgs& args = block.args;
     const auto job = [&](int i) { return kTiles == 1 ? Job{i, 0} : Job{number, i}; };
     Turn turn(args);
-    block.each_chunk([&](const Chunk& chunk) {
+    block.each_chunk([&](const Chunk& chunk, int parity) {
       const Partner partner = block.partner_of(chunk);
       Accumulator sum[2];
       unrolled<2>([&](int i) { sum[i].clear(); });
@@ -38,9 +38,9 @@ class Projector {
         if (lane() == 0) in.notes.state_dot[number * kGroupWarps + warp_in_group()] = warp_dot;
         barriers.read.arrive();
       }
-      Block::sync_roles();
+      control(args).weights_ready.wait(parity);
       if (!args.readout) unrolled<2>([&](int i) { add_pairs(sum[i], block, job(i)); });
-      Block::sync_roles();
+      control(args).weights_read.arrive();
       unrolled<2>([&](int i) { store(sum[i], block, chunk, job(i)); });
     });
   }

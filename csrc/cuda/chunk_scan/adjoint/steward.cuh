@@ -15,15 +15,13 @@ class Steward {
   using Stage = typename Block::Stage;
 
   static constexpr int kStateBytes = kTiles * StateTile<T>::kBytes;
-  static constexpr int kFinishingWarp = 1;
+  static constexpr int kFinishingWarp = 1, kNotingWarps = kStripChannels / kWarpSize;
   enum Share { kRowShare, kProjectionShare, kStateShare, kPartnerShare };
 
  public:
-  static constexpr int kNotingWarps = kStripChannels / kWarpSize;
-
   static __device__ __forceinline__ void run(const Block& block) {
     Turn loading(block.args), retiring(block.args);
-    block.each_chunk([&](const Chunk& chunk) {
+    block.each_chunk([&](const Chunk& chunk, int parity) {
       const Steward steward(block, chunk);
       const int stages = block.args.pipeline.stages;
       for (int i = -stages; i < block.strips; ++i) {
@@ -32,8 +30,7 @@ class Steward {
       }
       if (Copier::serves()) Copier::finish_stores();
       __syncwarp();
-      Block::sync_roles();
-      Block::sync_roles();
+      control(block.args).weights_read.wait(parity);
     });
   }
 
@@ -52,6 +49,7 @@ class Steward {
     if (Copier::serves()) load_tiles(turn, strip, index == 0);
     __syncwarp();
     if (warp_in_group() >= kGroupWarps - kNotingWarps) take_notes(turn, strip);
+    turn.barriers().ready.arrive();
   }
 
   __device__ __forceinline__ void load_tiles(const Turn& turn, const Strip& strip,
@@ -104,7 +102,6 @@ class Steward {
       notes.scale[i] =
           first == Checkpoints::kZero ? 1.0f : args_.checkpoints[i].scales[first + strip.local];
     }
-    turn.barriers().ready.arrive();
   }
 
   __device__ __forceinline__ void retire(const Turn& turn, int index) const {

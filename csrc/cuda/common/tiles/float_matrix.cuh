@@ -15,6 +15,7 @@ struct FloatMatrix {
 
   template <int kTiles>
   __device__ __forceinline__ void load(Accumulator (&out)[kTiles]) const {
+    if (rows <= 0) return unrolled<kTiles>([&](int tile) { out[tile].clear(); });
     each_pair<kTiles>([&](int tile, int i, const float2* pair, bool exists) {
       const float2 values = exists ? *pair : float2{};
       out[tile][i] = values.x, out[tile][i + 1] = values.y;
