@@ -201,7 +201,7 @@ class BuildKernels(BuildExtension):
 def binding(name: str, sources: list[str], link: list[str]) -> Extension:
     extension: Extension = CppExtension(
         f"ssm_cuda.{name}",
-        [f"csrc/ops/{source}" for source in ["tensors.cpp", *sources]],
+        [f"csrc/ops/{source}" for source in ["tensors.cpp", "rows.cpp", *sources]],
         include_dirs=[str(CSRC)],
         define_macros=[("TORCH_TARGET_VERSION", STABLE_ABI_TARGET), ("USE_CUDA", None)],
         extra_compile_args=[*HOST_FLAGS, "-g0"],

@@ -2,20 +2,30 @@
 
 from . import reference
 from ._backends import get_backend, register_backend, set_backend, use_backend
+from ._causal_conv1d import causal_conv1d, causal_conv1d_update
 from ._chunk_scan import chunk_scan
 from ._chunk_stages import chunk_readout, chunk_states
+from ._rms_norm import rms_norm
+from ._scan_updates import chunk_scan_update, selective_scan_update
 from ._selective_scan import selective_scan
+from ._state_update import state_update
 from ._version import __version__
 
 __all__ = [
     "__version__",
+    "causal_conv1d",
+    "causal_conv1d_update",
     "chunk_readout",
     "chunk_scan",
+    "chunk_scan_update",
     "chunk_states",
     "get_backend",
     "reference",
     "register_backend",
+    "rms_norm",
     "selective_scan",
+    "selective_scan_update",
     "set_backend",
+    "state_update",
     "use_backend",
 ]

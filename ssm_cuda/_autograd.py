@@ -66,6 +66,8 @@ def save_inputs(ctx: Any, *inputs: Any) -> None:
     ctx.save_for_backward(*(v if isinstance(v, Tensor) else None for v in inputs))
     ctx.options = [None if isinstance(v, Tensor) else v for v in inputs]
     ctx.set_materialize_grads(False)
+    # Activation checkpointing lets the saved x be read only once.
+    ctx.y_layout = inputs[0].shape, inputs[0].device, inputs[0].dtype
 
 
 class _LastDerivative(torch.autograd.Function):
@@ -98,3 +100,30 @@ def gradients(
         grads = _library.call(operator, *args)
     found = dict(zip(places, grads, strict=True))
     return tuple(found[place] if is_needed else None for place, is_needed in enumerate(needed))
+
+
+def gradients_of_pair(
+    name: str, ctx: Any, places: Sequence[int], grad_y: Tensor | None, other: Tensor | None
+) -> tuple[Tensor | None, ...]:
+    """The same for two results, of which the first is shaped like x."""
+    if grad_y is None:
+        shape, device, dtype = ctx.y_layout
+        grad_y = torch.zeros((), device=device, dtype=dtype).expand(shape)
+    return gradients(name, ctx, places, grad_y, other)
+
+
+def register_pair(name: str, with_defaults: Callable[..., Any], places: Sequence[int]) -> None:
+    """`register` for an operator with such results, whose derivative needs only its arguments."""
+    operator = getattr(torch.ops.ssm_cuda, name).default
+
+    def forward(ctx: Any, *args: Any) -> Any:
+        save_inputs(ctx, *args)
+        return below_autograd(operator, *args)
+
+    def backward(ctx: Any, *incoming: Tensor | None) -> Any:
+        return gradients_of_pair(name, ctx, places, *incoming)
+
+    # The class's name is what `grad_fn` and profiles show.
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    function = type(name.title().replace("_", ""), (torch.autograd.Function,), methods)
+    register(name, function, with_defaults, places)

@@ -12,7 +12,8 @@ from torch import Tensor
 
 NATIVE_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 ALL_FLOATS = (*NATIVE_FLOATS, torch.float64)
-_INTEGERS = (torch.int32, torch.int64)
+INTEGERS = (torch.int32, torch.int64)
+_NUMBERS = (int, float, torch.SymFloat, Real)
 
 
 def _type_name(dtype: object) -> str:
@@ -46,12 +47,18 @@ class Checker:
         if not isinstance(value, (int, torch.SymInt)):
             raise self._mistyped(name, "an int", type(value).__name__)
 
+    def number(self, name: str, value: Any) -> None:
+        if not isinstance(value, _NUMBERS):
+            raise self._mistyped(name, "a number", type(value).__name__)
+
     def dtype(self, name: str, dtype: Any, allowed: tuple[torch.dtype, ...]) -> None:
         if dtype is not None and dtype not in allowed:
             names = [_type_name(each) for each in allowed]
-            raise self._mistyped(name, f"{', '.join(names[:-1])} or {names[-1]}", _type_name(dtype))
+            listed = f"{', '.join(names[:-1])} or {names[-1]}" if names[:-1] else names[0]
+            raise self._mistyped(name, listed, _type_name(dtype))
 
-    def _tensors(self, x: Tensor, tensors: dict[str, Any], dtypes: tuple[torch.dtype, ...]) -> None:
+    def tensors(self, x: Tensor, dtypes: tuple[torch.dtype, ...], /, **tensors: Any) -> None:
+        """They have one of these types, and are on the device of x."""
         device = x.device
         for name, tensor in tensors.items():
             if tensor is None:
@@ -66,8 +73,7 @@ class Checker:
                 raise self.invalid(f"{name} must be on {device} like x, got {tensor.device}")
 
     def floating(self, x: Tensor, **others: Any) -> None:
-        """All of them are floating, and on the device of x."""
-        self._tensors(x, {"x": x, **others}, self.floats)
+        self.tensors(x, self.floats, x=x, **others)
 
     def rank(self, name: str, tensor: Tensor, axes: str, rank: int) -> None:
         if tensor.dim() != rank:
@@ -78,11 +84,28 @@ class Checker:
             got = tuple(tensor.shape)
             raise self.invalid(f"{name} must have shape {axes} = {sizes}, got {got}")
 
+    def shape_of_x(self, name: str, tensor: Tensor | None, x: Tensor) -> None:
+        if tensor is not None and (tensor.dim() != x.dim() or tensor.shape != x.shape):
+            expected, got = tuple(x.shape), tuple(tensor.shape)
+            raise self.invalid(f"{name} must have the shape of x, {expected}, got {got}")
+
+    def writable(self, name: str, tensor: Tensor) -> None:
+        for axis in range(tensor.dim()):
+            if tensor.stride(axis) == 0 and tensor.shape[axis] > 1 and tensor.numel() > 0:
+                raise self.invalid(
+                    f"{name} is written, so it must not be expanded, got stride 0 on axis {axis}"
+                )
+
+    def groups(self, name: str, groups: int, count: int, what: str) -> None:
+        if groups < 1 or count % groups != 0:
+            raise self.invalid(
+                f"{name} has {groups} groups, which does not divide the {count} {what} of x"
+            )
+
     def dt_limit(self, limit: Sequence[float] | None) -> None:
         if limit is None:
             return
-        numbers = (int, float, torch.SymFloat, Real)
-        if not isinstance(limit, tuple | list) or not all(isinstance(v, numbers) for v in limit):
+        if not isinstance(limit, tuple | list) or not all(isinstance(v, _NUMBERS) for v in limit):
             raise self._mistyped("dt_limit", "two numbers (min, max)", repr(limit))
         if len(limit) != 2:
             raise self.invalid(f"dt_limit must be (min, max), got {len(limit)} values")
@@ -96,7 +119,7 @@ class Checker:
         """Returns the number of rows of the initial and final states."""
         if seq_idx is not None and cu_seqlens is not None:
             raise self.invalid("pass seq_idx or cu_seqlens, not both")
-        self._tensors(x, {"seq_idx": seq_idx, "cu_seqlens": cu_seqlens}, _INTEGERS)
+        self.tensors(x, INTEGERS, seq_idx=seq_idx, cu_seqlens=cu_seqlens)
         self.shape("seq_idx", seq_idx, "(batch, length)", batch, length)
         if cu_seqlens is None:
             return batch

@@ -14,7 +14,7 @@ _NAME = "chunk_scan"
 _ops = torch.ops.ssm_cuda
 
 
-class _Arguments(NamedTuple):
+class Arguments(NamedTuple):
     """Those of torch.ops.ssm_cuda.chunk_scan."""
 
     x: Tensor
@@ -39,10 +39,7 @@ def check_heads(check: Checker, x: Tensor, name: str, projection: Tensor) -> tup
     batch, length, heads, head_dim = x.shape
     groups, states = projection.shape[2:]
     check.shape(name, projection, "(batch, length, G, N)", batch, length, groups, states)
-    if groups < 1 or heads % groups != 0:
-        raise check.invalid(
-            f"{name} has {groups} groups, which does not divide the {heads} heads of x"
-        )
+    check.groups(name, groups, heads, "heads")
     return batch, length, heads, head_dim, groups, states
 
 
@@ -62,7 +59,7 @@ def check_skip(check: Checker, D: Tensor | None, heads: int, head_dim: int) -> N
         check.shape("D", D, "(H,)", heads)
 
 
-def _check(check: Checker, a: _Arguments) -> tuple[int, int, int, int]:
+def check_all(check: Checker, a: Arguments) -> tuple[int, int, int, int]:
     """Returns the shape of the states."""
     _scans.check_tensors(check, a)
     batch, length, heads, head_dim, groups, states = check_heads(check, a.x, "B", a.B)
@@ -145,30 +142,19 @@ def chunk_scan(  # type: ignore[misc]  # Options names the keywords once for the
     """
     check = Checker(_NAME, ALL_FLOATS)
     check.flags(dt_softplus=dt_softplus, return_final_state=return_final_state)
-    a = _Arguments(
+    a = Arguments(
         x, dt, A, B, C, D, z, dt_bias, bool(dt_softplus), dt_limit,
         initial_state, seq_idx, cu_seqlens,
     )  # fmt: skip
-    _check(check, a)
+    check_all(check, a)
     return _scans.run(check, _ops.chunk_scan.default, a, x.shape[1], return_final_state)
 
 
 @torch.library.register_fake("ssm_cuda::chunk_scan")
 def _output_shapes(*args: Any) -> tuple[Tensor, Tensor]:
-    a = _Arguments(*args)
-    state_shape = _check(Checker(_NAME, NATIVE_FLOATS), a)
+    a = Arguments(*args)
+    state_shape = check_all(Checker(_NAME, NATIVE_FLOATS), a)
     return torch.empty_like(a.x), a.x.new_empty(state_shape, dtype=torch.float32)
 
 
-class ChunkScan(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *args: Any) -> Any:
-        _scans.save_inputs(ctx, *args)
-        return _autograd.below_autograd(_ops.chunk_scan.default, *args)
-
-    @staticmethod
-    def backward(ctx: Any, *incoming: Tensor | None) -> Any:
-        return _scans.gradients(_NAME, ctx, *incoming)
-
-
-_autograd.register(_NAME, ChunkScan, _Arguments, _scans.GRADIENT_PLACES)
+_autograd.register_pair(_NAME, Arguments, _scans.GRADIENT_PLACES)

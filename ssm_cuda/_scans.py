@@ -6,10 +6,9 @@
 from collections.abc import Callable, Sequence
 from typing import Any, TypedDict
 
-import torch
 from torch import Tensor
 
-from . import _autograd, _backends, _library
+from . import _backends, _library
 from ._checks import Checker
 
 # In the order of the backward operators' results, and with their places among the arguments.
@@ -45,18 +44,3 @@ def run(
 
     y, final_state = _library.call(operator, *a)
     return (y, final_state) if return_final_state else y
-
-
-def gradients(
-    name: str, ctx: Any, grad_y: Tensor | None, grad_final_state: Tensor | None
-) -> tuple[Tensor | None, ...]:
-    if grad_y is None:
-        shape, device, dtype = ctx.y_layout
-        grad_y = torch.zeros((), device=device, dtype=dtype).expand(shape)
-    return _autograd.gradients(name, ctx, GRADIENT_PLACES, grad_y, grad_final_state)
-
-
-def save_inputs(ctx: Any, x: Tensor, *others: Any) -> None:
-    _autograd.save_inputs(ctx, x, *others)
-    # Activation checkpointing lets the saved x be read only once.
-    ctx.y_layout = x.shape, x.device, x.dtype

@@ -15,7 +15,7 @@ _TILE_STEPS = 32  # kTileSteps of csrc/params/selective_scan.h
 _ops = torch.ops.ssm_cuda
 
 
-class _Arguments(NamedTuple):
+class Arguments(NamedTuple):
     """Those of torch.ops.ssm_cuda.selective_scan."""
 
     x: Tensor
@@ -43,14 +43,11 @@ def _check_projection(check: Checker, name: str, tensor: Tensor, x: Tensor, stat
     check.rank(name, tensor, "(batch, N, length) or (batch, G, N, length)", 4)
     groups = tensor.shape[1]
     check.shape(name, tensor, "(batch, G, N, length)", batch, groups, states, length)
-    if groups < 1 or dim % groups != 0:
-        raise check.invalid(
-            f"{name} has {groups} groups, which does not divide the {dim} channels of x"
-        )
+    check.groups(name, groups, dim, "channels")
     return groups
 
 
-def _check(check: Checker, a: _Arguments) -> int:
+def check_all(check: Checker, a: Arguments) -> int:
     """Returns the number of rows of the states."""
     _scans.check_tensors(check, a)
     check.rank("x", a.x, "(batch, dim, length)", 3)
@@ -153,18 +150,18 @@ def selective_scan(  # type: ignore[misc]  # _Options names the keywords once fo
     """
     check = Checker(_NAME, ALL_FLOATS)
     check.flags(dt_softplus=dt_softplus, reverse=reverse, return_final_state=return_final_state)
-    a = _Arguments(
+    a = Arguments(
         x, dt, A, B, C, D, z, dt_bias, bool(dt_softplus), dt_limit,
         initial_state, seq_idx, cu_seqlens, bool(reverse), out_dtype,
     )  # fmt: skip
-    _check(check, a)
+    check_all(check, a)
     return _scans.run(check, _ops.selective_scan.default, a, x.shape[2], return_final_state)
 
 
 @torch.library.register_fake("ssm_cuda::selective_scan")
 def _output_shapes(*args: Any) -> tuple[Tensor, Tensor]:
-    a = _Arguments(*args)
-    rows = _check(Checker(_NAME, NATIVE_FLOATS), a)
+    a = Arguments(*args)
+    rows = check_all(Checker(_NAME, NATIVE_FLOATS), a)
     final_state = a.x.new_empty((rows, *a.A.shape), dtype=torch.float32)
     return torch.empty_like(a.x, dtype=a.out_dtype), final_state
 
@@ -184,12 +181,12 @@ class SelectiveScan(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *args: Any) -> tuple[Tensor, Tensor]:
         y, final_state, checkpoints = _ops._selective_scan_forward.default(*args)
-        _scans.save_inputs(ctx, *args[:-1], checkpoints)
+        _autograd.save_inputs(ctx, *args[:-1], checkpoints)
         return y, final_state
 
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor | None) -> Any:
-        return _scans.gradients(_NAME, ctx, *incoming)
+        return _autograd.gradients_of_pair(_NAME, ctx, _scans.GRADIENT_PLACES, *incoming)
 
 
-_autograd.register(_NAME, SelectiveScan, _Arguments, _scans.GRADIENT_PLACES)
+_autograd.register(_NAME, SelectiveScan, Arguments, _scans.GRADIENT_PLACES)

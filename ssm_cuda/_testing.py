@@ -21,14 +21,16 @@ BOUNDS = {
     torch.float16: Bounds(1.5e-3, 5e-3),
     torch.bfloat16: Bounds(6e-3, 2e-2),
 }
-OUTPUTS = ("y", "final_state", "states", "dA_cumsum")
+ACTIVATIONS = ("x", "dt", "B", "C", "z")
+OUTPUTS = ("y", "final_state", "states", "dA_cumsum", "sum", "state")
 
 
 def operand_type(arguments: Arguments) -> torch.dtype:
     """On a GPU, the chunk scan rounds the operands of its products to its activations' type."""
     x = arguments["x"]
     types = {arguments[name].dtype for name in "xBCz" if arguments.get(name) is not None}
-    return x.dtype if x.is_cuda and x.dim() == 4 and len(types) == 1 else torch.float32
+    in_chunks = x.dim() == 4 and "weight" not in arguments
+    return x.dtype if x.is_cuda and in_chunks and len(types) == 1 else torch.float32
 
 
 def bound(name: str, result: Tensor, operands: torch.dtype = torch.float32) -> float:
@@ -131,6 +133,71 @@ def chunk_readout_arguments(chunk_size: int, *shape: int, **options: Any) -> Arg
     }
 
 
+def state_update_arguments(
+    batch: int,
+    *state_shape: int,
+    groups: int = 1,
+    tokens: int | None = None,
+    slots: int | None = None,
+    state_dtype: torch.dtype = torch.float32,
+    **options: Any,
+) -> Arguments:
+    """The state is (dim, N) for Mamba-1, and (H, P, N) for Mamba-2."""
+    length, options = 1 if tokens is None else tokens, options | {"state_rows": slots}
+    if len(state_shape) == 2:
+        dim, states = state_shape
+        args = selective_scan_arguments(batch, dim, length, states, groups, **options)
+        args |= {name: args[name].movedim(-1, 1).contiguous() for name in ACTIVATIONS}
+    else:
+        args = chunk_scan_arguments(batch, length, *state_shape, groups=groups, **options)
+    if tokens is None:
+        args |= {name: args[name][:, 0] for name in ACTIVATIONS}
+    return for_pool(args, state_dtype)
+
+
+def for_pool(arguments: Arguments, state_dtype: torch.dtype = torch.float32) -> Arguments:
+    """The arguments of an operator's in-place form."""
+    others = {name: v for name, v in arguments.items() if name != "initial_state"}
+    return {"state": arguments["initial_state"].to(state_dtype)} | others
+
+
+def causal_conv1d_arguments(
+    batch: int,
+    dim: int,
+    length: int,
+    width: int = 4,
+    *,
+    channel_last: bool = False,
+    kept: int | None = None,
+    dtype: torch.dtype = torch.float32,
+    device: torch.device | str = "cpu",
+    state_rows: int | None = None,
+    seed: int = 0,
+) -> Arguments:
+    _, normal = _random(device, seed)
+    rows = batch if state_rows is None else state_rows
+    shape = (batch, length, dim) if channel_last else (batch, dim, length)
+    x = normal(*shape, dtype=dtype)
+    return {
+        "x": x.mT if channel_last else x,
+        "weight": normal(dim, width) / width**0.5,
+        "bias": normal(dim),
+        "activation": "silu",
+        "initial_state": normal(rows, dim, width - 1 if kept is None else kept),
+    }
+
+
+def rms_norm_arguments(
+    *shape: int,
+    dtype: torch.dtype = torch.float32,
+    device: torch.device | str = "cpu",
+    seed: int = 0,
+) -> Arguments:
+    _, normal = _random(device, seed)
+    activations = {name: normal(*shape, dtype=dtype) for name in ("x", "z", "residual")}
+    return activations | {"weight": normal(shape[-1]), "bias": normal(shape[-1])}
+
+
 def is_floating(value: object) -> bool:
     return isinstance(value, Tensor) and value.is_floating_point()
 
@@ -146,6 +213,13 @@ def _outputs(operator: Callable[..., Any], arguments: Arguments) -> Results:
         return dict(zip(("states", "dA_cumsum", "final_state"), operator(**arguments), strict=True))
     if "dA_cumsum" in arguments:
         return {"y": operator(**arguments)}
+    if "weight" in arguments and "activation" not in arguments:
+        results = operator(**arguments)
+        return (
+            dict(zip(("y", "sum"), results, strict=True))
+            if isinstance(results, tuple)
+            else {"y": results}
+        )
     y, final_state = operator(**arguments, return_final_state=True)
     return {"y": y, "final_state": final_state}
 
@@ -184,5 +258,20 @@ def errors_against_float64(
     exact, _ = differentiate(reference, in_float64(arguments), incoming)
     return {
         name: (relative_error(result, exact[name]), bound(name, result, operand_type(arguments)))
+        for name, result in results.items()
+    }
+
+
+def update_errors(
+    update: Callable[..., Tensor], reference: Callable[..., Tensor], arguments: Arguments
+) -> dict[str, tuple[float, float]]:
+    """The same for the output of an in-place operator, and for the state, which it changes."""
+    wide = in_float64({name: v for name, v in arguments.items() if name != "out"})
+    results = {"y": update(**arguments), "state": arguments["state"]}
+    exact = {"y": reference(**wide), "state": wide["state"]}
+    in_chunks = update.__name__ == "chunk_scan_update"
+    operands = operand_type(arguments) if in_chunks else torch.float32
+    return {
+        name: (relative_error(result, exact[name]), bound(name, result, operands))
         for name, result in results.items()
     }

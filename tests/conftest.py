@@ -113,6 +113,16 @@ def each_chunk_plan(request):
         torch.set_num_threads(before)
 
 
+@pytest.fixture(params=[*(f"cpu-{isa}" for isa in _library.CPU_ISAS), "cuda"])
+def each_kernel(request):
+    """For operators with no plan to force: each instruction set, and the GPU."""
+    device, _, isa = request.param.partition("-")
+    if device == "cuda":
+        require_gpu()
+    with instruction_set(isa) if isa else contextlib.nullcontext():
+        yield device
+
+
 def pytest_terminal_summary(terminalreporter):
     terminalreporter.write_line(
         f"torch {torch.__version__}, GPU: "

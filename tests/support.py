@@ -11,6 +11,7 @@ import pytest
 import torch
 from torch.utils._pytree import tree_map
 
+import ssm_cuda
 from ssm_cuda import _testing
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -68,7 +69,23 @@ def assert_matches_float64(scan, reference, arguments, incoming=None):
     if arguments["x"].numel() < 2**20:
         reference = _on_cpu(reference, arguments["x"].device)
     with poisoned_allocations():
-        errors = _testing.errors_against_float64(scan, reference, arguments, incoming)
+        _assert_within(_testing.errors_against_float64(scan, reference, arguments, incoming))
+
+
+def assert_update_matches_float64(update, arguments):
+    def reference(state, **others):
+        on_cpu = state.cpu()
+        y = _on_cpu(getattr(ssm_cuda.reference, update.__name__), state.device)(
+            state=on_cpu, **others
+        )
+        state.copy_(on_cpu)
+        return y
+
+    with poisoned_allocations():
+        _assert_within(_testing.update_errors(update, reference, arguments))
+
+
+def _assert_within(errors):
     beyond = {name: pair for name, pair in errors.items() if not pair[0] <= pair[1]}
     assert not beyond, f"(error, bound): {beyond}"
 
@@ -114,3 +131,9 @@ def seq_idx_of(length, starts, device):
     """One row, whose value changes at each of `starts`. Values come back, and some are negative."""
     steps = torch.arange(length, device=device)
     return sum(((steps >= start).int() for start in starts), torch.zeros_like(steps)) % 3 - 1
+
+
+def in_layout(arguments, layout, names=None):
+    """Moves the named tensors, or all of them."""
+    chosen = [k for k, v in arguments.items() if torch.is_tensor(v) and k in (names or arguments)]
+    return arguments | {name: LAYOUTS[layout](arguments[name]) for name in chosen}

@@ -1,22 +1,34 @@
 // The operators on the CPU.
 #include <torch/csrc/stable/ops.h>
 
+#include "cpu/causal_conv1d/launch.h"
 #include "cpu/chunk_scan/launch.h"
 #include "cpu/common/isa.h"
+#include "cpu/pool/launch.h"
+#include "cpu/rms_norm/launch.h"
 #include "cpu/selective_scan/launch.h"
+#include "cpu/state_update/launch.h"
 #include "cuda/chunk_scan/plan.h"
 #include "cuda/selective_scan/plan.h"
+#include "ops/causal_conv1d.h"
 #include "ops/chunk_scan.h"
 #include "ops/chunk_stages.h"
+#include "ops/rms_norm.h"
+#include "ops/scan_updates.h"
 #include "ops/selective_scan.h"
+#include "ops/state_update.h"
 
 namespace ssm::ops {
 namespace {
 
 // Their functions are told apart by the type of the params.
 namespace cpu_kernels {
+using namespace cpu::causal_conv1d;
 using namespace cpu::chunk_scan;
+using namespace cpu::pool;
+using namespace cpu::rms_norm;
 using namespace cpu::selective_scan;
+using namespace cpu::state_update;
 }  // namespace cpu_kernels
 
 struct CpuDevice {
@@ -24,12 +36,20 @@ struct CpuDevice {
     call.check().offsets(sequences.cu_seqlens, length);
   }
 
+  static void check_routes(const Call& call, const Slots& slots, const TensorView& state,
+                           int64_t rows) {
+    if (!slots.state_indices.present() && !slots.dst_indices.present()) return;
+    call.with_workspace(state.size[0] * sizeof(int64_t), [&](void* memory) {
+      ssm::check_routes(call.check(), slots, state, rows, static_cast<int64_t*>(memory));
+    });
+  }
+
   template <typename Params>
   static void run(const Call& call, const Tensor&, const Params& params) {
     // OpenMP's own setting is per thread, and a new Python thread has not had torch's applied.
     const auto plan = cpu_kernels::plan(params, torch::stable::get_num_threads());
-    const Tensor workspace = call.workspace(cpu_kernels::workspace_bytes(params, plan));
-    cpu_kernels::run(params, plan, workspace.data_ptr());
+    call.with_workspace(cpu_kernels::workspace_bytes(params, plan),
+                        [&](void* memory) { cpu_kernels::run(params, plan, memory); });
   }
 };
 
@@ -83,6 +103,11 @@ STABLE_TORCH_LIBRARY_IMPL(ssm_cuda, CPU, m) {
   SelectiveScan<CpuDevice>::implement(m);
   ChunkScan<CpuDevice>::implement(m);
   ChunkStages<CpuDevice>::implement(m);
+  StateUpdate<CpuDevice>::implement(m);
+  ScanUpdate<SelectiveScanUpdate, CpuDevice>::implement(m);
+  ScanUpdate<ChunkScanUpdate, CpuDevice>::implement(m);
+  CausalConv1d<CpuDevice>::implement(m);
+  RmsNorm<CpuDevice>::implement(m);
 }
 
 STABLE_TORCH_LIBRARY_IMPL(ssm_cuda, CompositeExplicitAutograd, m) {

@@ -5,11 +5,19 @@
 #include <mutex>
 #include <type_traits>
 
+#include "cuda/causal_conv1d/launch.h"
 #include "cuda/chunk_scan/launch.h"
+#include "cuda/pool/launch.h"
+#include "cuda/rms_norm/launch.h"
 #include "cuda/selective_scan/launch.h"
+#include "cuda/state_update/launch.h"
+#include "ops/causal_conv1d.h"
 #include "ops/chunk_scan.h"
 #include "ops/chunk_stages.h"
+#include "ops/rms_norm.h"
+#include "ops/scan_updates.h"
 #include "ops/selective_scan.h"
+#include "ops/state_update.h"
 
 namespace ssm::ops {
 namespace {
@@ -42,9 +50,26 @@ cuda::StreamHandle current_stream(int32_t device) {
   return stream;
 }
 
+// The operators whose plan cannot be forced. Their functions are told apart by the params.
+namespace plain_kernels {
+using namespace cuda::causal_conv1d;
+using namespace cuda::pool;
+using namespace cuda::rms_norm;
+using namespace cuda::state_update;
+}  // namespace plain_kernels
+
 struct CudaDevice {
   // Reading them would synchronise. The kernels stay in bounds for any values instead.
   static void check_indices(const Call&, const Sequences&, int64_t) {}
+  static void check_routes(const Call&, const Slots&, const TensorView&, int64_t) {}
+
+  template <typename Params>
+  static void run(const Call& call, const Tensor& x, const Params& params) {
+    const torch::stable::accelerator::DeviceGuard guard(x.get_device_index());
+    call.with_workspace(plain_kernels::workspace_bytes(params), [&](void* memory) {
+      plain_kernels::run(params, memory, current_stream(x.get_device_index()));
+    });
+  }
 };
 
 struct SelectiveScanDevice : CudaDevice {
@@ -57,8 +82,9 @@ struct SelectiveScanDevice : CudaDevice {
     kernels::Plan plan = segments > 0 ? kernels::plan_with_segments(params.shape, segments)
                                       : kernels::plan(params, cuda::current_device());
     if (segments > 0) plan.relay_blocks = forced_relay_blocks;
-    const Tensor workspace = call.workspace(kernels::workspace_bytes(params, plan));
-    kernels::run(params, plan, workspace.data_ptr(), current_stream(x.get_device_index()));
+    call.with_workspace(kernels::workspace_bytes(params, plan), [&](void* memory) {
+      kernels::run(params, plan, memory, current_stream(x.get_device_index()));
+    });
   }
 };
 
@@ -68,8 +94,9 @@ struct ChunkScanDevice : CudaDevice {
     using Launcher = cuda::chunk_scan::Launcher<Params>;
     const torch::stable::accelerator::DeviceGuard guard(x.get_device_index());
     const auto plan = Launcher::plan(params, cuda::current_device(), chunk_plan_choices());
-    const Tensor workspace = call.workspace(Launcher::workspace_bytes(params, plan));
-    Launcher::run(params, plan, workspace.data_ptr(), current_stream(x.get_device_index()));
+    call.with_workspace(Launcher::workspace_bytes(params, plan), [&](void* memory) {
+      Launcher::run(params, plan, memory, current_stream(x.get_device_index()));
+    });
   }
 };
 
@@ -79,6 +106,11 @@ STABLE_TORCH_LIBRARY_IMPL(ssm_cuda, CUDA, m) {
   SelectiveScan<SelectiveScanDevice>::implement(m);
   ChunkScan<ChunkScanDevice>::implement(m);
   ChunkStages<ChunkScanDevice>::implement(m);
+  StateUpdate<CudaDevice>::implement(m);
+  ScanUpdate<SelectiveScanUpdate, CudaDevice, SelectiveScanDevice>::implement(m);
+  ScanUpdate<ChunkScanUpdate, CudaDevice, ChunkScanDevice>::implement(m);
+  CausalConv1d<CudaDevice>::implement(m);
+  RmsNorm<CudaDevice>::implement(m);
 }
 
 STABLE_TORCH_LIBRARY_IMPL(ssm_cuda, CompositeExplicitAutograd, m) {

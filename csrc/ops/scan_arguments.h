@@ -1,19 +1,18 @@
-// What the bindings of the selective scan and the chunk scan share.
+// What the bindings of the selective recurrences share.
 #pragma once
 
 #include "ops/tensors.h"
 
 namespace ssm::ops {
 
-// The arguments that all their schemas begin with.
-struct ScanArguments {
+// The arguments that the scans' schemas begin with. The in-place operators' have a state before.
+struct RecurrenceArguments {
   Tensor x, dt, A, B, C;
   OptionalTensor D, z, dt_bias;
   bool dt_softplus;
   Limits dt_limit;
-  OptionalTensor initial_state, seq_idx, cu_seqlens;
 
-  explicit ScanArguments(Stack& stack)
+  explicit RecurrenceArguments(Stack& stack)
       : x(stack.next<Tensor>()),
         dt(stack.next<Tensor>()),
         A(stack.next<Tensor>()),
@@ -23,18 +22,30 @@ struct ScanArguments {
         z(stack.next<OptionalTensor>()),
         dt_bias(stack.next<OptionalTensor>()),
         dt_softplus(stack.next<bool>()),
-        dt_limit(stack.next<Limits>()),
+        dt_limit(stack.next<Limits>()) {}
+
+  template <typename Inputs>
+  void view(const Call& call, Inputs& in) const {
+    in.x = call.view("x", x), in.dt = call.view("dt", dt), in.A = call.view("A", A);
+    in.B = call.view("B", B), in.C = call.view("C", C), in.D = call.view("D", D);
+    in.z = call.view("z", z), in.dt_bias = call.view("dt_bias", dt_bias);
+    in.dt_transform = call.dt_transform(dt_softplus, dt_limit);
+  }
+};
+
+struct ScanArguments : RecurrenceArguments {
+  OptionalTensor initial_state, seq_idx, cu_seqlens;
+
+  explicit ScanArguments(Stack& stack)
+      : RecurrenceArguments(stack),
         initial_state(stack.next<OptionalTensor>()),
         seq_idx(stack.next<OptionalTensor>()),
         cu_seqlens(stack.next<OptionalTensor>()) {}
 
   void view(const Call& call, ScanInputs& in) const {
-    in.x = call.view("x", x), in.dt = call.view("dt", dt), in.A = call.view("A", A);
-    in.B = call.view("B", B), in.C = call.view("C", C), in.D = call.view("D", D);
-    in.z = call.view("z", z), in.dt_bias = call.view("dt_bias", dt_bias);
+    RecurrenceArguments::view(call, in);
     in.initial_state = call.view("initial_state", initial_state);
     in.sequences = {call.view("seq_idx", seq_idx), call.view("cu_seqlens", cu_seqlens)};
-    in.dt_transform = call.dt_transform(dt_softplus, dt_limit);
   }
 
   std::vector<Tensor> new_gradients(const Call& call, int64_t wanted, ScanGradients& grad) const {

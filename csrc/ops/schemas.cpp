@@ -1,11 +1,16 @@
 // Every operator's schema. Names that start with an underscore are private.
 #include <torch/csrc/stable/library.h>
 
-// The parts that the schemas of both scans share.
-#define SSM_SCAN_ARGUMENTS_WITH_DEFAULTS                                                \
+// The parts that several schemas share.
+#define SSM_RECURRENCE_ARGUMENTS                                                        \
   "Tensor x, Tensor dt, Tensor A, Tensor B, Tensor C, Tensor? D=None, Tensor? z=None, " \
-  "Tensor? dt_bias=None, bool dt_softplus=False, float[]? dt_limit=None, "              \
+  "Tensor? dt_bias=None, bool dt_softplus=False, float[]? dt_limit=None, "
+#define SSM_SCAN_ARGUMENTS_WITH_DEFAULTS \
+  SSM_RECURRENCE_ARGUMENTS               \
   "Tensor? initial_state=None, Tensor? seq_idx=None, Tensor? cu_seqlens=None"
+#define SSM_SLOT_ARGUMENTS "Tensor? state_indices=None, Tensor? dst_indices=None, int pad_index=-1"
+#define SSM_SEQUENCE_SLOT_ARGUMENTS \
+  SSM_SLOT_ARGUMENTS ", Tensor? cu_seqlens=None, Tensor? has_initial_state=None"
 #define SSM_SCAN_ARGUMENTS                                                                     \
   "Tensor x, Tensor dt, Tensor A, Tensor B, Tensor C, Tensor? D, Tensor? z, Tensor? dt_bias, " \
   "bool dt_softplus, float[]? dt_limit, Tensor? initial_state, Tensor? seq_idx, "              \
@@ -13,6 +18,12 @@
 #define SSM_SCAN_GRADIENTS                                   \
   "Tensor grad_y, Tensor? grad_final_state, int wanted) -> " \
   "(Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)"
+
+// `out` is required, but an argument that follows those with defaults must have one.
+#define SSM_DEFINE_UPDATE(name, slots)                                            \
+  m.def(name "(Tensor(a!) state, " SSM_RECURRENCE_ARGUMENTS slots ") -> Tensor"); \
+  m.def(name ".out(Tensor(a!) state, " SSM_RECURRENCE_ARGUMENTS slots             \
+             ", Tensor(b!)? out=None) -> ()")
 
 STABLE_TORCH_LIBRARY(ssm_cuda, m) {
   m.def("selective_scan(" SSM_SCAN_ARGUMENTS_WITH_DEFAULTS
@@ -40,6 +51,31 @@ STABLE_TORCH_LIBRARY(ssm_cuda, m) {
   m.def(
       "_chunk_readout_backward(Tensor x, Tensor states, Tensor C, Tensor dA_cumsum, Tensor? D, "
       "Tensor grad_y, int wanted) -> (Tensor, Tensor, Tensor, Tensor, Tensor)");
+
+  SSM_DEFINE_UPDATE("state_update", SSM_SLOT_ARGUMENTS);
+  SSM_DEFINE_UPDATE("selective_scan_update", SSM_SEQUENCE_SLOT_ARGUMENTS);
+  SSM_DEFINE_UPDATE("chunk_scan_update", SSM_SEQUENCE_SLOT_ARGUMENTS);
+
+  m.def(
+      "causal_conv1d(Tensor x, Tensor weight, Tensor? bias=None, int activation=0, "
+      "Tensor? initial_state=None, Tensor? seq_idx=None, Tensor? cu_seqlens=None, "
+      "bool reverse=False) -> (Tensor, Tensor)");
+  m.def(
+      "_causal_conv1d_backward(Tensor x, Tensor weight, Tensor? bias, int activation, "
+      "Tensor? initial_state, Tensor? seq_idx, Tensor? cu_seqlens, bool reverse, Tensor grad_y, "
+      "Tensor? grad_final_state, int wanted) -> (Tensor, Tensor, Tensor, Tensor)");
+  m.def(
+      "causal_conv1d_update(Tensor(a!) state, Tensor x, Tensor weight, Tensor? bias=None, "
+      "int activation=0, " SSM_SEQUENCE_SLOT_ARGUMENTS ") -> Tensor");
+
+  m.def(
+      "rms_norm(Tensor x, Tensor? weight, Tensor? bias=None, float eps=1e-06, Tensor? z=None, "
+      "bool norm_before_gate=False, SymInt? group_size=None, Tensor? residual=None) -> "
+      "(Tensor, Tensor)");
+  m.def(
+      "_rms_norm_backward(Tensor x, Tensor? weight, Tensor? bias, float eps, Tensor? z, "
+      "bool norm_before_gate, SymInt? group_size, Tensor? residual, Tensor grad_y, "
+      "Tensor? grad_sum, int wanted) -> (Tensor, Tensor, Tensor, Tensor, Tensor)");
 
   // For tests and tuning.
   m.def("_cpu_isa() -> (int, int)");

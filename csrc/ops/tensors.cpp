@@ -22,6 +22,17 @@ std::string device_text(int32_t type, int32_t index) {
   return type == aoti_torch_device_type_cuda() ? "cuda:" + std::to_string(index) : "another device";
 }
 
+bool in_row_major_order(const Tensor& tensor) {
+  const auto sizes = tensor.sizes(), strides = tensor.strides();
+  int64_t inner = 0;
+  for (int64_t axis = sizes.size() - 1; axis >= 0; --axis) {
+    if (sizes[axis] == 1) continue;
+    if (sizes[axis] == 0 || strides[axis] <= inner) return false;
+    inner = strides[axis];
+  }
+  return true;
+}
+
 }  // namespace
 
 DType dtype_of(ScalarType type) {
@@ -31,6 +42,7 @@ DType dtype_of(ScalarType type) {
     case ScalarType::BFloat16: return DType::kBFloat16;
     case ScalarType::Int: return DType::kInt32;
     case ScalarType::Long: return DType::kInt64;
+    case ScalarType::Bool: return DType::kBool;
     case ScalarType::Double: return DType::kFloat64;
     default: return DType::kOther;
   }
@@ -76,21 +88,25 @@ DtTransform Call::dt_transform(bool softplus, const Limits& limit) const {
   return {softplus, !never_reached, min, max};
 }
 
-Tensor Call::empty(std::initializer_list<int64_t> sizes, ScalarType dtype) const {
+Tensor Call::empty(const int64_t* sizes, int64_t rank, ScalarType dtype) const {
   int64_t strides[kMaxRank], elements = 1;
-  for (int64_t axis = sizes.size() - 1; axis >= 0; --axis) {
+  for (int64_t axis = rank - 1; axis >= 0; --axis) {
     strides[axis] = elements;
-    elements *= std::max<int64_t>(sizes.begin()[axis], 1);
+    elements *= std::max<int64_t>(sizes[axis], 1);
   }
   AtenTensorHandle handle;
-  if (aoti_torch_empty_strided(sizes.size(), sizes.begin(), strides, to<int32_t>(from(dtype)),
-                               device_type_, device_index_, &handle) != AOTI_TORCH_SUCCESS) {
+  if (aoti_torch_empty_strided(rank, sizes, strides, to<int32_t>(from(dtype)), device_type_,
+                               device_index_, &handle) != AOTI_TORCH_SUCCESS) {
     out_of_memory(elements);
   }
   return Tensor(handle);
 }
 
 Tensor Call::empty_like(const Tensor& tensor, std::optional<ScalarType> dtype) const {
+  // The dispatcher would be a large part of the cost of a single step.
+  if (tensor.dim() <= kMaxRank && in_row_major_order(tensor)) {
+    return empty(tensor.sizes().data(), tensor.dim(), dtype.value_or(tensor.scalar_type()));
+  }
   StableIValue stack[] = {from(tensor),       from(dtype),        from(std::nullopt),
                           from(std::nullopt), from(std::nullopt), from(std::nullopt)};
   if (torch_call_dispatcher("aten::empty_like", "", stack, TORCH_ABI_VERSION) !=

@@ -63,7 +63,10 @@ class Call {
 
   // The stable ABI reports a failed allocation as "API call failed". These say "out of memory",
   // which is what batch-size finders and ssm_cuda's Python functions look for.
-  Tensor empty(std::initializer_list<int64_t> sizes, ScalarType dtype) const;
+  Tensor empty(const int64_t* sizes, int64_t rank, ScalarType dtype) const;
+  Tensor empty(std::initializer_list<int64_t> sizes, ScalarType dtype) const {
+    return empty(sizes.begin(), sizes.size(), dtype);
+  }
   Tensor empty_like(const Tensor& tensor, std::optional<ScalarType> dtype = std::nullopt) const;
 
   // Bit i of `wanted` asks for the gradient of the i-th input, whose view it then sets. The others
@@ -71,7 +74,13 @@ class Call {
   std::vector<Tensor> new_gradients(
       int64_t wanted, std::initializer_list<std::pair<OptionalTensor, TensorView*>> inputs) const;
 
-  Tensor workspace(int64_t bytes) const { return empty({bytes}, ScalarType::Byte); }
+  // Calls body(memory) with so many bytes.
+  template <typename Body>
+  void with_workspace(int64_t bytes, Body body) const {
+    if (bytes == 0) return body(nullptr);
+    const Tensor workspace = empty({bytes}, ScalarType::Byte);
+    body(workspace.data_ptr());
+  }
 
  private:
   void require(const char* name, const Tensor& tensor) const;

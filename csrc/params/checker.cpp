@@ -7,23 +7,23 @@
 namespace ssm {
 namespace {
 
-std::string tuple_text(const int64_t* sizes, size_t count) {
-  std::string text = "(";
-  for (size_t i = 0; i < count; ++i) text += (i ? ", " : "") + std::to_string(sizes[i]);
-  return text + (count == 1 ? ",)" : ")");
-}
-
 const char* dtype_text(DType dtype) {
-  constexpr const char* kNames[] = {"float32", "float16", "bfloat16",    "int32",
-                                    "int64",   "float64", "another type"};
+  constexpr const char* kNames[] = {"float32", "float16", "bfloat16", "int32",
+                                    "int64",   "bool",    "float64",  "another type"};
   return kNames[static_cast<int>(dtype)];
 }
 
 }  // namespace
 
+std::string shape_text(const int64_t* sizes, size_t count) {
+  std::string text = "(";
+  for (size_t i = 0; i < count; ++i) text += (i ? ", " : "") + std::to_string(sizes[i]);
+  return text + (count == 1 ? ",)" : ")");
+}
+
 std::string shape_text(const TensorView& tensor) {
   if (tensor.rank > kMaxRank) return std::to_string(tensor.rank) + " axes";
-  return tuple_text(tensor.size, tensor.rank);
+  return shape_text(tensor.size, tensor.rank);
 }
 
 void Checker::fail(const std::string& message) const {
@@ -56,6 +56,11 @@ void Checker::integer(const char* name, const TensorView& tensor) const {
   fail(std::string(name) + " must be int32 or int64, got " + dtype_text(tensor.dtype));
 }
 
+void Checker::boolean(const char* name, const TensorView& tensor) const {
+  if (!tensor.present() || tensor.dtype == DType::kBool) return;
+  fail(std::string(name) + " must be bool, got " + dtype_text(tensor.dtype));
+}
+
 void Checker::rank(const char* name, const TensorView& tensor, const char* axes, int rank) const {
   if (!tensor.present() || tensor.rank == rank) return;
   fail(std::string(name) + " must have shape " + axes + ", got " + shape_text(tensor));
@@ -67,7 +72,37 @@ void Checker::shape(const char* name, const TensorView& tensor, const char* axes
   const bool same_rank = tensor.rank == static_cast<int>(sizes.size());
   if (same_rank && std::equal(sizes.begin(), sizes.end(), tensor.size)) return;
   fail(std::string(name) + " must have shape " + axes + " = " +
-       tuple_text(sizes.begin(), sizes.size()) + ", got " + shape_text(tensor));
+       shape_text(sizes.begin(), sizes.size()) + ", got " + shape_text(tensor));
+}
+
+void Checker::shape_of_x(const char* name, const TensorView& tensor, const TensorView& x) const {
+  if (!tensor.present()) return;
+  if (tensor.rank == x.rank && std::equal(x.size, x.size + x.rank, tensor.size)) return;
+  fail(std::string(name) + " must have the shape of x, " + shape_text(x) + ", got " +
+       shape_text(tensor));
+}
+
+void Checker::writable(const char* name, const TensorView& tensor) const {
+  if (std::count(tensor.size, tensor.size + std::max(tensor.rank, 0), 0) > 0) return;
+  for (int axis = 0; axis < tensor.rank; ++axis) {
+    if (tensor.size[axis] == 1 || tensor.stride[axis] != 0) continue;
+    fail(std::string(name) + " is written, so it must not be expanded, got stride 0 on axis " +
+         std::to_string(axis));
+  }
+}
+
+void Checker::out(const TensorView& out, const TensorView& x) const {
+  if (out.present() && out.dtype != x.dtype) {
+    fail(std::string("out must be ") + dtype_text(x.dtype) + ", got " + dtype_text(out.dtype));
+  }
+  shape_of_x("out", out, x);
+  writable("out", out);
+}
+
+void Checker::groups(const char* name, int64_t groups, int64_t count, const char* what) const {
+  if (groups >= 1 && count % groups == 0) return;
+  fail(std::string(name) + " has " + std::to_string(groups) +
+       " groups, which does not divide the " + std::to_string(count) + " " + what + " of x");
 }
 
 void Checker::dt_transform(const DtTransform& transform) const {

@@ -21,10 +21,15 @@ class Checker {
   // Each of these accepts a tensor that is absent. `axes` names the expected axes in the message.
   void floating(const char* name, const TensorView& tensor) const;
   void integer(const char* name, const TensorView& tensor) const;
+  void boolean(const char* name, const TensorView& tensor) const;
   void rank(const char* name, const TensorView& tensor, const char* axes, int rank) const;
   void shape(const char* name, const TensorView& tensor, const char* axes,
              std::initializer_list<int64_t> sizes) const;
+  void shape_of_x(const char* name, const TensorView& tensor, const TensorView& x) const;
+  void writable(const char* name, const TensorView& tensor) const;
+  void out(const TensorView& out, const TensorView& x) const;
 
+  void groups(const char* name, int64_t groups, int64_t count, const char* what) const;
   void floating(const ScanInputs& in) const;
   void dt_transform(const DtTransform& transform) const;
   void sequences(const Sequences& sequences, int64_t batch, int64_t length) const;
@@ -36,6 +41,7 @@ class Checker {
   const char* op_;
 };
 
+std::string shape_text(const int64_t* sizes, size_t count);
 std::string shape_text(const TensorView& tensor);
 
 // An element of an int32 or int64 tensor in host memory.

@@ -13,10 +13,7 @@ Shape check(const Inputs& in, const char* op) {
   check.rank(name, first, "(batch, length, G, N)", 4);
   Shape s{in.x.size[0], in.x.size[1], in.x.size[2], in.x.size[3], first.size[2], first.size[3], 0};
   check.shape(name, first, "(batch, length, G, N)", {s.batch, s.length, s.groups, s.states});
-  if (s.groups < 1 || s.heads % s.groups != 0) {
-    check.fail(std::string(name) + " has " + std::to_string(s.groups) +
-               " groups, which does not divide the " + std::to_string(s.heads) + " heads of x");
-  }
+  check.groups(name, s.groups, s.heads, "heads");
   check.shape("dt", in.dt, "(batch, length, H)", {s.batch, s.length, s.heads});
   check.shape("A", in.A, "(H,)", {s.heads});
   check.shape("C", in.C, "(batch, length, G, N)", {s.batch, s.length, s.groups, s.states});

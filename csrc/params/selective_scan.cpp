@@ -14,17 +14,14 @@ int64_t check_projection(const Checker& check, const char* name, const TensorVie
   check.rank(name, view, "(batch, N, length) or (batch, G, N, length)", 4);
   const int64_t groups = view.size[1];
   check.shape(name, view, "(batch, G, N, length)", {s.batch, groups, s.states, s.length});
-  if (groups < 1 || s.dim % groups != 0) {
-    check.fail(std::string(name) + " has " + std::to_string(groups) +
-               " groups, which does not divide the " + std::to_string(s.dim) + " channels of x");
-  }
+  check.groups(name, groups, s.dim, "channels");
   return groups;
 }
 
 }  // namespace
 
-Shape check(const Inputs& in) {
-  const Checker check(kName);
+Shape check(const Inputs& in, const char* op) {
+  const Checker check(op);
   check.floating(in);
   check.rank("x", in.x, "(batch, dim, length)", 3);
   check.rank("A", in.A, "(dim, N)", 2);

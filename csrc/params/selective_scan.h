@@ -50,7 +50,7 @@ struct BackwardParams {
 };
 
 // Throws unless the inputs fit together. Reads no tensor's memory.
-Shape check(const Inputs& in);
+Shape check(const Inputs& in, const char* op = kName);
 
 // B, C or one of their gradients as (batch, G, N, length).
 inline TensorView grouped(const TensorView& view) {

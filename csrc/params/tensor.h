@@ -2,11 +2,20 @@
 #pragma once
 
 #include <cstdint>
+#include <utility>
 
 namespace ssm {
 
-// No kernel takes the last two.
-enum class DType : int32_t { kFloat32, kFloat16, kBFloat16, kInt32, kInt64, kFloat64, kOther };
+enum class DType : int32_t {
+  kFloat32,
+  kFloat16,
+  kBFloat16,
+  kInt32,
+  kInt64,
+  kBool,
+  kFloat64,  // No kernel takes this or the next.
+  kOther
+};
 
 inline constexpr int kMaxRank = 5;
 
@@ -44,6 +53,21 @@ inline TensorView unsqueeze(TensorView view, int axis) {
   }
   view.size[axis] = 1;
   view.stride[axis] = 0;
+  return view;
+}
+
+// The same elements with one axis cut into `blocks` equal parts.
+inline TensorView unflatten(TensorView view, int axis, int64_t blocks) {
+  if (!view.present()) return view;
+  view = unsqueeze(view, axis);
+  view.size[axis] = blocks, view.size[axis + 1] /= blocks;
+  view.stride[axis] = view.size[axis + 1] * view.stride[axis + 1];
+  return view;
+}
+
+inline TensorView transpose(TensorView view, int first, int second) {
+  std::swap(view.size[first], view.size[second]);
+  std::swap(view.stride[first], view.stride[second]);
   return view;
 }
 

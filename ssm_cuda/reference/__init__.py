@@ -3,8 +3,23 @@
 Each has the parameters of the function of the same name in `ssm_cuda`, and does not check them.
 """
 
+from ._causal_conv1d import causal_conv1d, causal_conv1d_update
 from ._chunk_scan import chunk_scan
 from ._chunk_stages import chunk_readout, chunk_states
+from ._rms_norm import rms_norm
+from ._scan_updates import chunk_scan_update, selective_scan_update
 from ._selective_scan import selective_scan
+from ._state_update import state_update
 
-__all__ = ["chunk_readout", "chunk_scan", "chunk_states", "selective_scan"]
+__all__ = [
+    "causal_conv1d",
+    "causal_conv1d_update",
+    "chunk_readout",
+    "chunk_scan",
+    "chunk_scan_update",
+    "chunk_states",
+    "rms_norm",
+    "selective_scan",
+    "selective_scan_update",
+    "state_update",
+]

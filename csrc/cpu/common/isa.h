@@ -1,6 +1,9 @@
 // The instruction sets that the CPU kernels are compiled for, and the one in use.
 #pragma once
 
+#include <algorithm>
+#include <cstdint>
+
 namespace ssm::cpu {
 
 // Each includes those before it: SSE2 or NEON, x86-64-v3, x86-64-v4.
@@ -12,6 +15,19 @@ Isa best_isa();
 // processor lacks.
 Isa active_isa();
 void set_isa(Isa isa);
+
+// A workspace is cut for the widest vector, and so has one layout for every set.
+inline constexpr int kMostLanes = 16;
+
+inline int64_t in_whole_vectors(int64_t floats) {
+  return (floats + kMostLanes - 1) / kMostLanes * kMostLanes;
+}
+
+// The threads that are worth waking for about so many multiply-adds on floats in memory.
+inline int useful_threads(int64_t work, int threads) {
+  constexpr int64_t kThreadWork = 1 << 16;
+  return static_cast<int>(std::clamp<int64_t>(work / kThreadWork, 1, std::max(threads, 1)));
+}
 
 }  // namespace ssm::cpu
 

@@ -9,6 +9,31 @@ SSM_INLINE int lanes_of(int64_t remaining) {
   return remaining < kLanes ? static_cast<int>(remaining) : kLanes;
 }
 
+// Reads `count` elements into whole vectors, whose other lanes are zero.
+inline void load_row(float* to, const TensorView& view, int64_t offset, int64_t stride,
+                     int64_t count) {
+  for (int64_t i = 0; i < count; i += kLanes) {
+    store_lanes(load(view.data, view.dtype, offset + i * stride, stride, lanes_of(count - i)), to,
+                i, 1, kLanes);
+  }
+}
+
+inline void store_row(const float* from, const TensorView& view, int64_t offset, int64_t stride,
+                      int64_t count) {
+  for (int64_t i = 0; i < count; i += kLanes) {
+    const int lanes = lanes_of(count - i);
+    store(load_lanes<Vec>(from, i, 1, lanes), view.data, view.dtype, offset + i * stride, stride,
+          lanes);
+  }
+}
+
+inline void fill_row(float value, const TensorView& view, int64_t offset, int64_t stride,
+                     int64_t count) {
+  for (int64_t i = 0; i < count; i += kLanes) {
+    store(splat(value), view.data, view.dtype, offset + i * stride, stride, lanes_of(count - i));
+  }
+}
+
 // `count` vectors of `lanes` elements each. If the tensor is absent it reads as zero.
 struct Panel {
   const TensorView& tensor;
@@ -63,7 +88,7 @@ struct Panel {
       }
       return;
     }
-    const auto square = [&](int64_t first, int rows, int columns) __attribute__((always_inline)) {
+    const auto square = [&](int64_t first, int rows, int columns) SSM_ALWAYS {
       Vec block[kLanes];
 #pragma GCC unroll 16
       for (int row = 0; row < kLanes; ++row) {
@@ -88,7 +113,7 @@ struct Panel {
       }
       return;
     }
-    const auto square = [&](int64_t first, int rows, int columns) __attribute__((always_inline)) {
+    const auto square = [&](int64_t first, int rows, int columns) SSM_ALWAYS {
       Vec block[kLanes];
 #pragma GCC unroll 16
       for (int i = 0; i < kLanes; ++i) {

@@ -27,4 +27,23 @@ void parallel_tasks(int64_t tasks, [[maybe_unused]] int threads, Body body) {
 #endif
 }
 
+// Calls body(begin, end, thread) with an equal share of `count` for each thread. The same thread
+// gets the same share in every call, and so finds it in its own cache.
+template <typename Body>
+void parallel_shares(int64_t count, [[maybe_unused]] int threads, Body body) {
+#ifdef _OPENMP
+  if (threads > 1) {
+#pragma omp parallel num_threads(threads)
+    {
+      const FlushDenormals flush;
+      const int thread = omp_get_thread_num(), team = omp_get_num_threads();
+      body(count * thread / team, count * (thread + 1) / team, thread);
+    }
+    return;
+  }
+#endif
+  const FlushDenormals flush;
+  body(0, count, 0);
+}
+
 }  // namespace ssm::cpu::SSM_CPU_ISA

@@ -18,6 +18,17 @@ struct Run {
   int64_t first_row, last_row;
 };
 
+// The steps of one state row.
+struct Stretch {
+  int64_t batch, begin, length;
+};
+
+inline Stretch stretch_of(const TensorView& cu_seqlens, int64_t row, int64_t length) {
+  if (!cu_seqlens.present()) return {row, 0, length};
+  const int64_t begin = read_index(cu_seqlens, row * cu_seqlens.stride[0]);
+  return {0, begin, read_index(cu_seqlens, (row + 1) * cu_seqlens.stride[0]) - begin};
+}
+
 // Calls body(row) for each state row of this batch row that has no steps, and so is in no run.
 template <typename Body>
 void for_each_empty_sequence(const Sequences& sequences, int64_t batch, int64_t length, Body body) {

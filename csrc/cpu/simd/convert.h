@@ -82,6 +82,16 @@ SSM_INLINE Packed load_lanes(const void* data, int64_t offset, int64_t stride, i
     std::memcpy(&packed, at, sizeof(packed));
     return packed;
   }
+#if defined(__AVX512F__)
+  if (stride == 1) {
+    const auto mask = static_cast<__mmask16>((1u << count) - 1);
+    if constexpr (kBytes == 4) {
+      return bit_cast<Packed>(_mm512_maskz_loadu_ps(mask, at));
+    } else {
+      return bit_cast<Packed>(_mm256_maskz_loadu_epi16(mask, at));
+    }
+  }
+#endif
   char lanes[sizeof(Packed)] = {};
   for (int i = 0; i < count; ++i) std::memcpy(lanes + i * kBytes, at + i * stride * kBytes, kBytes);
   std::memcpy(&packed, lanes, sizeof(packed));
@@ -96,6 +106,16 @@ SSM_INLINE void store_lanes(Packed packed, void* data, int64_t offset, int64_t s
     std::memcpy(at, &packed, sizeof(packed));
     return;
   }
+#if defined(__AVX512F__)
+  if (stride == 1) {
+    const auto mask = static_cast<__mmask16>((1u << count) - 1);
+    if constexpr (kBytes == 4) {
+      return _mm512_mask_storeu_ps(at, mask, bit_cast<__m512>(packed));
+    } else {
+      return _mm256_mask_storeu_epi16(at, mask, bit_cast<__m256i>(packed));
+    }
+  }
+#endif
   char lanes[sizeof(Packed)];
   std::memcpy(lanes, &packed, sizeof(packed));
   for (int i = 0; i < count; ++i) std::memcpy(at + i * stride * kBytes, lanes + i * kBytes, kBytes);

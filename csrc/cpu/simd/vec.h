@@ -14,7 +14,8 @@
 #include <immintrin.h>
 #endif
 
-#define SSM_INLINE inline __attribute__((always_inline))
+#define SSM_ALWAYS __attribute__((always_inline))
+#define SSM_INLINE inline SSM_ALWAYS
 
 namespace ssm::cpu::SSM_CPU_ISA {
 
@@ -64,6 +65,13 @@ SSM_INLINE Vec exp2(Vec x) {
 
 SSM_INLINE Vec sigmoid(Vec x) { return 1.0f / (1.0f + exp2(x * -kLog2e)); }
 
+SSM_INLINE Vec silu(Vec x) { return x * sigmoid(x); }
+
+SSM_INLINE Vec silu_slope(Vec x) {
+  const Vec s = sigmoid(x);
+  return s + x * s * (1.0f - s);
+}
+
 // The rate r with exp(dt * A) = exp2(dt * r). It is kept finite, so that A = -inf gives a decay of
 // zero whose gradients are zero too.
 SSM_INLINE Vec base2_rate(Vec A) { return at_least(A * kLog2e, -__FLT_MAX__); }
@@ -108,6 +116,14 @@ SSM_INLINE Vec lane_sums(const Vec* rows) {
     const Vec b = lane_sums<2 * kWidth>(rows + kWidth);
     return interleave<kWidth, false>(a, b) + interleave<kWidth, true>(a, b);
   }
+}
+
+// Every lane of the result is the sum of all the lanes.
+template <int kWidth = kLanes / 2>
+SSM_INLINE Vec sum_lanes(Vec v) {
+  v = interleave<kWidth, false>(v, v) + interleave<kWidth, true>(v, v);
+  if constexpr (kWidth > 1) v = sum_lanes<kWidth / 2>(v);
+  return v;
 }
 
 }  // namespace ssm::cpu::SSM_CPU_ISA

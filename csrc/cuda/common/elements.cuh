@@ -4,6 +4,7 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
+#include "cuda/ptx/memory.cuh"
 #include "params/tensor.h"
 
 namespace ssm::cuda {
@@ -35,6 +36,12 @@ __device__ __forceinline__ void store_float(void* data, DType dtype, int64_t ind
 
 inline constexpr int64_t kAbsent = -1;
 
+// An element that may still be on its way. It is loaded as two halves whatever its type, so that
+// neither a branch nor a conversion makes the next load wait for it.
+struct Fetched {
+  uint32_t low, high;
+};
+
 // A small tensor of parameters or states. One that is absent reads as zero and ignores stores.
 template <int kRank>
 struct Elements {
@@ -62,6 +69,19 @@ struct Elements {
   template <typename... Index>
   __device__ __forceinline__ float load(Index... index) const {
     return data ? load_float(data, dtype, offset(index...)) : 0.0f;
+  }
+
+  template <typename... Index>
+  __device__ __forceinline__ Fetched fetch(bool exists, Index... index) const {
+    const int wide = dtype == DType::kFloat32;
+    const uint16_t* at = static_cast<const uint16_t*>(data) + offset(index...) * (1 + wide);
+    exists = exists && data;
+    return {exists ? ptx::load(at) : 0, exists ? ptx::load(at + wide) : 0};
+  }
+
+  __device__ __forceinline__ float widen(Fetched bits) const {
+    const uint32_t word = bits.high << 16 | (dtype == DType::kFloat32 ? bits.low : 0);
+    return dtype == DType::kFloat16 ? widen_float16(bits.low) : __uint_as_float(word);
   }
 
   // Several loads that are in flight together, which branches between them would prevent. `where`

@@ -12,6 +12,13 @@ __device__ __forceinline__ float sigmoid(float x) {
   return ptx::reciprocal(1.0f + ptx::exp2(x * -kLog2e));
 }
 
+__device__ __forceinline__ float silu(float x) { return x * sigmoid(x); }
+
+__device__ __forceinline__ float silu_slope(float x) {
+  const float s = sigmoid(x);
+  return fmaf(x * s, 1.0f - s, s);
+}
+
 // The rate r with exp(dt * A) = exp2(dt * r). It is kept finite, so that a padding step with
 // dt = 0 leaves the state alone even where A is -inf.
 __device__ __forceinline__ float base2_rate(float A) {

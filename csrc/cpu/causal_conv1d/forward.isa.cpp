@@ -1,0 +1,79 @@
+// The forward pass, and the update of a pool.
+#include "cpu/causal_conv1d/task.h"
+
+namespace ssm::cpu::SSM_CPU_ISA {
+namespace {
+
+using namespace conv;
+
+void write_outputs(const Task& task, const TensorView& y, int64_t batch, int64_t begin, int count,
+                   int v) {
+  const Vec *oldest = task.slide(batch, begin, count, v), *filter = task.filter(v);
+  const bool gated = task.in.silu;
+  Vec out[kRunSteps];
+  with_width(task.shape.width, [&](auto width) {
+    for (int t = 0; t < count; ++t) {
+      const Vec sum = convolve(filter, oldest + t, width);
+      out[t] = gated ? silu(sum) : sum;
+    }
+  });
+  task.steps(y, batch, begin, count, v).store(out, task.in.reverse);
+}
+
+void convolve_row(const causal_conv1d::ForwardParams& p, const Task& task) {
+  task.pass_through_empty(p.in.state, p.final_state);
+  RunCutter(p.in.sequences, task.row, p.shape.length, kRunSteps)
+      .for_each(p.in.reverse, [&](Run run) {
+        for (int v = 0; v < task.vectors; ++v) {
+          if (task.opens(run)) task.state(p.in.state, task.entry_row(run), v).load(task.history(v));
+          write_outputs(task, p.y, task.row, run.begin, run.steps, v);
+          if (task.closes(run))
+            task.state(p.final_state, task.exit_row(run), v).store(task.history(v));
+        }
+      });
+}
+
+void fill_outputs(const Task& task, const TensorView& y, const Stretch& stretch, float value) {
+  const Vec filler = splat(value);
+  for (int v = 0; v < task.vectors; ++v) {
+    task.steps(y, stretch.batch, stretch.begin, stretch.length, v).store_every(0, &filler);
+  }
+}
+
+void update_sequence(const causal_conv1d::UpdateParams& p, const Task& task) {
+  static_assert(Routes::kNone == kNoRow);
+  const Stretch stretch = stretch_of(p.in.sequences.cu_seqlens, task.row, p.shape.length);
+  const int64_t source = p.routes.source(task.row);
+  if (source < 0) return fill_outputs(task, p.y, stretch, Routes::filler(source));
+  const auto keep = [&](int64_t token, int v, const Vec* inputs) {
+    task.state(p.in.state, p.routes.target(task.row, source, token), v).store(inputs);
+  };
+  for (int v = 0; v < task.vectors; ++v) {
+    task.state(p.in.state, p.routes.resumes(task.row) ? source : kNoRow, v).load(task.history(v));
+  }
+  for (int64_t done = 0; done < stretch.length; done += kRunSteps) {
+    const int count = static_cast<int>(std::min<int64_t>(kRunSteps, stretch.length - done));
+    for (int v = 0; v < task.vectors; ++v) {
+      write_outputs(task, p.y, stretch.batch, stretch.begin + done, count, v);
+      for (int t = 0; t < count && p.routes.per_token(); ++t)
+        keep(done + t, v, task.window + t + 1);
+    }
+  }
+  for (int v = 0; v < task.vectors && !p.routes.per_token(); ++v) keep(0, v, task.history(v));
+}
+
+}  // namespace
+
+void conv_forward(const causal_conv1d::ForwardParams& p, const Plan& plan, const Buffers& buffers) {
+  parallel_tasks(plan.tasks, plan.threads, [&](int64_t index, int thread) {
+    convolve_row(p, Task(p.shape, p.in, plan, buffers, index, thread));
+  });
+}
+
+void conv_update(const causal_conv1d::UpdateParams& p, const Plan& plan, const Buffers& buffers) {
+  parallel_tasks(plan.tasks, plan.threads, [&](int64_t index, int thread) {
+    update_sequence(p, Task(p.shape, p.in, plan, buffers, index, thread));
+  });
+}
+
+}  // namespace ssm::cpu::SSM_CPU_ISA

@@ -1,0 +1,191 @@
+// The norm and its gradients. With v what is normalised, r = 1 / sqrt(mean(v^2) + eps), and e the
+// gradient of the norm's own result:
+//
+//   dv = r * e * weight - v * r^3 * mean(e * weight * v)
+//
+// A group is read once, and waits in the cache for its sums.
+#include <cmath>
+
+#include "cpu/common/panel.h"
+#include "cpu/common/parallel.h"
+#include "cpu/rms_norm/kernels.h"
+
+namespace ssm::cpu::SSM_CPU_ISA {
+namespace {
+
+using rms_norm::Buffers;
+using rms_norm::Plan;
+using ssm::rms_norm::Inputs;
+using ssm::rms_norm::Shape;
+
+// One group of a tensor, which may be absent.
+class Line {
+ public:
+  Line(const TensorView& view, int64_t offset)
+      : data_(view.present() ? view.data : nullptr),
+        dtype_(view.dtype),
+        offset_(offset),
+        stride_(view.present() ? view.stride[view.rank - 1] : 0) {}
+
+  bool present() const { return data_; }
+
+  SSM_INLINE Vec load(int64_t first, int lanes, float absent = 0) const {
+    if (!data_) return splat(absent);
+    return SSM_CPU_ISA::load(data_, dtype_, offset_ + first * stride_, stride_, lanes);
+  }
+
+  SSM_INLINE void store(Vec value, int64_t first, int lanes) const {
+    if (data_) SSM_CPU_ISA::store(value, data_, dtype_, offset_ + first * stride_, stride_, lanes);
+  }
+
+ private:
+  void* data_;
+  DType dtype_;
+  int64_t offset_, stride_;
+};
+
+// Calls body(vector, its first element, its lanes). The last call alone may have fewer than all.
+template <typename Body>
+SSM_INLINE void for_vectors(int64_t size, Body body) {
+  for (int64_t i = 0; i < size / kLanes; ++i) body(i, i * kLanes, kLanes);
+  if (size % kLanes) body(size / kLanes, size / kLanes * kLanes, static_cast<int>(size % kLanes));
+}
+
+// A long sum in two levels, which keeps the error of a wide group small.
+class Sum {
+ public:
+  SSM_INLINE void add(int64_t index, Vec term) {
+    recent_ += term;
+    if (index % kRun == kRun - 1) total_ += recent_, recent_ = Vec{};
+  }
+  float mean(int64_t size) const { return sum_lanes(total_ + recent_)[0] / size; }
+
+ private:
+  static constexpr int kRun = 256;
+  Vec total_{}, recent_{};
+};
+
+struct Group {
+  const Shape& shape;
+  const Inputs& in;
+  int64_t outer, inner, index;
+  float* memory;
+  int64_t group_floats;
+
+  Line line(const TensorView& view) const {
+    return {view, outer * view.stride[0] + inner * view.stride[1] + index * view.stride[2]};
+  }
+  Line parameter(const TensorView& view) const { return {view, index * view.stride[0]}; }
+  Vec* array(Buffers::Array which) const {
+    return reinterpret_cast<Vec*>(memory + which * group_floats);
+  }
+
+  bool gates_first() const { return in.z.present() && !in.norm_before_gate; }
+  bool gates_last() const { return in.z.present() && in.norm_before_gate; }
+  float scale(const Sum& squares) const { return 1 / std::sqrt(squares.mean(shape.size) + in.eps); }
+};
+
+template <typename Body>
+void for_each_group(const Shape& s, const Inputs& in, const Plan& plan, const Buffers& buffers,
+                    Body body) {
+  parallel_tasks(plan.tasks, plan.threads, [&](int64_t task, int thread) {
+    float* memory = buffers.threads + thread * Buffers::kArrays * buffers.group_floats;
+    const int64_t end = std::min(s.rows(), (task + 1) * plan.task_rows);
+    for (int64_t row = task * plan.task_rows; row < end; ++row) {
+      for (int64_t group = 0; group < s.groups; ++group) {
+        body(Group{s, in, row / s.inner, row % s.inner, group, memory, buffers.group_floats}, task);
+      }
+    }
+  });
+}
+
+void normalize(const rms_norm::ForwardParams& p, const Group& g) {
+  const Line x = g.line(p.in.x), z = g.line(p.in.z), residual = g.line(p.in.residual);
+  const Line weight = g.parameter(p.in.weight), bias = g.parameter(p.in.bias);
+  const Line y = g.line(p.y), sum = g.line(p.sum);
+  const bool gates_first = g.gates_first(), gates_last = g.gates_last();
+  Vec* kept = g.array(Buffers::kInput);
+  Sum squares;
+  for_vectors(p.shape.size, [&](int64_t i, int64_t at, int lanes) SSM_ALWAYS {
+    Vec v = x.load(at, lanes) + residual.load(at, lanes);
+    sum.store(v, at, lanes);
+    if (gates_first) v *= silu(z.load(at, lanes));
+    squares.add(i, v * v), kept[i] = v;
+  });
+  const float r = g.scale(squares);
+  for_vectors(p.shape.size, [&](int64_t i, int64_t at, int lanes) SSM_ALWAYS {
+    const Vec norm = kept[i] * r * weight.load(at, lanes, 1) + bias.load(at, lanes);
+    y.store(gates_last ? norm * silu(z.load(at, lanes)) : norm, at, lanes);
+  });
+}
+
+void differentiate(const rms_norm::BackwardParams& p, const Group& g, Vec* weight_sums,
+                   Vec* bias_sums) {
+  const Line x = g.line(p.in.x), z = g.line(p.in.z), residual = g.line(p.in.residual);
+  const Line weight = g.parameter(p.in.weight), bias = g.parameter(p.in.bias);
+  const Line grad_y = g.line(p.grad_y), grad_sum = g.line(p.grad_sum);
+  const Line grad_x = g.line(p.grad.x), grad_z = g.line(p.grad.z);
+  const Line grad_residual = g.line(p.grad.residual);
+  const bool gates_first = g.gates_first(), gates_last = g.gates_last();
+  Vec *u = g.array(Buffers::kInput), *dy = g.array(Buffers::kIncoming);
+  Vec *gate = g.array(Buffers::kGate), *slope = g.array(Buffers::kGateSlope);
+  const auto v_at = [&](int64_t i) SSM_ALWAYS { return gates_first ? u[i] * gate[i] : u[i]; };
+  const auto e_at = [&](int64_t i) SSM_ALWAYS { return gates_last ? dy[i] * gate[i] : dy[i]; };
+
+  Sum squares, overlap;
+  for_vectors(p.shape.size, [&](int64_t i, int64_t at, int lanes) SSM_ALWAYS {
+    u[i] = x.load(at, lanes) + residual.load(at, lanes), dy[i] = grad_y.load(at, lanes);
+    if (z.present()) {
+      const Vec raw = z.load(at, lanes);
+      gate[i] = silu(raw), slope[i] = silu_slope(raw);
+    }
+    const Vec v = v_at(i);
+    squares.add(i, v * v), overlap.add(i, e_at(i) * weight.load(at, lanes, 1) * v);
+  });
+  const float r = g.scale(squares), shared = overlap.mean(p.shape.size) * r;
+  for_vectors(p.shape.size, [&](int64_t i, int64_t at, int lanes) SSM_ALWAYS {
+    const Vec unit = v_at(i) * r, e = e_at(i), w = weight.load(at, lanes, 1);
+    weight_sums[i] += e * unit, bias_sums[i] += e;
+    Vec du = (e * w - unit * shared) * r;
+    if (gates_first) {
+      grad_z.store(du * u[i] * slope[i], at, lanes);
+      du *= gate[i];
+    } else if (gates_last) {
+      grad_z.store(dy[i] * (unit * w + bias.load(at, lanes)) * slope[i], at, lanes);
+    }
+    du += grad_sum.load(at, lanes);
+    grad_x.store(du, at, lanes), grad_residual.store(du, at, lanes);
+  });
+}
+
+}  // namespace
+
+void rms_norm_forward(const rms_norm::ForwardParams& p, const Plan& plan, const Buffers& buffers) {
+  for_each_group(p.shape, p.in, plan, buffers, [&](const Group& g, int64_t) { normalize(p, g); });
+}
+
+void rms_norm_backward(const rms_norm::BackwardParams& p, const Plan& plan,
+                       const Buffers& buffers) {
+  const Shape& s = p.shape;
+  const int64_t floats = s.groups * buffers.group_floats;
+  const auto sums = [&](int64_t task, int which, int64_t group) {
+    return reinterpret_cast<Vec*>(buffers.parameter_sums + (2 * task + which) * floats +
+                                  group * buffers.group_floats);
+  };
+  std::fill_n(buffers.parameter_sums, plan.tasks * 2 * floats, 0.0f);
+  for_each_group(s, p.in, plan, buffers, [&](const Group& g, int64_t task) {
+    differentiate(p, g, sums(task, 0, g.index), sums(task, 1, g.index));
+  });
+  for (int which = 0; which < 2; ++which) {
+    const TensorView& result = which == 0 ? p.grad.weight : p.grad.bias;
+    for (int64_t group = 0; group < s.groups && result.present(); ++group) {
+      for_vectors(s.size, [&](int64_t i, int64_t at, int lanes) {
+        Vec total{};
+        for (int64_t task = 0; task < plan.tasks; ++task) total += sums(task, which, group)[i];
+        Line(result, group * result.stride[0]).store(total, at, lanes);
+      });
+    }
+  }
+}
+
+}  // namespace ssm::cpu::SSM_CPU_ISA

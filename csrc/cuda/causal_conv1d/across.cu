@@ -1,0 +1,242 @@
+// The bulk where the channels are contiguous. A lane has an octet of channels, a warp 256, and the
+// warps of a block have the same channels at different times.
+//
+// Forward, the warps take turns at a few steps, so the inputs before a turn are still in the cache.
+// Backward, each walks a long segment, and an input's gradient is complete three steps later.
+#include <algorithm>
+
+#include "cuda/causal_conv1d/filter.cuh"
+#include "cuda/causal_conv1d/signal.cuh"
+#include "cuda/common/octet_tensor.cuh"
+
+namespace ssm::cuda::causal_conv1d {
+namespace {
+
+constexpr int kBlockChannels = kWarpSize * kOctet;
+constexpr int kForwardBlocks = 3, kBackwardBlocks = 2;  // That a multiprocessor has registers for.
+
+template <typename Base>
+struct AcrossArgs : Base {
+  OctetTensor<3> in, incoming, out;  // (batch, length, dim)
+  Segments segments;
+  unsigned channel_blocks, row_blocks;
+};
+
+// A thread's channels.
+struct Lane {
+  int64_t batch, row_block, channel;
+  int count;
+  Filter filters[kOctet];
+
+  // The block reads its filters together: on their own, its lanes would each touch another line.
+  template <typename Args>
+  __device__ __forceinline__ Lane(const Args& args, unsigned block) {
+    constexpr int kTurns = kBlockChannels / kThreads;
+    __shared__ __align__(16) float staged[kTaps + 1][kBlockChannels];
+    const int64_t first = int64_t{block % args.channel_blocks} * kBlockChannels;
+    block /= args.channel_blocks;
+    batch = block / args.row_blocks, row_block = block % args.row_blocks;
+    Filter own[kTurns];
+#pragma unroll
+    for (int turn = 0; turn < kTurns; ++turn)
+      own[turn] = Filter::of(args, first + threadIdx.x + turn * kThreads);
+#pragma unroll
+    for (int i = 0; i < kTurns * (kTaps + 1); ++i) {
+      staged[i / kTurns][threadIdx.x + i % kTurns * kThreads] = own[i % kTurns].value[i / kTurns];
+    }
+    __syncthreads();
+    const int local = threadIdx.x % kWarpSize * kOctet;
+    channel = first + local, count = octet_count(args.shape.dim - channel);
+#pragma unroll
+    for (int i = 0; i < kOctet * (kTaps + 1); ++i) {
+      filters[i % kOctet].value[i / kOctet] = staged[i / kOctet][local + i % kOctet];
+    }
+  }
+};
+
+// A lane's octets of some steps. Those outside [begin, end) read as zero.
+template <typename Io, int kSteps>
+class Rows {
+ public:
+  __device__ __forceinline__ Rows(const OctetTensor<3>& tensor, const Lane& lane, int64_t first,
+                                  int64_t begin, int64_t end)
+      : format_(tensor.format),
+        count_(lane.count),
+        begin_(static_cast<int>(max(begin - first, int64_t{0}))),
+        end_(static_cast<int>(min(end - first, int64_t{kSteps}))) {
+    const char* at = tensor.at(lane.channel, lane.batch, first);
+#pragma unroll
+    for (int i = 0; i < kSteps; ++i)
+      Io::load(raw_[i], at + i * tensor.stride[1], format_, count(i));
+  }
+
+  __device__ __forceinline__ void widen(Octet& out, int i) const {
+    Io::widen(out, raw_[i], format_, count(i), false);
+  }
+
+ private:
+  __device__ __forceinline__ int count(int i) const { return i >= begin_ && i < end_ ? count_ : 0; }
+
+  const OctetFormat& format_;
+  int count_, begin_, end_;
+  typename Io::Raw raw_[kSteps];
+};
+
+// The last inputs of each channel, the newest first.
+struct Window {
+  Octet tap[kTaps] = {};
+
+  template <typename AnyRows>
+  __device__ __forceinline__ void push(const AnyRows& rows, int i) {
+#pragma unroll
+    for (int k = kHalo * kOctet - 1; k >= 0; --k)
+      tap[k / kOctet + 1][k % kOctet] = tap[k / kOctet][k % kOctet];
+    rows.widen(tap[0], i);
+  }
+
+  __device__ __forceinline__ auto of(int c) const {
+    return [this, c](int back) { return tap[back][c]; };
+  }
+};
+
+template <typename Io>
+__global__ void __launch_bounds__(kThreads, kForwardBlocks)
+    conv_across_kernel(const __grid_constant__ AcrossArgs<ForwardArgs> args) {
+  constexpr int kSteps = Io::kPacked ? 8 : 4;
+  if (kept_last_inputs(args)) return;
+  const Lane lane(args, blockIdx.x - args.state_blocks);
+  const int64_t begin = lane.row_block * args.segments.steps;
+  const int64_t end = min(begin + args.segments.steps, args.shape.length);
+  for (int64_t t = begin + threadIdx.x / kWarpSize * kSteps; t < end; t += kWarps * kSteps) {
+    const Rows<Io, kHalo + kSteps> x(args.in, lane, t - kHalo, 0, end);
+    char* out = args.out.at(lane.channel, lane.batch, t);
+    with_reach<kSteps>(Reach(args, lane.batch, t), [&](const auto& reach) {
+      Window window;
+#pragma unroll
+      for (int i = -kHalo; i < kSteps; ++i) {
+        window.push(x, kHalo + i);
+        if (i < 0) continue;
+        Octet y;
+#pragma unroll
+        for (int c = 0; c < kOctet; ++c)
+          y[c] = args.activate(lane.filters[c].sum(reach, i, window.of(c)));
+        Io::store(out + i * args.out.stride[1], y, args.out.format, t + i < end ? lane.count : 0,
+                  false);
+      }
+    });
+  }
+}
+
+template <typename Io>
+__global__ void __launch_bounds__(kThreads, kBackwardBlocks)
+    conv_across_backward_kernel(const __grid_constant__ AcrossArgs<BackwardArgs> args) {
+  constexpr int kSteps = Io::kPacked ? 4 : 2;
+  const Lane lane(args, blockIdx.x);
+  const int64_t segment = lane.row_block * kWarps + threadIdx.x / kWarpSize;
+  if (segment >= args.segments.count) return;
+  const int64_t length = args.shape.length, begin = segment * args.segments.steps;
+  const int64_t end = min(begin + args.segments.steps, length);
+  Window window;
+  Filter terms[kOctet] = {};
+  Octet pending[kHalo] = {};  // The gradients of the last inputs so far, the newest first.
+  for (int64_t t = begin - kHalo; t < end + kHalo; t += kSteps) {
+    const Rows<Io, kSteps> x(args.in, lane, t, 0, length),
+        dy(args.incoming, lane, t, begin, length);
+    char* out = args.out.at(lane.channel, lane.batch, t - kHalo);
+    with_reach<kSteps>(Reach(args, lane.batch, t), [&](const auto& reach) {
+#pragma unroll
+      for (int i = 0; i < kSteps; ++i) {
+        Octet g, dx;
+        window.push(x, i), dy.widen(g, i);
+        if (args.silu) {
+#pragma unroll
+          for (int c = 0; c < kOctet; ++c)
+            g[c] *= silu_slope(lane.filters[c].sum(reach, i, window.of(c)));
+        }
+        if (t + i >= begin && t + i < end) {
+#pragma unroll
+          for (int c = 0; c < kOctet; ++c) terms[c].add_terms(g[c], reach, i, window.of(c));
+        }
+#pragma unroll
+        for (int c = 0; c < kOctet; ++c) {
+#pragma unroll
+          for (int tap = kHalo; tap >= 0; --tap) {
+            float sum = tap > 0 ? pending[tap - 1][c] : 0.0f;
+            if (reach.has(i, tap)) sum = fmaf(lane.filters[c].value[tap], g[c], sum);
+            (tap == kHalo ? dx[c] : pending[tap][c]) = sum;
+          }
+        }
+        const bool own = args.out.data && t + i - kHalo >= begin && t + i - kHalo < end;
+        Io::store(out + i * args.out.stride[1], dx, args.out.format, own ? lane.count : 0, false);
+      }
+    });
+  }
+#pragma unroll
+  for (int c = 0; c < kOctet; ++c) {
+    terms[c].store_terms(args, lane.batch * args.segments.count + segment, lane.channel + c);
+  }
+}
+
+int64_t channel_blocks(const Shape& s) { return ceil_div(s.dim, kBlockChannels); }
+
+// Calls body(policy, arguments, blocks).
+template <typename Base, typename Body>
+void with_args(const Base& base, const Streams& streams, const Segments& segments,
+               int64_t row_blocks, Body body) {
+  const TensorView x = transpose(streams.x, 1, 2), incoming = transpose(streams.grad_y, 1, 2);
+  const TensorView out = transpose(streams.result, 1, 2);
+  const AcrossArgs<Base> args{base,
+                              OctetTensor<3>(x),
+                              OctetTensor<3>(incoming),
+                              OctetTensor<3>(out),
+                              segments,
+                              static_cast<unsigned>(channel_blocks(base.shape)),
+                              static_cast<unsigned>(row_blocks)};
+  with_octet_io({&x, &incoming, &out}, [&](auto io) {
+    body(io, args, base.shape.batch * row_blocks * channel_blocks(base.shape));
+  });
+}
+
+void forward(const ForwardArgs& base, const Streams& streams, StreamHandle stream) {
+  constexpr int64_t kShortest = kWarps * 8, kLongest = 4 * kShortest, kEnoughBlocks = 2048;
+  const Shape& s = base.shape;
+  int64_t steps = kLongest;
+  while (steps > kShortest &&
+         s.batch * ceil_div(s.length, steps) * channel_blocks(s) < kEnoughBlocks)
+    steps /= 2;
+  const Segments segments{ceil_div(s.length, steps), steps};
+  with_args(base, streams, segments, segments.count,
+            [&](auto io, const auto& args, int64_t blocks) {
+              launch(conv_across_kernel<decltype(io)>, {base.state_blocks + blocks, kThreads},
+                     stream, args);
+            });
+}
+
+// Long segments leave few parts to add up. Their blocks should then come in whole waves.
+Segments backward_segments(const Shape& s) {
+  constexpr int64_t kMostWaves = 4, kSetUpSteps = 24;
+  const int64_t resident = int64_t{kBackwardBlocks} * current_device().multiprocessors;
+  const int64_t columns = std::max<int64_t>(s.batch * channel_blocks(s), 1);
+  int64_t best = 1, least = INT64_MAX;
+  for (int64_t waves = 1; waves <= kMostWaves; ++waves) {
+    const int64_t row_blocks = std::max<int64_t>(waves * resident / columns, 1);
+    const int64_t steps = std::max(ceil_div(s.length, row_blocks * kWarps), kSetUpSteps);
+    const int64_t cost = ceil_div(row_blocks * columns, resident) * (steps + kSetUpSteps);
+    if (cost < least) least = cost, best = steps;
+  }
+  return {ceil_div(s.length, best), best};
+}
+
+void backward(const BackwardArgs& base, const Streams& streams, const Segments& segments,
+              StreamHandle stream) {
+  with_args(base, streams, segments, ceil_div(segments.count, kWarps),
+            [&](auto io, const auto& args, int64_t blocks) {
+              launch(conv_across_backward_kernel<decltype(io)>, {blocks, kThreads}, stream, args);
+            });
+}
+
+}  // namespace
+
+Bulk across_channels() { return {forward, backward_segments, backward}; }
+
+}  // namespace ssm::cuda::causal_conv1d

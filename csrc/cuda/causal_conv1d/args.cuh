@@ -1,0 +1,89 @@
+// What the convolution's kernels share.
+//
+// A bulk kernel does every step as if each sequence started from zeros. States matter only to the
+// few steps at a sequence's ends, which a small kernel then does again. A reverse convolution is a
+// forward one on flipped views.
+#pragma once
+
+#include "cuda/common/math.cuh"
+#include "cuda/common/parameter_sums.cuh"
+#include "cuda/common/stretch.cuh"
+#include "params/causal_conv1d.h"
+
+namespace ssm::cuda::causal_conv1d {
+
+using ssm::causal_conv1d::Shape;
+
+inline constexpr int kThreads = 128, kWarps = kThreads / kWarpSize;
+inline constexpr int kTaps = 4;  // The widest filter that is kept in registers.
+inline constexpr int kHalo = kTaps - 1;
+
+struct ConvArgs {
+  Shape shape;
+  Elements<3> x, state;
+  Elements<2> weight;
+  Elements<1> bias;
+  bool silu, reverse;
+  Boundaries boundaries;
+  int first_position;  // Of step 0 in the boundaries.
+  Sequences sequences;
+
+  __device__ __forceinline__ float activate(float sum) const {
+    return silu ? cuda::silu(sum) : sum;
+  }
+
+  // Bit i is set if a sequence starts at step + i, which may lie outside the row.
+  __device__ __forceinline__ uint32_t starts_from(int64_t batch, int64_t step) const {
+    if (!boundaries.edges) return 0;
+    const int64_t position = step + first_position;
+    const auto word = [&](int64_t tile) {
+      return boundaries.of_tile(batch, tile, tile >= 0 && tile < boundaries.tiles).starts;
+    };
+    return __funnelshift_r(word(position >> 5), word((position >> 5) + 1), position & 31);
+  }
+};
+
+// The tensors that a bulk kernel streams, as (batch, dim, length). `result` is y or dx.
+struct Streams {
+  TensorView x, grad_y, result;
+};
+
+// The forward bulk kernels begin with blocks that write the final state.
+struct ForwardArgs : ConvArgs {
+  Elements<3> y, final_state;
+  int64_t state_blocks;
+};
+
+struct BackwardArgs : ConvArgs {
+  Elements<3> grad_y, grad_final_state, grad_x, grad_state;
+  ParameterSums sums;  // The bulk kernel's parts, then one for each state row if there is a state.
+};
+
+// How a bulk kernel divides each batch row.
+struct Segments {
+  int64_t count, steps;
+};
+
+// Each way of doing the bulk has these three. The backward pass leaves a part for each segment of
+// each batch row.
+struct Bulk {
+  void (*forward)(const ForwardArgs&, const Streams&, StreamHandle);
+  Segments (*backward_segments)(const Shape&);
+  void (*backward)(const BackwardArgs&, const Streams&, const Segments&, StreamHandle);
+};
+
+Bulk across_channels();
+Bulk along_time();
+Bulk any_width();
+
+// With a state: the outputs of each sequence's first steps.
+void redo_first_outputs(const ForwardArgs& args, StreamHandle stream);
+
+// Every gradient that the initial or the final state has a share in.
+void redo_end_gradients(const BackwardArgs& args, StreamHandle stream);
+
+// Computes the first `outputs` of each sequence from its slot, and writes the slots.
+void update_pool(const ForwardArgs& args, const Routes& routes, int64_t outputs,
+                 StreamHandle stream);
+
+}  // namespace ssm::cuda::causal_conv1d

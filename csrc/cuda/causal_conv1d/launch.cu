@@ -1,0 +1,174 @@
+#include "cuda/causal_conv1d/args.cuh"
+#include "cuda/causal_conv1d/launch.h"
+#include "cuda/common/copy.cuh"
+
+namespace ssm::cuda::causal_conv1d {
+namespace {
+
+using ssm::causal_conv1d::Inputs;
+
+constexpr int kChannelAxis = 1, kStepAxis = 2;
+
+// The axis along which x is closer together.
+int inner_axis(const TensorView& x) {
+  if (x.size[kChannelAxis] == 1 || x.size[kStepAxis] == 1) {
+    return x.size[kChannelAxis] == 1 ? kStepAxis : kChannelAxis;
+  }
+  return x.stride[kChannelAxis] < x.stride[kStepAxis] ? kChannelAxis : kStepAxis;
+}
+
+// What the three operators have in common. A constructor only cuts buffers from the workspace.
+class Pass {
+ public:
+  Pass(const Shape& s, const Inputs& in, Workspace& workspace)
+      : in_(in),
+        args_{s,
+              Elements<3>(in_order(in.x)),
+              Elements<3>(in.state),
+              Elements<2>(in.weight),
+              Elements<1>(in.bias),
+              in.silu,
+              in.reverse,
+              Boundaries(in.sequences, s.batch, s.length, workspace),
+              in.reverse ? static_cast<int>(-s.length & (kWarpSize - 1)) : 0,
+              in.sequences},
+        bulk_(s.width > kTaps                    ? any_width()
+              : inner_axis(in.x) == kChannelAxis ? across_channels()
+                                                 : along_time()) {}
+
+ protected:
+  // With its steps in the order of the convolution.
+  TensorView in_order(TensorView view) const {
+    if (!in_.reverse || !view.present() || view.size[kStepAxis] == 0) return view;
+    view = narrow(view, kStepAxis, view.size[kStepAxis] - 1, view.size[kStepAxis]);
+    view.stride[kStepAxis] *= -1;
+    return view;
+  }
+
+  void find_starts(StreamHandle stream) const {
+    const Shape& s = args_.shape;
+    find_boundaries(args_.boundaries, in_.sequences, s.batch, s.length, in_.reverse, stream);
+  }
+
+  ForwardArgs forward_args(const TensorView& y, const TensorView& final_state) const {
+    const Shape& s = args_.shape;
+    return {args_, Elements<3>(in_order(y)), Elements<3>(final_state),
+            final_state.present() && s.kept > 0 ? ceil_div(s.state_rows * s.dim, kThreads) : 0};
+  }
+
+  void run_bulk(const ForwardArgs& args, const TensorView& y, StreamHandle stream) const {
+    find_starts(stream);
+    bulk_.forward(args, {in_order(in_.x), {}, in_order(y)}, stream);
+  }
+
+  const Inputs& in_;
+  ConvArgs args_;
+  Bulk bulk_;
+};
+
+class ForwardPass : Pass {
+ public:
+  ForwardPass(const ForwardParams& p, Workspace& workspace)
+      : Pass(p.shape, p.in, workspace), p_(p) {}
+
+  void run(StreamHandle stream) const {
+    const ForwardArgs args = forward_args(p_.y, p_.final_state);
+    run_bulk(args, p_.y, stream);
+    redo_first_outputs(args, stream);
+  }
+
+ private:
+  const ForwardParams& p_;
+};
+
+class UpdatePass : Pass {
+ public:
+  UpdatePass(const UpdateParams& p, Workspace& workspace) : Pass(p.shape, p.in, workspace), p_(p) {}
+
+  void run(StreamHandle stream) const {
+    constexpr int64_t kFewSteps = 8;
+    const Shape& s = p_.shape;
+    const bool alone = !in_.sequences.packed() && (s.length <= kFewSteps || p_.routes.per_token());
+    const ForwardArgs args = forward_args(p_.y, {});
+    if (!alone) run_bulk(args, p_.y, stream);
+    update_pool(args, p_.routes, alone ? s.length : s.width - 1, stream);
+  }
+
+ private:
+  const UpdateParams& p_;
+};
+
+class BackwardPass : Pass {
+ public:
+  BackwardPass(const BackwardParams& p, Workspace& workspace)
+      : Pass(p.shape, p.in, workspace), p_(p), segments_(bulk_.backward_segments(p.shape)) {
+    const Shape& s = p.shape;
+    const int64_t parts = s.batch * segments_.count + (args_.state.data ? s.state_rows : 0);
+    sums_ = ParameterSums(p.grad.weight.present() || p.grad.bias.present(), parts, s.width, 1,
+                          s.dim, workspace);
+    // Octets of a dy in the other order would use one element of each sector that they touch.
+    const int axis = inner_axis(p.in.x);
+    copies_ = s.width <= kTaps && p.grad_y.stride[axis] > 1 && inner_axis(p.grad_y) != axis;
+    incoming_ = p.grad_y;
+    if (s.width > kTaps && p.in.silu) incoming_.dtype = DType::kFloat32;
+    if (copies_ || (s.width > kTaps && p.in.silu)) {
+      incoming_ = transpose(workspace.take_contiguous(transpose(incoming_, axis, kStepAxis)), axis,
+                            kStepAxis);
+    }
+  }
+
+  void run(StreamHandle stream) const {
+    const BackwardArgs args{args_,
+                            Elements<3>(in_order(p_.grad_y)),
+                            Elements<3>(p_.grad_final_state),
+                            Elements<3>(in_order(p_.grad.x)),
+                            Elements<3>(p_.grad.state),
+                            sums_};
+    if (p_.grad.x.present() || sums_.terms) {
+      find_starts(stream);
+      if (copies_) copy(incoming_, p_.grad_y, stream);
+      bulk_.backward(args, {in_order(in_.x), in_order(incoming_), in_order(p_.grad.x)}, segments_,
+                     stream);
+    }
+    redo_end_gradients(args, stream);
+    sums_.finish(transpose(p_.grad.weight, 0, 1), unsqueeze(p_.grad.bias, 0), stream);
+  }
+
+ private:
+  const BackwardParams& p_;
+  Segments segments_;
+  ParameterSums sums_;
+  TensorView incoming_;
+  bool copies_;
+};
+
+template <typename AnyPass, typename Params>
+int64_t measure(const Params& params) {
+  return Workspace::measure([&](Workspace& w) { AnyPass(params, w); });
+}
+
+template <typename AnyPass, typename Params>
+void run_pass(const Params& params, void* memory, StreamHandle stream) {
+  Workspace workspace(memory);
+  AnyPass(params, workspace).run(stream);
+}
+
+}  // namespace
+
+int64_t workspace_bytes(const ForwardParams& params) { return measure<ForwardPass>(params); }
+int64_t workspace_bytes(const BackwardParams& params) { return measure<BackwardPass>(params); }
+int64_t workspace_bytes(const UpdateParams& params) { return measure<UpdatePass>(params); }
+
+void run(const ForwardParams& params, void* workspace, StreamHandle stream) {
+  run_pass<ForwardPass>(params, workspace, stream);
+}
+
+void run(const BackwardParams& params, void* workspace, StreamHandle stream) {
+  run_pass<BackwardPass>(params, workspace, stream);
+}
+
+void run(const UpdateParams& params, void* workspace, StreamHandle stream) {
+  run_pass<UpdatePass>(params, workspace, stream);
+}
+
+}  // namespace ssm::cuda::causal_conv1d

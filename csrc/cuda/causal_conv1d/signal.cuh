@@ -1,0 +1,71 @@
+// One channel of one sequence, an element at a time: any width, and with its state.
+#pragma once
+
+#include "cuda/causal_conv1d/args.cuh"
+
+namespace ssm::cuda::causal_conv1d {
+
+struct Signal {
+  static constexpr int64_t kNoState = Routes::kNone;
+
+  const ConvArgs& args;
+  int64_t channel;
+  Stretch stretch;
+  int64_t state_row;
+
+  // Before the first step, i is negative.
+  __device__ __forceinline__ float input(int64_t i) const {
+    if (i >= 0) return args.x.load(stretch.batch, channel, stretch.begin + i);
+    return state_row == kNoState ? 0.0f : args.state.load(state_row, channel, args.shape.kept + i);
+  }
+
+  __device__ float sum(int64_t i) const {
+    const int64_t width = args.shape.width;
+    float total = args.bias.load(channel);
+#pragma unroll 1
+    for (int64_t k = 0; k < width; ++k) {
+      total = fmaf(args.weight.load(channel, k), input(i + k + 1 - width), total);
+    }
+    return total;
+  }
+
+  __device__ __forceinline__ void store(float value, const Elements<3>& steps, int64_t i) const {
+    steps.store(value, stretch.batch, channel, stretch.begin + i);
+  }
+};
+
+// The sequence that takes a row's initial state, or with `last` the one that gives its final state.
+// Under seq_idx it is cut off where neither state could matter any more.
+__device__ __forceinline__ Signal outer_signal(const ConvArgs& args, int64_t row, int64_t channel,
+                                               bool last) {
+  const TensorView& labels = args.sequences.seq_idx;
+  const int64_t length = args.shape.length;
+  Stretch s = stretch_of(args.sequences.cu_seqlens, row, length);
+  if (args.reverse) s.begin = length - s.begin - s.length;
+  if (labels.rank < 0 || length == 0) return {args, channel, s, row};
+
+  const auto label = [&](int64_t i) {
+    const int64_t step = last != args.reverse ? length - 1 - i : i;
+    return load_index(labels, row * labels.stride[0] + step * labels.stride[1]);
+  };
+  const int64_t own = label(0), most = min(length, 3 * args.shape.width);
+  for (s.length = 1; s.length < most && label(s.length) == own;) ++s.length;
+  s.begin = last ? length - s.length : 0;
+  return {args, channel, s, s.begin == 0 ? row : Signal::kNoState};
+}
+
+// Whether this block is one of those that write the final state, and has done so.
+__device__ __forceinline__ bool kept_last_inputs(const ForwardArgs& args) {
+  if (blockIdx.x >= args.state_blocks) return false;
+  const Shape& s = args.shape;
+  const int64_t row = global_thread() / s.dim, channel = global_thread() % s.dim;
+  if (row >= s.state_rows) return true;
+  const Signal signal = outer_signal(args, row, channel, /*last=*/true);
+#pragma unroll 1
+  for (int64_t i = 0; i < s.kept; ++i) {
+    args.final_state.store(signal.input(signal.stretch.length - s.kept + i), row, channel, i);
+  }
+  return true;
+}
+
+}  // namespace ssm::cuda::causal_conv1d

@@ -1,0 +1,130 @@
+// The update of a pool. A thread has one channel of one row, so it alone reads and writes that
+// channel of the row's slots.
+#include "cuda/causal_conv1d/filter.cuh"
+#include "cuda/causal_conv1d/signal.cuh"
+
+namespace ssm::cuda::causal_conv1d {
+namespace {
+
+struct UpdateArgs : ForwardArgs {
+  Routes routes;
+  int64_t outputs;
+  unsigned row_blocks;
+};
+
+struct Row {
+  int64_t index, channel;
+  Stretch stretch;
+
+  __device__ __forceinline__ explicit Row(const UpdateArgs& args)
+      : index(blockIdx.x / args.row_blocks),
+        channel(int64_t{blockIdx.x % args.row_blocks} * kThreads + threadIdx.x),
+        stretch(stretch_of(args.sequences.cu_seqlens, index, args.shape.length)) {}
+
+  __device__ __forceinline__ void store(const UpdateArgs& args, float y, int64_t t) const {
+    args.y.store(y, stretch.batch, channel, stretch.begin + t);
+  }
+
+  __device__ __forceinline__ void fill(const UpdateArgs& args, float value) const {
+#pragma unroll 1
+    for (int64_t t = 0; t < stretch.length; ++t) store(args, value, t);
+  }
+};
+
+// For a filter and a state of up to four values, which wait for memory only once.
+__global__ void __launch_bounds__(kThreads)
+    conv_step_kernel(const __grid_constant__ UpdateArgs args) {
+  const Row row(args);
+  const int64_t kept = args.shape.kept, length = row.stretch.length;
+  if (row.channel >= args.shape.dim) return;
+  const auto fetch = [&](int64_t t) {
+    return args.x.fetch(t < length, row.stretch.batch, row.channel, row.stretch.begin + t);
+  };
+  Fetched next = fetch(0), filter_bits[kTaps + 1], state_bits[kTaps];
+#pragma unroll
+  for (int i = 0; i <= kTaps; ++i) filter_bits[i] = Filter::fetch(args, row.channel, i);
+  const int64_t source = args.routes.source(row.index);
+  if (source < 0) return row.fill(args, Routes::filler(source));
+  const bool resumes = args.routes.resumes(row.index);
+#pragma unroll
+  for (int i = 0; i < kTaps; ++i) {
+    state_bits[i] = args.state.fetch(resumes && i < kept, source, row.channel, kept - 1 - i);
+  }
+  Filter filter;
+  float window[kTaps];  // The newest input first.
+#pragma unroll
+  for (int i = 0; i <= kTaps; ++i) filter.value[i] = Filter::widen(args, filter_bits[i], i);
+#pragma unroll
+  for (int i = 0; i < kTaps; ++i) window[i] = args.state.widen(state_bits[i]);
+
+  const auto keep = [&](int64_t token) {
+    const int64_t slot = args.routes.target(row.index, source, token);
+#pragma unroll
+    for (int i = 0; i < kTaps; ++i) {
+      if (slot != Routes::kNone && i < kept)
+        args.state.store(window[i], slot, row.channel, kept - 1 - i);
+    }
+  };
+  const struct {
+    int64_t width;
+    __device__ __forceinline__ bool has(int, int tap) const { return tap < width; }
+  } reach{args.shape.width};
+#pragma unroll 1
+  for (int64_t t = 0; t < length;) {
+#pragma unroll
+    for (int i = kHalo; i > 0; --i) window[i] = window[i - 1];
+    window[0] = args.x.widen(next);
+    // After the outputs, only the last inputs matter.
+    const int64_t following = t + 1 < args.outputs ? t + 1 : max(t + 1, length - kTaps);
+    next = fetch(following);
+    if (t < args.outputs) {
+      row.store(args, args.activate(filter.sum(reach, 0, [&](int tap) { return window[tap]; })), t);
+    }
+    if (args.routes.per_token()) keep(t);
+    t = following;
+  }
+  if (!args.routes.per_token()) keep(0);
+}
+
+__global__ void __launch_bounds__(kThreads)
+    conv_wide_step_kernel(const __grid_constant__ UpdateArgs args) {
+  const Row row(args);
+  const int64_t kept = args.shape.kept, length = row.stretch.length;
+  if (row.channel >= args.shape.dim) return;
+  const int64_t source = args.routes.source(row.index);
+  if (source < 0) return row.fill(args, Routes::filler(source));
+  const Signal signal{args, row.channel, row.stretch,
+                      args.routes.resumes(row.index) ? source : Signal::kNoState};
+  for (int64_t t = 0; t < min(length, args.outputs); ++t)
+    row.store(args, args.activate(signal.sum(t)), t);
+
+  // The slot that is read must be written last, and from its oldest input on.
+  const auto keep = [&](int64_t slot, int64_t steps) {
+    for (int64_t i = 0; i < kept; ++i)
+      args.state.store(signal.input(steps - kept + i), slot, row.channel, i);
+  };
+  int64_t steps_in_source = -1;
+  for (int64_t token = 0; token < args.routes.targets(); ++token) {
+    const int64_t slot = args.routes.target(row.index, source, token);
+    const int64_t steps = args.routes.per_token() ? token + 1 : length;
+    if (slot == source) {
+      steps_in_source = steps;
+    } else if (slot != Routes::kNone) {
+      keep(slot, steps);
+    }
+  }
+  if (steps_in_source >= 0) keep(source, steps_in_source);
+}
+
+}  // namespace
+
+void update_pool(const ForwardArgs& args, const Routes& routes, int64_t outputs,
+                 StreamHandle stream) {
+  const Shape& s = args.shape;
+  const int64_t row_blocks = ceil_div(s.dim, kThreads);
+  launch(s.width <= kTaps && s.kept <= kTaps ? conv_step_kernel : conv_wide_step_kernel,
+         {s.state_rows * row_blocks, kThreads}, stream,
+         UpdateArgs{args, routes, outputs, static_cast<unsigned>(row_blocks)});
+}
+
+}  // namespace ssm::cuda::causal_conv1d

@@ -1,0 +1,95 @@
+// A tensor whose last axis is moved in octets, and the choice of the policy that moves them.
+#pragma once
+
+#include <initializer_list>
+
+#include "cuda/common/octet.cuh"
+
+namespace ssm::cuda {
+
+// Whether the last axis is contiguous, and each of its rows starts on 16 bytes.
+inline bool has_aligned_rows(const TensorView& view) {
+  bool aligned =
+      view.stride[view.rank - 1] == 1 && reinterpret_cast<uintptr_t>(view.data) % kVectorBytes == 0;
+  for (int axis = 0; axis < view.rank - 1; ++axis) {
+    aligned &=
+        view.size[axis] <= 1 || view.stride[axis] * element_bytes(view.dtype) % kVectorBytes == 0;
+  }
+  return aligned;
+}
+
+// One that is absent has no data, and must not be read or written.
+template <int kRank>
+struct OctetTensor {
+  char* data = nullptr;
+  int64_t stride[kRank - 1] = {};  // In bytes.
+  OctetFormat format{};
+
+  OctetTensor() = default;
+  explicit OctetTensor(const TensorView& view) {
+    if (!view.present()) return;
+    const int64_t bytes = element_bytes(view.dtype);
+    data = static_cast<char*>(view.data);
+    for (int axis = 0; axis < kRank - 1; ++axis) stride[axis] = view.stride[axis] * bytes;
+    format = {view.stride[kRank - 1] * bytes, view.dtype, has_aligned_rows(view)};
+  }
+
+  // The element `first` of a row.
+  template <typename... Index>
+  __device__ __forceinline__ char* at(int64_t first, Index... row) const {
+    static_assert(sizeof...(row) == kRank - 1);
+    int axis = 0;
+    int64_t offset = first * format.step;
+    ((offset += row * stride[axis++]), ...);
+    return data + offset;
+  }
+};
+
+// The elements of an octet that exist, if so many are left in its row.
+__device__ __forceinline__ int octet_count(int64_t left) {
+  return left >= kOctet ? kOctet : left > 0 ? static_cast<int>(left) : 0;
+}
+
+inline bool has_whole_octets(const TensorView& view) {
+  return !view.present() || (has_aligned_rows(view) && view.size[view.rank - 1] % kOctet == 0);
+}
+
+// AnyIo for tensors with whole octets, which spares it the code and the registers for the others.
+struct WholeIo {
+  static constexpr bool kPacked = false;
+  using Raw = AnyIo::Raw;
+
+  static __device__ __forceinline__ void load(Raw& raw, const char* at, const OctetFormat& format,
+                                              int count) {
+    const auto* vectors = reinterpret_cast<const uint4*>(at);
+    const uint4 low = count > 0 ? ptx::load(vectors) : uint4{};
+    const uint4 high =
+        count > 0 && format.dtype == DType::kFloat32 ? ptx::load(vectors + 1) : uint4{};
+    raw = {{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}};
+  }
+
+  static __device__ __forceinline__ void widen(Octet& out, const Raw& raw,
+                                               const OctetFormat& format, int, bool) {
+    AnyIo::widen(out, raw, {0, format.dtype, true}, kOctet, false);
+  }
+
+  static __device__ __forceinline__ void store(char* at, Octet& values, const OctetFormat& format,
+                                               int count, bool) {
+    if (count > 0) AnyIo::store(at, values, {0, format.dtype, true}, kOctet, false);
+  }
+};
+
+// Calls body(policy) with a PackedIo if one serves all these tensors, or else with `Other`. Only
+// the first must exist.
+template <typename Other = AnyIo, typename Body>
+void with_octet_io(std::initializer_list<const TensorView*> views, Body body) {
+  const DType dtype = (*views.begin())->dtype;
+  bool packed = dtype != DType::kFloat32;
+  for (const TensorView* view : views) {
+    packed &= has_whole_octets(*view) && (!view->present() || view->dtype == dtype);
+  }
+  if (!packed) return body(Other{});
+  dtype == DType::kFloat16 ? body(Float16Io{}) : body(BFloat16Io{});
+}
+
+}  // namespace ssm::cuda

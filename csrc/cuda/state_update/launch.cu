@@ -1,0 +1,84 @@
+#include "cuda/common/octet_tensor.cuh"
+#include "cuda/state_update/launch.h"
+#include "cuda/state_update/step.cuh"
+#include "params/workspace.h"
+
+namespace ssm::cuda::state_update {
+namespace {
+
+TensorView take_sums(const Params& p, Workspace& workspace) {
+  if (p.shape.states <= kSliceStates) return {};
+  TensorView sums = p.y;
+  sums.dtype = DType::kFloat32;
+  return workspace.take_contiguous(sums);
+}
+
+bool has_whole_vectors(const TensorView& view) {
+  return has_aligned_rows(view) &&
+         view.size[view.rank - 1] * element_bytes(view.dtype) % kVectorBytes == 0;
+}
+
+template <typename Io, bool kRatePerState>
+void launch_step(const Params& p, const TensorView& sums, StreamHandle stream) {
+  constexpr int kChannels = Step<Io, kRatePerState, false>::kChannels;
+  const auto& s = p.shape;
+  const auto& in = p.in;
+  // A block has no more channels than threads to lead them.
+  int lane_shift = 0;
+  while (1 << lane_shift < kChannels ||
+         (kOctet << lane_shift < s.states && 1 << lane_shift < kWarpSize)) {
+    ++lane_shift;
+  }
+  const int64_t head_blocks = ceil_div(s.head_dim, (kThreads >> lane_shift) * kChannels);
+  auto* kernel = step_kernel<Io, kRatePerState, false>;
+  if constexpr (!std::is_same_v<Io, AnyStates>) {
+    const bool once = s.tokens == 1 && s.states <= kSliceStates && s.head_dim <= INT32_MAX;
+    if (once) kernel = step_kernel<Io, kRatePerState, true>;
+  }
+  launch(kernel, {s.batch * s.heads * head_blocks, kThreads}, stream,
+         StepArgs{s.tokens,
+                  s.head_dim,
+                  s.states,
+                  Divisor(s.heads),
+                  Divisor(s.heads / s.groups),
+                  Divisor(head_blocks),
+                  lane_shift,
+                  in.dt_transform,
+                  p.routes,
+                  Elements<4>(in.state),
+                  Elements<4>(in.x),
+                  Elements<4>(in.dt),
+                  Elements<4>(in.z),
+                  Elements<4>(in.B),
+                  Elements<4>(in.C),
+                  Elements<4>(p.y),
+                  Elements<3>(in.A),
+                  Elements<2>(in.D),
+                  Elements<2>(in.dt_bias),
+                  Elements<4>(sums)});
+}
+
+template <typename Io>
+void launch_step(const Params& p, const TensorView& sums, StreamHandle stream) {
+  (p.one_rate_a_channel() ? launch_step<Io, false> : launch_step<Io, true>)(p, sums, stream);
+}
+
+}  // namespace
+
+int64_t workspace_bytes(const Params& params) {
+  return Workspace::measure([&](Workspace& w) { take_sums(params, w); });
+}
+
+void run(const Params& p, void* memory, StreamHandle stream) {
+  Workspace workspace(memory);
+  const TensorView sums = take_sums(p, workspace);
+  const TensorView &state = p.in.state, &A = p.in.A;
+  const bool whole_rates =
+      p.one_rate_a_channel() || (A.dtype == DType::kFloat32 && has_whole_vectors(A));
+  if (!whole_rates || !has_whole_vectors(state)) return launch_step<AnyStates>(p, sums, stream);
+  if (state.dtype == DType::kFloat32) return launch_step<FloatStates>(p, sums, stream);
+  if (state.dtype == DType::kFloat16) return launch_step<NarrowStates<Float16Io>>(p, sums, stream);
+  launch_step<NarrowStates<BFloat16Io>>(p, sums, stream);
+}
+
+}  // namespace ssm::cuda::state_update

@@ -1,0 +1,242 @@
+// The step:
+//
+//   h = exp2(dt * rate) * h + (dt * x) * B
+//   y = (h . C + D * x) * silu(z)
+//
+// Its cost is reading and writing the state. A block has some channels of one head, and a few lanes
+// share each channel's states, 64 bytes to a thread. Each channel also has one leading thread,
+// which prepares its dt and finishes its y. Every load of a token is issued before any is waited
+// for, as at batch 1 their latency is all that there is. An N above 256 is taken in slices.
+#pragma once
+
+#include <type_traits>
+
+#include "cuda/common/divisor.cuh"
+#include "cuda/common/dt.cuh"
+#include "cuda/state_update/state_io.cuh"
+#include "params/pool.h"
+
+namespace ssm::cuda::state_update {
+
+inline constexpr int kThreads = 128;
+inline constexpr int kSliceStates = kWarpSize * kOctet;
+
+struct StepArgs {
+  int64_t tokens, head_dim, states;
+  Divisor heads, group_heads, head_blocks;
+  int lane_shift;  // The log2 of a channel's lanes.
+  DtTransform dt_transform;
+  Routes routes;
+  Elements<4> state, x, dt, z, B, C, y;
+  Elements<3> A;
+  Elements<2> D, dt_bias;
+  Elements<4> sums;  // Of y over the slices so far, in float32.
+};
+
+// kOnce is for one token and one slice. Without its loops, a kernel has half the instructions.
+template <typename Io, bool kRatePerState, bool kOnce>
+class Step {
+  using Index = std::conditional_t<kOnce, unsigned, int64_t>;
+
+ public:
+  // Of a thread.
+  static constexpr int kChannels = kRatePerState ? 2 : Io::kMostChannels;
+
+  struct Shared {
+    alignas(16) float B[kSliceStates], C[kSliceStates];
+    float2 channel[kThreads];  // dt * x; and the decay, or dt if each state has its own.
+    float sum[kThreads];
+  };
+
+  __device__ __forceinline__ Step(const StepArgs& args, Shared& shared)
+      : args_(args), shared_(shared), teams_(kThreads >> args.lane_shift) {
+    row_ = blockIdx.x;
+    first_channel_ = Index{args.head_blocks.take(row_)} * teams_ * kChannels;
+    head_ = args.heads.take(row_), group_ = args.group_heads.divide(head_);
+    led_ = first_channel_ + threadIdx.x;
+    leads_ = threadIdx.x < teams_ * kChannels && led_ < static_cast<Index>(args.head_dim);
+  }
+
+  __device__ __forceinline__ void run() {
+    const Parameters fetched = fetch_parameters();
+    const int64_t tokens = kOnce ? 1 : args_.tokens, states = kOnce ? 1 : args_.states;
+    for (first_state_ = 0; first_state_ == 0 || first_state_ < states;
+         first_state_ += kSliceStates) {
+      const int lanes = 1 << args_.lane_shift;
+      columns_ = {static_cast<int>(threadIdx.x) & (lanes - 1), lanes,
+                  static_cast<int>(min(args_.states - first_state_, int64_t{kSliceStates}))};
+      Token token = fetch_token(0);
+      const int64_t source = args_.routes.source(row_);
+      if (source < 0) return fill(Routes::filler(source));
+      load_states(source);
+
+      for (int64_t t = 0; t < tokens; ++t) {
+        const Token current = token;
+        publish(current, fetched);
+        if (t + 1 < tokens) token = fetch_token(t + 1);
+        __syncthreads();
+        advance();
+        if (args_.routes.per_token() || t + 1 == tokens) {
+          store_states(
+              args_.routes.target(row_, source, !kOnce && args_.routes.per_token() ? t : 0));
+        }
+        __syncthreads();
+        if (leads_) finish(current, fetched, t);
+      }
+      if (tokens == 0 && !args_.routes.per_token()) {
+        store_states(args_.routes.target(row_, source));
+      }
+    }
+  }
+
+ private:
+  static constexpr int kProjectionTurns = kSliceStates / kThreads;
+
+  struct Parameters {
+    Fetched A, D, dt_bias;
+  };
+
+  struct Token {
+    Fetched x, dt, z, B[kProjectionTurns], C[kProjectionTurns];
+  };
+
+  // Among the block's.
+  __device__ __forceinline__ int own_channel(int i) const {
+    return (threadIdx.x >> args_.lane_shift) + i * teams_;
+  }
+
+  __device__ __forceinline__ Parameters fetch_parameters() const {
+    if (!leads_) return {};
+    return {args_.A.fetch(!kRatePerState, head_, led_, 0), args_.D.fetch(true, head_, led_),
+            args_.dt_bias.fetch(true, head_, led_)};
+  }
+
+  // Those threads come first that are least likely to lead.
+  static __device__ __forceinline__ unsigned projected_state(int turn) {
+    return kThreads - 1 - threadIdx.x + turn * kThreads;
+  }
+
+  __device__ __forceinline__ Token fetch_token(int64_t t) const {
+    Token token{};
+    if (leads_) {
+      token.x = args_.x.fetch(true, row_, t, head_, led_),
+      token.dt = args_.dt.fetch(true, row_, t, head_, led_);
+      token.z = args_.z.fetch(true, row_, t, head_, led_);
+    }
+#pragma unroll
+    for (int i = 0; i < kProjectionTurns; ++i) {
+      if (projected_state(i) >= columns_.count) break;
+      token.B[i] = args_.B.fetch(true, row_, t, group_, first_state_ + projected_state(i));
+      token.C[i] = args_.C.fetch(true, row_, t, group_, first_state_ + projected_state(i));
+    }
+    return token;
+  }
+
+  __device__ __forceinline__ void load_states(int64_t slot) {
+    typename Io::Raw raw[kChannels];
+#pragma unroll
+    for (int i = 0; i < kChannels; ++i) {
+      const Index channel = first_channel_ + own_channel(i);
+      const bool exists = channel < static_cast<Index>(args_.head_dim);
+      Io::load(raw[i], args_.state,
+               exists ? args_.state.offset(slot, head_, channel, first_state_) : kAbsent, columns_);
+      if constexpr (kRatePerState) {
+        Io::Rates::load(A_[i], args_.A,
+                        exists ? args_.A.offset(head_, channel, first_state_) : kAbsent, columns_);
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kChannels; ++i) Io::widen(h_[i], raw[i]);
+  }
+
+  __device__ __forceinline__ void store_states(int64_t slot) const {
+#pragma unroll
+    for (int i = 0; i < kChannels; ++i) {
+      const Index channel = first_channel_ + own_channel(i);
+      if (slot == Routes::kNone || channel >= static_cast<Index>(args_.head_dim)) continue;
+      Io::store(h_[i], args_.state, args_.state.offset(slot, head_, channel, first_state_),
+                columns_);
+    }
+  }
+
+  __device__ __forceinline__ void publish(const Token& token, const Parameters& fetched) const {
+#pragma unroll
+    for (int i = 0; i < kProjectionTurns; ++i) {
+      if (projected_state(i) >= columns_.lanes * kOctet) break;
+      shared_.B[projected_state(i)] = args_.B.widen(token.B[i]);
+      shared_.C[projected_state(i)] = args_.C.widen(token.C[i]);
+    }
+    if (threadIdx.x >= teams_ * kChannels) return;
+    float dt[] = {args_.dt.widen(token.dt) + args_.dt_bias.widen(fetched.dt_bias)}, slope[1];
+    transform_dt(args_.dt_transform, dt, slope);
+    shared_.channel[threadIdx.x] = {
+        dt[0] * args_.x.widen(token.x),
+        kRatePerState ? dt[0] : ptx::exp2(dt[0] * base2_rate(args_.A.widen(fetched.A)))};
+  }
+
+  __device__ __forceinline__ void advance() {
+    Octet B, C;
+#pragma unroll
+    for (int n = 0; n < kOctet; ++n)
+      B[n] = shared_.B[columns_.at(n)], C[n] = shared_.C[columns_.at(n)];
+    float sums[kChannels] = {};
+#pragma unroll
+    for (int i = 0; i < kChannels; ++i) {
+      const float2 channel = shared_.channel[own_channel(i)];
+#pragma unroll
+      for (int n = 0; n < kOctet; ++n) {
+        float decay = channel.y;
+        if constexpr (kRatePerState) decay = ptx::exp2(channel.y * base2_rate(A_[i].value[n]));
+        h_[i][n] = fmaf(decay, h_[i][n], channel.x * B[n]);
+        sums[i] = fmaf(h_[i][n], C[n], sums[i]);
+      }
+    }
+#pragma unroll 1
+    for (int lane_bit = 1; lane_bit < columns_.lanes; lane_bit *= 2) {
+#pragma unroll
+      for (int i = 0; i < kChannels; ++i) sums[i] = sum_pair(sums[i], lane_bit);
+    }
+#pragma unroll
+    for (int i = 0; i < kChannels; ++i) {
+      if (columns_.lane == 0) shared_.sum[own_channel(i)] = sums[i];
+    }
+  }
+
+  __device__ __forceinline__ void finish(const Token& token, const Parameters& fetched,
+                                         int64_t t) const {
+    float y = shared_.sum[threadIdx.x];
+    if (!kOnce && args_.sums.data) {
+      float& sum = static_cast<float*>(args_.sums.data)[args_.sums.offset(row_, t, head_, led_)];
+      sum = y += first_state_ > 0 ? sum : 0.0f;
+      if (first_state_ + kSliceStates < args_.states) return;
+    }
+    if (args_.D.data) y = fmaf(args_.D.widen(fetched.D), args_.x.widen(token.x), y);
+    if (args_.z.data) y *= silu(args_.z.widen(token.z));
+    args_.y.store(y, row_, t, head_, led_);
+  }
+
+  __device__ __forceinline__ void fill(float value) const {
+#pragma unroll 1
+    for (int64_t t = 0; leads_ && t < args_.tokens; ++t) args_.y.store(value, row_, t, head_, led_);
+  }
+
+  const StepArgs& args_;
+  Shared& shared_;
+  int teams_;
+  unsigned row_, head_, group_;
+  Index first_channel_, led_, first_state_;
+  bool leads_;
+  Columns<Io::kPiece> columns_;
+  Octet h_[kChannels];
+  Floats A_[kChannels];
+};
+
+template <typename Io, bool kRatePerState, bool kOnce>
+__global__ void __launch_bounds__(kThreads, kOnce ? 7 : 4)
+    step_kernel(const __grid_constant__ StepArgs args) {
+  using Own = Step<Io, kRatePerState, kOnce>;
+  __shared__ typename Own::Shared shared;
+  Own(args, shared).run();
+}
+
+}  // namespace ssm::cuda::state_update

@@ -1,0 +1,50 @@
+// One or a few steps of either selective recurrence, on a pool of states:
+//
+//   h = exp(dt * A) * h + dt * x * B
+//   y = (h . C + D * x) * silu(z)
+#pragma once
+
+#include "params/pool.h"
+#include "params/recurrence.h"
+
+namespace ssm::state_update {
+
+inline constexpr const char* kName = "state_update";
+
+// The activations may have an axis of tokens after the batch.
+//
+//             Mamba-1               Mamba-2
+// state       (slots, dim, N)       (slots, H, P, N)
+// x, z, out   (batch, dim)          (batch, H, P)
+// dt          as x                  (batch, H) or as x
+// A           (dim, N)              (H,) or (H, P, N)
+// B, C        (batch, [G,] N)       (batch, G, N)
+// D, dt_bias  (dim,)                (H,) or (H, P)
+struct Inputs {
+  TensorView state, x, dt, A, B, C, D, z, dt_bias;
+  DtTransform dt_transform;
+  Slots slots;
+};
+
+// A group of Mamba-1 counts as a head.
+struct Shape {
+  int64_t batch, tokens, heads, head_dim, states, groups;
+};
+
+// Every tensor has the axes of Mamba-2's widest form, tokens included. An axis that the caller left
+// out has stride 0.
+struct Params {
+  Shape shape;
+  Inputs in;
+  TensorView y;
+  Routes routes;
+
+  bool one_rate_a_channel() const { return in.A.stride[2] == 0 || shape.states <= 1; }
+};
+
+// Throws unless the inputs fit together. Reads no tensor's memory.
+Shape check(const Inputs& in);
+
+Params params_of(const Shape& shape, const Inputs& in, const TensorView& y);
+
+}  // namespace ssm::state_update

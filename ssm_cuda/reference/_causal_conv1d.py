@@ -1,0 +1,98 @@
+import torch
+from torch import Tensor
+
+from ._pool import Routes, count_rows, deliver
+from ._recurrence import compute_dtype
+
+
+def _windows(
+    u: Tensor, initial: Tensor, seq_idx: Tensor | None, cu_seqlens: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Each step's input behind the K that it finds in the state, and the final states.
+
+    `u` is `(batch, dim, length)`, `initial` `(state rows, dim, K)`, and the first result
+    `(batch, dim, length, K + 1)`.
+    """
+    (batch, dim, length), kept = u.shape, initial.shape[2]
+    if length == 0:
+        return u[..., None].expand(-1, -1, -1, kept + 1), initial.clone()
+    # Each step's sequence, and the state that it starts from, as a row of `starts`.
+    steps = torch.arange(length, device=u.device)
+    starts = torch.cat([initial.new_zeros(1, dim, kept), initial, initial.new_zeros(1, dim, kept)])
+    if cu_seqlens is not None:
+        seq_idx = torch.searchsorted(cu_seqlens.contiguous(), steps, right=True)[None]
+    labels = steps.new_zeros(batch, length) if seq_idx is None else seq_idx
+    begins = torch.where(labels != labels.roll(1, 1), steps, 0).cummax(1).values
+    rows = torch.arange(batch, device=u.device)[:, None]
+    start = torch.where(begins == 0, rows + 1, 0) if cu_seqlens is None else labels
+
+    by_step, columns = u.mT, []
+    for back in range(kept, 0, -1):
+        early = steps - begins - back
+        of_state = starts[start, :, (kept + early).clamp(max=kept - 1)]
+        of_x = by_step[:, (steps - back).clamp(min=0)]
+        columns.append(torch.where(early[..., None] < 0, of_state, of_x))
+    windows = torch.stack([*columns, by_step], -1).transpose(1, 2)
+    if cu_seqlens is None:
+        return windows, windows[:, :, -1, 1:].contiguous()
+    last = windows[0].transpose(0, 1)[(cu_seqlens[1:] - 1).clamp(0, length - 1), :, 1:]
+    return windows, torch.where((cu_seqlens[1:] > cu_seqlens[:-1])[:, None, None], last, initial)
+
+
+def _filter(windows: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
+    y = (windows[..., -weight.shape[1] :] * weight[:, None]).sum(-1)
+    y = y if bias is None else y + bias[:, None]
+    return y if activation is None else torch.nn.functional.silu(y)
+
+
+def causal_conv1d(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    *,
+    initial_state: Tensor | None = None,
+    seq_idx: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    reverse: bool = False,
+    return_final_state: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """See `ssm_cuda.causal_conv1d`. It holds every step's window in memory."""
+    dtype = compute_dtype(x, weight, bias, initial_state)
+    if initial_state is None:
+        initial_state = x.new_zeros(count_rows(x, cu_seqlens), x.shape[1], weight.shape[1] - 1)
+    u, initial = x.to(dtype), initial_state.to(dtype)
+    if reverse:
+        u, seq_idx = u.flip(2), None if seq_idx is None else seq_idx.flip(1)
+        if cu_seqlens is not None:
+            initial, cu_seqlens = initial.flip(0), x.shape[2] - cu_seqlens.flip(0)
+    windows, final_state = _windows(u, initial, seq_idx, cu_seqlens)
+    y = _filter(windows, weight, bias, activation)
+    if reverse:
+        y, final_state = y.flip(2), final_state if cu_seqlens is None else final_state.flip(0)
+    y = deliver(y, x, None)
+    return (y, final_state) if return_final_state else y
+
+
+def causal_conv1d_update(
+    state: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    *,
+    state_indices: Tensor | None = None,
+    dst_indices: Tensor | None = None,
+    pad_index: int = -1,
+    cu_seqlens: Tensor | None = None,
+    has_initial_state: Tensor | None = None,
+) -> Tensor:
+    """See `ssm_cuda.causal_conv1d_update`."""
+    dtype = compute_dtype(state, x, weight, bias)
+    routes = Routes(state, count_rows(x, cu_seqlens), state_indices, dst_indices, pad_index)
+    u = (x if x.dim() == 3 else x[..., None]).to(dtype)
+    windows, final_state = _windows(u, routes.read(dtype, has_initial_state), None, cu_seqlens)
+    y = routes.mask(_filter(windows, weight, bias, activation), cu_seqlens, 2)
+    y = deliver(y if x.dim() == 3 else y[..., 0], x, None)
+    routes.write(windows[..., 1:].unbind(2) if routes.per_token else [final_state])
+    return y

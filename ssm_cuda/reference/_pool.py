@@ -1,0 +1,75 @@
+"""Reading and writing a pool of states by index, without a synchronisation."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+
+def count_rows(x: Tensor, cu_seqlens: Tensor | None) -> int:
+    return x.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1
+
+
+def deliver(y: Tensor, x: Tensor, out: Tensor | None) -> Tensor:
+    return (torch.empty_like(x) if out is None else out).copy_(y)
+
+
+def _along(values: Tensor, axis: int, like: Tensor) -> Tensor:
+    return values.view([1] * axis + [values.shape[0]] + [1] * (like.dim() - axis - 1))
+
+
+class Routes:
+    """A row is live unless it is padding, or one of its indices is outside the pool."""
+
+    def __init__(
+        self,
+        state: Tensor,
+        rows: int,
+        state_indices: Tensor | None,
+        dst_indices: Tensor | None,
+        pad_index: int,
+    ) -> None:
+        def exists(slots: Tensor) -> Tensor:
+            return (slots >= 0) & (slots < state.shape[0])
+
+        self.state = state
+        self.per_token = dst_indices is not None and dst_indices.dim() == 2
+        own = torch.arange(rows, device=state.device)
+        self.sources = own if state_indices is None else state_indices.long()
+        self.padded = own < 0 if state_indices is None else self.sources == pad_index
+        targets = self.sources if dst_indices is None else dst_indices.long()
+        self.targets = targets if self.per_token else targets[:, None]
+        self.dropped = self.padded[:, None] if dst_indices is None else self.targets == pad_index
+        good = exists(self.sources) & (exists(self.targets) | self.dropped).all(1)
+        self.live = good & ~self.padded
+
+    def read(self, dtype: torch.dtype, has_initial_state: Tensor | None = None) -> Tensor:
+        if self.state.shape[0] == 0:
+            return self.state.new_zeros(self.live.shape[0], *self.state.shape[1:], dtype=dtype)
+        resumes = self.live if has_initial_state is None else self.live & has_initial_state
+        states = self.state[torch.where(resumes, self.sources, 0)].to(dtype)
+        return torch.where(_along(resumes, 0, states), states, 0)
+
+    def write(self, kept: Sequence[Tensor]) -> None:
+        """`kept` has the rows' states for each of their targets."""
+        if self.state.shape[0] == 0 or self.live.shape[0] == 0:
+            return
+        for token, states in enumerate(kept):
+            # A row that writes nothing repeats another's write. If none writes, slot 0 is restored.
+            writes = self.live & ~self.dropped[:, token]
+            own = torch.arange(writes.shape[0], device=writes.device)
+            rows = torch.where(writes, own, writes.int().argmax())
+            slots = torch.where(writes.any(), self.targets[rows, token], 0)
+            values = states[rows].to(self.state.dtype)
+            self.state[slots] = torch.where(writes.any(), values, self.state[:1])
+
+    def mask(self, y: Tensor, cu_seqlens: Tensor | None = None, time_axis: int = 0) -> Tensor:
+        """Zeros in the padded rows, and NaN in the others that are not live."""
+        live, padded, axis = self.live, self.padded, 0
+        if cu_seqlens is not None:
+            steps, axis = torch.arange(y.shape[time_axis], device=y.device), time_axis
+            rows = torch.searchsorted(cu_seqlens.contiguous(), steps, right=True)
+            outside = live.new_ones(1)
+            live, padded = (torch.cat([outside, mask, outside])[rows] for mask in (live, padded))
+        filler = torch.where(padded, 0.0, torch.nan).to(y.dtype)
+        return torch.where(_along(live, axis, y), y, _along(filler, axis, y))

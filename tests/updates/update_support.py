@@ -1,0 +1,52 @@
+"""The four in-place operators behind one way of making their arguments."""
+
+import pytest
+import torch
+
+import ssm_cuda
+from ssm_cuda import _testing
+
+KINDS = ("mamba1 step", "mamba2 step", "conv", "wide conv", "selective scan", "chunk scan")
+each_update = pytest.mark.parametrize("kind", KINDS)
+each_update_by_token = pytest.mark.parametrize("kind", KINDS[:4])
+each_packed_update = pytest.mark.parametrize("kind", KINDS[2:])
+
+
+def make(kind, device, batch=3, slots=6, length=4, state_dtype=torch.float32, **options):
+    """The function, and its arguments."""
+    options["device"] = device
+    if kind.endswith("step"):
+        shape = (40, 16) if kind == "mamba1 step" else (2, 24, 16)
+        return ssm_cuda.state_update, _testing.state_update_arguments(
+            batch, *shape, tokens=length, slots=slots, state_dtype=state_dtype, **options
+        )
+    options["state_rows"] = slots
+    if kind.endswith("conv"):
+        function = ssm_cuda.causal_conv1d_update
+        args = _testing.causal_conv1d_arguments(
+            batch, 40, length, 4 if kind == "conv" else 6, channel_last=True, **options
+        )
+    elif kind == "selective scan":
+        function = ssm_cuda.selective_scan_update
+        args = _testing.selective_scan_arguments(batch, 40, length, **options)
+    else:
+        function = ssm_cuda.chunk_scan_update
+        args = _testing.chunk_scan_arguments(batch, length, 2, 24, 16, **options)
+    return function, _testing.for_pool(args, state_dtype)
+
+
+def step_axis(kind):
+    return 2 if kind.endswith(("conv", "selective scan")) else 1
+
+
+def steps_of(kind, args, begin, end):
+    names = [name for name in _testing.ACTIVATIONS if name in args]
+    return args | {name: args[name].narrow(step_axis(kind), begin, end - begin) for name in names}
+
+
+def indices(device, **lists):
+    return {name: torch.tensor(values, device=device) for name, values in lists.items()}
+
+
+def for_operator(args):
+    return args | ({"activation": 1} if "activation" in args else {})
