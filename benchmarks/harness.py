@@ -29,8 +29,11 @@ class Case:
     description: str
     floor_us: Callable[[str], float]  # By direction.
     trials: Callable[[], Iterator[Trial]]
-    targets: dict[str, float]  # By direction: the speed-up wanted over the fastest peer.
+    # By direction: the speed-up wanted over the fastest peer.
+    targets: dict[str, float] = field(default_factory=dict)
     threads: int = 2  # On the CPU.
+    shares: dict[str, float] = field(default_factory=dict)  # By direction: floor / time wanted.
+    most_adds: float | None = None  # The wall time allowed, in calls of torch.add.
 
 
 @dataclass
@@ -47,6 +50,9 @@ class Row:
     kernel_us: float | None = None
     peak_mib: float | None = None
     errors: dict[str, float] = field(default_factory=dict)  # Of each result.
+    share_target: float | None = None
+    adds: float | None = None
+    most_adds: float | None = None
 
     @property
     def time_us(self) -> float:
@@ -87,7 +93,11 @@ def measure(operator: str, case: Case, seconds: float) -> Iterator[Row]:
             max(errors.values()),
             timing.wall_time(trial.call, case.device, seconds),
             errors=errors,
+            share_target=case.shares.get(trial.direction),
+            most_adds=case.most_adds,
         )
+        if case.most_adds:
+            row.adds = row.wall_us / timing.add_time(case.device, seconds)
         if case.device == "cuda":
             row.kernel_us = timing.kernel_time(trial.call)
             row.peak_mib = timing.peak_mib(trial.call)

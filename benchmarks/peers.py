@@ -12,7 +12,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-DISTRIBUTIONS = ("mamba_ssm", "transformers", "llama_cpp_python")
+DISTRIBUTIONS = ("mamba_ssm", "causal_conv1d", "transformers", "llama_cpp_python")
 
 
 def versions() -> dict[str, str]:
@@ -39,6 +39,10 @@ def mamba_ssm(module: str) -> ModuleType | None:
     if spec is not None:
         sys.modules["mamba_ssm"] = importlib.util.module_from_spec(spec)
     return _optional(f"mamba_ssm.{module}") if "mamba_ssm" in sys.modules else None
+
+
+def causal_conv1d() -> ModuleType | None:
+    return _optional("causal_conv1d") if importlib.util.find_spec("causal_conv1d") else None
 
 
 def transformers(model: str) -> ModuleType | None:

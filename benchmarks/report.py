@@ -27,6 +27,21 @@ def compare(rows: Sequence[Row], direction: str) -> list[Comparison]:
     ]
 
 
+def _time(us: float) -> str:
+    return f"{us:.1f}" if us < 20 else f"{us:.0f}"
+
+
+def _share(row: Row) -> str:
+    share, target = row.floor_us / row.time_us, row.share_target
+    return "" if target is None else f"{share:.1%} ({target:.0%})" + " MISSED" * (share < target)
+
+
+def _adds(row: Row) -> str:
+    if row.adds is None or row.most_adds is None:
+        return ""
+    return f"{row.adds:.2f} ({row.most_adds:g})" + " MISSED" * (row.adds > row.most_adds)
+
+
 def _cells(c: Comparison) -> dict[str, str]:
     def beside(field: str, form: str) -> str:
         values = [getattr(row, field) for row in (c.ours, *c.peers[:1])]
@@ -36,11 +51,13 @@ def _cells(c: Comparison) -> dict[str, str]:
     missed = target is not None and c.speedup is not None and c.speedup < target
     return {
         "case": c.ours.case,
-        "floor µs": f"{c.ours.floor_us:.0f}",
-        "ours µs": f"{c.ours.time_us:.0f}",
-        "peer µs": ", ".join(f"{peer.time_us:.0f} {peer.implementation}" for peer in c.peers),
+        "floor µs": _time(c.ours.floor_us),
+        "ours µs": _time(c.ours.time_us),
+        "peer µs": ", ".join(f"{_time(peer.time_us)} {peer.implementation}" for peer in c.peers),
         "ratio": "" if c.speedup is None else f"{c.speedup:.2f}x",
         "target": "" if target is None else f"{target:g}x" + " MISSED" * missed,
+        "of floor (target)": _share(c.ours),
+        "torch.adds (target)": _adds(c.ours),
         "wall µs": "" if c.ours.kernel_us is None else beside("wall_us", ".0f"),
         "MiB": beside("peak_mib", ".0f"),
         "error": beside("worst_error", ".1e"),

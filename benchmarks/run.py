@@ -13,13 +13,21 @@ import harness
 import peers
 import report
 import suite_chunk_scan
+import suite_layers
 import suite_selective_scan
+import suite_state_update
 import timing
 import torch
 
 import ssm_cuda
 
-SUITES = {"selective_scan": suite_selective_scan.cases, "chunk_scan": suite_chunk_scan.cases}
+SUITES = {
+    "selective_scan": suite_selective_scan.cases,
+    "chunk_scan": suite_chunk_scan.cases,
+    "state_update": suite_state_update.cases,
+    "causal_conv1d": suite_layers.conv_cases,
+    "rms_norm": suite_layers.norm_cases,
+}
 
 
 def hardware(device: str) -> str:
@@ -54,7 +62,11 @@ def save(rows: list[harness.Row], device: str, folder: Path) -> None:
         "versions": {"ssm_cuda": ssm_cuda.__version__, "torch": torch.__version__}
         | peers.versions(),
         "rows": [
-            {k: float(f"{v:.6g}") if isinstance(v, float) else v for k, v in fields.items()}
+            {
+                k: float(f"{v:.6g}") if isinstance(v, float) else v
+                for k, v in fields.items()
+                if v is not None
+            }
             for fields in map(dataclasses.asdict, rows)
         ],
     }

@@ -50,7 +50,14 @@ def wall_time(call: Call, device: str, seconds: float) -> float:
         return (time.perf_counter() - start) / count
 
     count = max(1, int(seconds / 5 / loop(1)))
+    count = max(1, int(seconds / 5 / loop(count))) if count > 1 else 1  # The first call was cold.
     return statistics.median(loop(count) for _ in range(5)) * 1e6
+
+
+def add_time(device: str, seconds: float) -> float:
+    """The wall time of a small torch.add, which is about the least that any operator costs."""
+    values = torch.ones(1024, device=device)
+    return wall_time(functools.partial(torch.add, values, values), device, seconds)
 
 
 def peak_mib(call: Call) -> float:

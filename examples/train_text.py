@@ -129,7 +129,10 @@ def main() -> None:
     print(f"held-out loss: {loss:.3f} nats a byte\n")
 
     prompt = options.prompt.encode() or b"\n"
-    print((prompt + bytes(model.generate(prompt, options.sample_bytes))).decode(errors="replace"))
+    start = time.perf_counter()
+    sample = bytes(model.generate(prompt, options.sample_bytes))
+    rate = len(sample) / (time.perf_counter() - start)
+    print(f"{(prompt + sample).decode(errors='replace')}\n\ngenerated {rate:,.0f} tokens a second")
 
 
 if __name__ == "__main__":

@@ -8,9 +8,13 @@ import torch
 
 from . import _testing, reference
 from ._backends import use_backend
+from ._causal_conv1d import causal_conv1d, causal_conv1d_update
 from ._chunk_scan import chunk_scan
 from ._chunk_stages import chunk_readout, chunk_states
+from ._rms_norm import rms_norm
+from ._scan_updates import chunk_scan_update, selective_scan_update
 from ._selective_scan import selective_scan
+from ._state_update import state_update
 
 
 class Outcome(NamedTuple):
@@ -53,12 +57,52 @@ def _stage_calls(make: Callable[..., _testing.Arguments]) -> Callable[..., Any]:
     }
 
 
+def _conv_calls(dtype: torch.dtype, device: torch.device) -> dict[str, _testing.Arguments]:
+    make = functools.partial(_testing.causal_conv1d_arguments, dtype=dtype, device=device)
+    offsets = torch.tensor([0, 5, 5, 70, 131], device=device)
+    return {
+        "plain": make(2, 40, 96),
+        "packed": make(1, 40, 131, 3, channel_last=True, state_rows=4) | {"cu_seqlens": offsets},
+        "wide, reversed": make(2, 9, 75, 7) | {"reverse": True},
+    }
+
+
+def _norm_calls(dtype: torch.dtype, device: torch.device) -> dict[str, _testing.Arguments]:
+    make = functools.partial(_testing.rms_norm_arguments, dtype=dtype, device=device)
+    return {
+        "plain": make(33, 1024),
+        "grouped": make(5, 7, 60) | {"group_size": 20, "norm_before_gate": True},
+    }
+
+
+def _step_calls(dtype: torch.dtype, device: torch.device) -> dict[str, _testing.Arguments]:
+    make = functools.partial(_testing.state_update_arguments, dtype=dtype, device=device)
+    slots = torch.tensor([3, -1, 0], device=device)
+    return {
+        "Mamba-1": make(2, 72, 16),
+        "Mamba-2": make(2, 4, 64, 128, groups=2, state_dtype=dtype),
+        "tokens, slots": make(3, 2, 20, 9, tokens=4, slots=5) | {"state_indices": slots},
+    }
+
+
+def _in_a_pool(calls: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda dtype, device: {
+        label: _testing.for_pool(calls(dtype, device)[label]) for label in ("plain", "packed")
+    }
+
+
 # Each operator, its reference, and the calls to compare.
 _OPERATORS: list[tuple[Callable[..., Any], ...]] = [
     (selective_scan, reference.selective_scan, _selective_scan_calls),
     (chunk_scan, reference.chunk_scan, _chunk_scan_calls),
     (chunk_states, reference.chunk_states, _stage_calls(_testing.chunk_states_arguments)),
     (chunk_readout, reference.chunk_readout, _stage_calls(_testing.chunk_readout_arguments)),
+    (causal_conv1d, reference.causal_conv1d, _conv_calls),
+    (rms_norm, reference.rms_norm, _norm_calls),
+    (state_update, reference.state_update, _step_calls),
+    (selective_scan_update, reference.selective_scan_update, _in_a_pool(_selective_scan_calls)),
+    (chunk_scan_update, reference.chunk_scan_update, _in_a_pool(_chunk_scan_calls)),
+    (causal_conv1d_update, reference.causal_conv1d_update, _in_a_pool(_conv_calls)),
 ]
 
 
@@ -67,10 +111,15 @@ def run(device: torch.device) -> Iterator[Outcome]:
     for operator, exact, calls in _OPERATORS:
         for dtype in _testing.BOUNDS:
             for label, arguments in calls(dtype, device).items():
-                title = f"{operator.__name__:<15}{str(dtype).removeprefix('torch.'):<9}{label:<19}"
+                title = f"{operator.__name__:<23}{str(dtype).removeprefix('torch.'):<9}{label:<19}"
+                compare = (
+                    _testing.update_errors
+                    if "state" in arguments
+                    else _testing.errors_against_float64
+                )
                 try:
                     with use_backend("native"):
-                        errors = _testing.errors_against_float64(operator, exact, arguments)
+                        errors = compare(operator, exact, arguments)
                 except RuntimeError as failure:
                     yield Outcome(False, f"{title}{failure}")
                     continue

@@ -149,7 +149,8 @@ def state_update_arguments(
         args = selective_scan_arguments(batch, dim, length, states, groups, **options)
         args |= {name: args[name].movedim(-1, 1).contiguous() for name in ACTIVATIONS}
     else:
-        args = chunk_scan_arguments(batch, length, *state_shape, groups=groups, **options)
+        heads, head_dim, states = state_shape
+        args = chunk_scan_arguments(batch, length, heads, head_dim, states, groups, **options)
     if tokens is None:
         args |= {name: args[name][:, 0] for name in ACTIVATIONS}
     return for_pool(args, state_dtype)

@@ -7,7 +7,14 @@ from support import ROOT, run_python
 
 
 @pytest.mark.parametrize(
-    ("operator", "case"), [("selective_scan", "scan-cpu-small"), ("chunk_scan", "ssd-cpu-small")]
+    ("operator", "case"),
+    [
+        ("selective_scan", "scan-cpu-small"),
+        ("chunk_scan", "ssd-cpu-small"),
+        ("state_update", "step-cpu-mamba2"),
+        ("causal_conv1d", "conv-cpu-channel-last"),
+        ("rms_norm", "norm-cpu"),
+    ],
 )
 def test_run_writes_its_table_and_json(tmp_path, operator, case):
     script = ROOT / "benchmarks" / "run.py"
@@ -16,7 +23,9 @@ def test_run_writes_its_table_and_json(tmp_path, operator, case):
     assert f"| {case} |" in result.stdout, result.stderr
     rows = json.loads((tmp_path / f"{operator}-cpu.json").read_text())["rows"]
     ours = [row for row in rows if row["implementation"] == harness.OURS]
-    assert [row["direction"] for row in ours] == [harness.FORWARD, harness.BOTH]
+    assert [row["direction"] for row in ours] == [harness.FORWARD] + [harness.BOTH] * (
+        operator != "state_update"
+    )
     assert all(row["wall_us"] > 0 and row["worst_error"] < 2e-4 for row in ours)
 
 
@@ -35,3 +44,12 @@ def test_table_compares_with_the_fastest_peer(peer_us, missed):
     ]
     table = report.tables(rows)
     assert f"{peer_us / 100:.2f}x" in table and ("MISSED" in table) == missed
+
+
+@pytest.mark.parametrize(("time", "adds", "missed"), [(100, 2.0, 0), (120, 2.0, 1), (120, 3.0, 2)])
+def test_table_compares_with_the_floor_and_with_torch_add(time, adds, missed):
+    goals = {"share_target": 0.9, "adds": adds, "most_adds": 2.5}
+    row = harness.Row(
+        "operator", "case", "", harness.FORWARD, harness.OURS, 95, None, 1e-6, time, **goals
+    )
+    assert report.tables([row]).count("MISSED") == missed

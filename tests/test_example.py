@@ -19,6 +19,14 @@ def test_command_trains_on_a_file_and_continues_it(tmp_path, device):
     result = run_python(script, text, "--steps", "150", "--device", device, *SMALL)
     assert float(re.search(r"held-out loss: ([\d.]+)", result.stdout)[1]) < 0.2
     assert "150/150" in result.stderr and "brown fox jumps over" in result.stdout
+    assert re.search(r"generated [\d,]+ tokens a second", result.stdout)
+
+
+@pytest.mark.parametrize("flags", [[], ["--mamba2"]], ids=["mamba1", "mamba2"])
+def test_each_batched_request_gets_its_own_text(device, flags):
+    script = ROOT / "examples" / "continuous_batching.py"
+    result = run_python(script, "--device", device, *SMALL, *flags)
+    assert result.stdout.count("as alone") == 6, result.stdout + result.stderr
 
 
 @pytest.mark.parametrize("flags", [[], ["--mamba2"]], ids=["mamba1", "mamba2"])
@@ -52,6 +60,42 @@ def test_steps_continue_a_prompt(mamba2):
         logits, memories = model(piece, memories)
         pieces.append(logits)
     torch.testing.assert_close(torch.cat(pieces, dim=1), model(text)[0])
+
+
+@pytest.mark.parametrize("carry_state", [True, False])
+@pytest.mark.parametrize("mamba2", [False, True])
+def test_prefills_and_steps_in_a_pool_give_the_whole(device, carry_state, mamba2):
+    torch.manual_seed(0)
+    model = byte_mamba.ByteMamba(16, 2, carry_state, mamba2).to(device)
+    text, pools = torch.randint(256, (2, 90), device=device), model.new_pools(3)
+    slots = torch.tensor([2, 0], device=device)
+    pieces = [
+        (model.prefill if piece.shape[1] > 3 else model.step)(piece, pools, state_indices=slots)
+        for piece in text.split([70, 15, 1, 3, 1], dim=1)
+    ]
+    logits, memories = model(text)
+    torch.testing.assert_close(torch.cat(pieces, dim=1), logits)
+    for pool, memory in zip(pools, memories, strict=True):
+        torch.testing.assert_close(pool.recent[slots], memory.recent)
+        torch.testing.assert_close(pool.state[slots], memory.state * carry_state)
+
+
+@pytest.mark.parametrize("mamba2", [False, True])
+def test_rejecting_draft_tokens_restores_both_states(device, mamba2):
+    torch.manual_seed(0)
+    model = byte_mamba.ByteMamba(16, 2, mamba2=mamba2).to(device)
+    text, pools = torch.randint(256, (3, 16), device=device), model.new_pools(15)
+    rows, accepted = torch.arange(3, device=device), torch.tensor([0, 2, 4], device=device)
+    model.prefill(text[:, :10], pools)
+    draft = torch.where(
+        torch.arange(4, device=device) < accepted[:, None], text[:, 10:14], 255 - text[:, 10:14]
+    )
+    kept = torch.arange(3, 15, device=device).view(3, 4)
+    model.step(draft, pools, dst_indices=kept)
+
+    resumed = torch.cat([rows[:, None], kept], dim=1)[rows, accepted]
+    logits = model.step(text[rows, 10 + accepted, None], pools, state_indices=resumed)
+    torch.testing.assert_close(logits[:, 0], model(text)[0][rows, 10 + accepted])
 
 
 def test_unusable_files(tmp_path):

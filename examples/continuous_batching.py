@@ -1,0 +1,78 @@
+"""Serves requests of different lengths from one small pool of states, as they come and go.
+
+The batch has a fixed size, as a captured CUDA graph would need: an idle row has slot -1. Each
+request gets the text that it would get alone.
+"""
+
+import argparse
+import itertools
+from collections import deque
+from dataclasses import dataclass, field
+
+import torch
+import train_text
+from byte_mamba import ByteMamba
+
+SLOTS = 3
+IDLE = -1
+PROMPTS = [b"The ", b"A class definition is ", b"If", b"When an exception ", b"x", b"The value of "]
+
+
+@dataclass
+class Request:
+    prompt: bytes
+    wanted: int
+    answer: bytearray = field(default_factory=bytearray)
+
+
+@torch.no_grad()
+def serve(model: ByteMamba, requests: list[Request]) -> None:
+    def tensor(values: object) -> torch.Tensor:
+        return torch.tensor(values, device=model.device)
+
+    pools, waiting = model.new_pools(SLOTS), deque(requests)
+    running: dict[int, Request] = {}
+    while waiting or running:
+        free = [slot for slot in range(SLOTS) if slot not in running]
+        joining = {slot: waiting.popleft() for slot in free[: len(waiting)]}
+        if joining:
+            # All their prompts in one packed row. A slot still holds its last user's state.
+            prompts = [request.prompt for request in joining.values()]
+            offsets = tensor([0, *itertools.accumulate(map(len, prompts))])
+            logits = model.prefill(
+                tensor([list(b"".join(prompts))]), pools, state_indices=tensor(list(joining)),
+                cu_seqlens=offsets, has_initial_state=tensor([False] * len(joining)),
+            )  # fmt: skip
+            chosen = dict(zip(joining, logits[0, offsets[1:] - 1].argmax(-1).tolist(), strict=True))
+            running |= joining
+        else:
+            slots = [*running, *[IDLE] * len(free)]
+            last = [[running[slot].answer[-1] if slot != IDLE else 0] for slot in slots]
+            logits = model.step(tensor(last), pools, state_indices=tensor(slots))
+            chosen = dict(zip(running, logits[:, 0].argmax(-1).tolist(), strict=False))
+        for slot, byte in chosen.items():
+            running[slot].answer.append(byte)
+            if len(running[slot].answer) == running[slot].wanted:
+                del running[slot]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.epilog = "It first trains a model, and takes the options of train_text.py."
+    options = train_text.parse_arguments(["--steps", "150", *parser.parse_known_args()[1]])
+    model = train_text.new_model(options)
+    data, _ = train_text.load_text(options.file, options.length)
+    print(f"training for {options.steps} steps")
+    print(f"loss {list(train_text.train(model, data, options))[-1]:.2f}\n")
+
+    requests = [Request(prompt, 12 + 9 * (i * 3 % 5)) for i, prompt in enumerate(PROMPTS)]
+    serve(model, requests)
+    for request in requests:
+        alone = bytes(model.generate(request.prompt, request.wanted, temperature=0))
+        verdict = "as alone" if request.answer == alone else "DIFFERS"
+        answer = request.answer.decode(errors="replace")
+        print(f"{verdict:<9} {request.prompt.decode()!r} -> {answer!r}")
+
+
+if __name__ == "__main__":
+    main()
