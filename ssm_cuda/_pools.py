@@ -94,9 +94,11 @@ class InPlace:
         )
         overloads = getattr(torch.ops.ssm_cuda, name)
         self.operator, self.into = overloads.default, getattr(overloads, "out", None)
-        self.positional = arguments._fields.index(
-            "dt_limit" if "dt_limit" in arguments._fields else "state_indices"
+        self.has_dt, self.pad_place = (
+            "dt" in arguments._fields,
+            arguments._fields.index("pad_index"),
         )
+        self.positional = arguments._fields.index("dt_limit" if self.has_dt else "state_indices")
         torch.library.register_fake(self.operator)(self._output_shape)
         if self.into is not None:
             torch.library.register_fake(self.into)(self._no_output)
@@ -104,12 +106,22 @@ class InPlace:
     def __call__(self, args: Sequence[Any], out: Tensor | None = None) -> Tensor:
         # The binding checks everything too, and changes nothing when it refuses. Checking here
         # first would cost more than the step. Whatever it refuses gets a second look below.
-        if not is_compiling() and _backends.get_backend() == "native" and not _tracks(*args, out):
+        native = not is_compiling() and _backends.get_backend() == "native"
+        if native and self._has_plain_options(args) and not _tracks(*args, out):
             try:
                 return self._run(args, out)
             except (RuntimeError, TypeError, ValueError):
                 pass
         return self._check_and_run(self.arguments(*args), out)
+
+    def _has_plain_options(self, args: Sequence[Any]) -> bool:
+        """torch would turn almost anything into a bool or a number."""
+        if type(args[self.pad_place]) is not int:
+            return False
+        if not self.has_dt:
+            return True
+        softplus, limit = args[self.positional - 1], args[self.positional]
+        return type(softplus) is bool and (limit is None or _is_plain_limit(limit))
 
     def _run(self, args: Sequence[Any], out: Tensor | None) -> Tensor:
         if out is None:
@@ -147,6 +159,7 @@ class InPlace:
     def _output_shape(self, *args: Any) -> Tensor:
         a = self.arguments(*args)
         self.check(Checker(self.name, NATIVE_FLOATS), a)
+        _pin_offset(a.state)
         return torch.empty_like(a.x)
 
     def _no_output(self, *args: Any) -> None:
@@ -155,6 +168,27 @@ class InPlace:
         self.check(check, a)
         check.required(out=out)
         _check_out(check, a.x, out)
+        _pin_offset(a.state)
+        _pin_offset(out)
+
+
+def _pin_offset(written: Any) -> None:
+    """Inductor takes the offset of a view that an operator writes for zero if it is symbolic."""
+    offset = written.storage_offset()
+    if isinstance(offset, torch.SymInt):
+        for symbol in offset.node.expr.free_symbols:
+            offset.node.shape_env.evaluate_expr(symbol)
+
+
+def _is_plain_limit(limit: Any) -> bool:
+    plain = (float, int)
+    return (
+        type(limit) in (tuple, list)
+        and len(limit) == 2
+        and type(limit[0]) in plain
+        and type(limit[1]) in plain
+        and limit[0] <= limit[1]
+    )
 
 
 def _tracks(*args: Any) -> bool:

@@ -113,7 +113,7 @@ class CausalConv1d {
     causal_conv1d::UpdateParams params{};
     Inputs& in = params.in;
     args.view(call, in);
-    in.state = call.view("state", state);
+    in.state = call.view_to_write("state", state);
     in.sequences.cu_seqlens = call.view("cu_seqlens", cu_seqlens);
     const Slots slots = slot_args.view(call, has_initial_state);
     const Shape s = params.shape = causal_conv1d::check_update(in, slots);

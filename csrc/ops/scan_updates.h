@@ -66,7 +66,7 @@ class ScanUpdate {
 
     const Call call(Scan::kName, args.x);
     typename Scan::Params params{};
-    const TensorView pool = call.view("state", state);
+    const TensorView pool = call.view_to_write("state", state);
     const Slots slots = slot_args.view(call, has_initial_state);
     args.view(call, params.in);
     const TensorView offsets = params.in.sequences.cu_seqlens = call.view("cu_seqlens", cu_seqlens);

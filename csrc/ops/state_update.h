@@ -27,7 +27,7 @@ class StateUpdate {
 
     const Call call(state_update::kName, args.x);
     state_update::Inputs in;
-    in.state = call.view("state", state), in.slots = slots.view(call);
+    in.state = call.view_to_write("state", state), in.slots = slots.view(call);
     args.view(call, in);
     const state_update::Shape shape = state_update::check(in);
     Device::check_routes(call, in.slots, in.state, shape.batch);

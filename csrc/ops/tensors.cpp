@@ -65,7 +65,7 @@ TensorView Call::view(const char* name, const Tensor& tensor) const {
                 " like x, got " + device_text(type, index));
   }
   TensorView view;
-  // Results are written through this pointer too. They are new, so they share memory with nothing.
+  // New results are written through this pointer too. They share memory with nothing.
   view.data = const_cast<void*>(tensor.const_data_ptr());
   view.dtype = dtype_of(tensor.scalar_type());
   view.rank = static_cast<int32_t>(tensor.dim());
@@ -76,6 +76,12 @@ TensorView Call::view(const char* name, const Tensor& tensor) const {
 
 TensorView Call::view(const char* name, const OptionalTensor& tensor) const {
   return tensor && tensor->defined() ? view(name, *tensor) : TensorView{};
+}
+
+TensorView Call::view_to_write(const char* name, const Tensor& tensor) const {
+  TensorView written = view(name, tensor);
+  written.data = tensor.mutable_data_ptr();
+  return written;
 }
 
 DtTransform Call::dt_transform(bool softplus, const Limits& limit) const {

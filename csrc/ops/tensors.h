@@ -49,7 +49,10 @@ class Call {
   TensorView view(const char* name, const Tensor& tensor) const;
   TensorView view(const char* name, const OptionalTensor& tensor) const;
 
-  // The same for an incoming gradient, which must be floating and of this shape.
+  // For a tensor of the caller's. If it is a lazy clone, it gets memory of its own first.
+  TensorView view_to_write(const char* name, const Tensor& tensor) const;
+
+  // `view` for an incoming gradient, which must be floating and of this shape.
   template <typename MaybeTensor>
   TensorView incoming(const char* name, const MaybeTensor& tensor, const char* axes,
                       std::initializer_list<int64_t> sizes) const {

@@ -31,8 +31,8 @@ class Output {
 
   TensorView view(const Call& call, const Tensor& x) {
     if (!kGiven) return call.view("y", tensor_.emplace(call.empty_like(x)));
-    const TensorView out = call.view("out", tensor_);
-    if (!out.present()) call.check().fail("out must be a tensor, got None");
+    if (!tensor_) call.check().fail("out must be a tensor, got None");
+    const TensorView out = call.view_to_write("out", *tensor_);
     call.check().out(out, call.view("x", x));
     return out;
   }

@@ -236,6 +236,16 @@ def test_bad_offsets_stay_inside_on_a_gpu(cuda, reverse, offsets):
 
 
 @each_order
+@pytest.mark.parametrize("length", [5, 8])
+def test_last_input_reaches_only_the_last_weight(each_kernel, channel_last, length):
+    args = arguments(1, 8, length, channel_last=channel_last, device=each_kernel)
+    args |= {"activation": None, "initial_state": None}
+    args["x"].fill_(1)[..., -1] = torch.inf
+    results = differentiate(ssm_cuda.causal_conv1d, args, {"y": torch.ones_like(args["x"])})[0]
+    assert results["dweight"].tolist() == [[length - 3, length - 2, length - 1, torch.inf]] * 8
+
+
+@each_order
 def test_same_bits_every_time(device, channel_last):
     args = arguments(4, 512, 300, channel_last=channel_last, device=device)
     expected, incoming = differentiate(ssm_cuda.causal_conv1d, args)

@@ -187,11 +187,17 @@ def test_bad_types(door, kind, changes, message):
         ({"x": None}, "x must be a tensor, got NoneType"),
         ({"state_indices": [0, 1, 2]}, "state_indices must be a tensor or None, got list"),
         ({"pad_index": "none"}, "pad_index must be an int, got str"),
+        ({"pad_index": torch.tensor(0)}, "pad_index must be an int, got Tensor"),
     ],
 )
 @each_update
 def test_arguments_that_are_not_what_they_should_be(kind, changes, message):
     assert_refused("native", kind, changes, TypeError, message)
+
+
+@pytest.mark.parametrize("changes", [{"dt_softplus": 0.5}, {"dt_limit": range(2)}], ids=" ".join)
+def test_options_that_torch_would_convert(changes):
+    assert_refused("native", "mamba1 step", changes, TypeError, f"{next(iter(changes))} must be")
 
 
 @each_door

@@ -81,6 +81,33 @@ def test_compiles_to_one_graph(device, kind, backend, into):
         assert args["state"]._version > version
 
 
+@pytest.mark.parametrize("kind", ["mamba2 step", "conv"])
+def test_compiled_call_writes_the_views_that_it_is_given(kind):
+    torch.compiler.reset()
+    update, args = make(kind, "cpu")
+
+    def second_layer(pools, outs, args):
+        return update(**args | {"state": pools[1]} | ({} if kind == "conv" else {"out": outs[2]}))
+
+    compiled = torch.compile(second_layer, fullgraph=True, dynamic=True)
+    for slots in (7, 9):
+        pools, outs = (
+            torch.randn(5, slots, *args["state"].shape[1:]),
+            torch.zeros(5, *args["x"].shape),
+        )
+        expected = pools.clone(), outs.clone()
+        assert torch.equal(compiled(pools, outs, args), second_layer(*expected, args))
+        assert torch.equal(pools, expected[0]) and torch.equal(outs, expected[1])
+
+
+@each_update
+def test_lazy_clone_keeps_its_values(kind):
+    update, args = make(kind, "cpu")
+    before, lazy = args["state"].clone(), args["state"]._lazy_clone()
+    update(**args)
+    assert torch.equal(lazy, before) and not torch.equal(args["state"], before)
+
+
 @each_operator
 @pytest.mark.parametrize("strict", [False, True])
 def test_export(kind, strict):

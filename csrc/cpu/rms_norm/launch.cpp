@@ -8,7 +8,7 @@ Plan plan_rows(const ssm::rms_norm::Shape& s, int threads) {
   constexpr int64_t kMostTasks = 64, kTaskElements = 1 << 14;
   const int64_t task_rows = std::max(ceil_div(s.rows(), kMostTasks),
                                      ceil_div(kTaskElements, std::max<int64_t>(s.width(), 1)));
-  return {task_rows, ceil_div(s.rows(), task_rows), std::max(threads, 1)};
+  return {task_rows, s.size == 0 ? 0 : ceil_div(s.rows(), task_rows), std::max(threads, 1)};
 }
 
 }  // namespace

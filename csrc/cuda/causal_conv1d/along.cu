@@ -149,7 +149,7 @@ __global__ void __launch_bounds__(kThreads, Io::kPacked ? 6 : 4)
       }
 #pragma unroll
       for (int i = 0; i < kOctet; ++i) {
-        terms.add_terms(g[i], reach, i, input(i));
+        if (Io::kPacked || i < x.count()) terms.add_terms(g[i], reach, i, input(i));
 #pragma unroll
         for (int tap = 0; tap < kTaps; ++tap) {
           if (reach.has(i + tap, tap)) dx[i] = fmaf(filter.value[tap], g[i + tap], dx[i]);

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <algorithm>
+
 #include "cuda/common/launch.cuh"
 
 namespace ssm::cuda {
@@ -8,7 +10,8 @@ namespace ssm::cuda {
 // be below 2^31, as the index of a block is.
 class Divisor {
  public:
-  explicit Divisor(int64_t value) : value_(static_cast<unsigned>(value > 1 ? value : 1)) {
+  explicit Divisor(int64_t value)
+      : value_(static_cast<unsigned>(std::clamp<int64_t>(value, 1, INT32_MAX))) {
     while (uint64_t{1} << shift_ < value_) ++shift_;
     magic_ = static_cast<unsigned>((((uint64_t{1} << shift_) - value_) << 32) / value_ + 1);
   }
