@@ -20,6 +20,8 @@ class Trial:
     call: timing.Call
     # The error against float64 of each result, and our bound for it.
     errors: Callable[[], dict[str, tuple[float, float]]]
+    # The same call with next to no work. On the CPU, the kernel's time is the difference.
+    least: timing.Call | None = None
 
 
 @dataclass
@@ -101,4 +103,6 @@ def measure(operator: str, case: Case, seconds: float) -> Iterator[Row]:
         if case.device == "cuda":
             row.kernel_us = timing.kernel_time(trial.call)
             row.peak_mib = timing.peak_mib(trial.call)
+        elif trial.least:
+            row.kernel_us = timing.time_beyond(trial.call, trial.least, seconds)
         yield row

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import peers
@@ -49,7 +50,7 @@ def _per_channel(args: Arguments) -> Arguments:
     return args | views | {"A": args["A"][:, None, None].expand(args["state"].shape[1:])}
 
 
-def _ggml_trial(ggml: peers.Ggml, make: Make) -> Trial:
+def _ggml_trial(ggml: peers.Ggml, make: Make, threads: int) -> Trial:
     """It has no skip, gate or bias."""
     args = make()
     state, x, A = args["state"], args["x"], args["A"]
@@ -58,7 +59,7 @@ def _ggml_trial(ggml: peers.Ggml, make: Make) -> Trial:
     else:
         A = A[:, None]
     dt, B, C = (t[:, None] for t in (args["dt"] + args["dt_bias"], args["B"], args["C"]))
-    run = ggml.ssm_scan(state, x[:, None], dt, A, B, C, torch.get_num_threads())
+    run = ggml.ssm_scan(state, x[:, None], dt, A, B, C, threads)
 
     def errors() -> dict[str, tuple[float, float]]:
         return _errors(lambda: args | {"D": None, "z": None}, {"y": run().view_as(args["x"])})
@@ -67,11 +68,19 @@ def _ggml_trial(ggml: peers.Ggml, make: Make) -> Trial:
 
 
 def _trials(make: Make, device: str) -> Iterator[Trial]:
-    yield _trial(OURS, ssm_cuda.state_update, make(), make)
-    if device == "cuda" and (module := peers.mamba_ssm("ops.triton.selective_state_update")):
-        yield _trial("mamba_ssm", module.selective_state_update, _per_channel(make()), make)
-    if device == "cpu" and (ggml := peers.Ggml.find()):
-        yield _ggml_trial(ggml, make)
+    ours = _trial(OURS, ssm_cuda.state_update, make(), make)
+    if device == "cuda":
+        yield ours
+        if module := peers.mamba_ssm("ops.triton.selective_state_update"):
+            yield _trial("mamba_ssm", module.selective_state_update, _per_channel(make()), make)
+        return
+    least = functools.partial(
+        _testing.state_update_arguments, 1, *[1] * (make()["state"].dim() - 1)
+    )
+    yield replace(ours, least=_trial(OURS, ssm_cuda.state_update, least(), least).call)
+    if ggml := peers.Ggml.find():
+        theirs = _ggml_trial(ggml, make, torch.get_num_threads())
+        yield replace(theirs, least=_ggml_trial(ggml, least, 1).call)
 
 
 def _case(

@@ -54,6 +54,19 @@ def wall_time(call: Call, device: str, seconds: float) -> float:
     return statistics.median(loop(count) for _ in range(5)) * 1e6
 
 
+def time_beyond(call: Call, least: Call, seconds: float) -> float:
+    """On the CPU: how much longer than `least` a call takes. They alternate, to share the noise."""
+    samples: tuple[list[float], list[float]] = [], []
+    end = time.perf_counter() + seconds
+    while not samples[0] or time.perf_counter() < end:
+        for each, times in zip((call, least), samples, strict=True):
+            start = time.perf_counter()
+            for _ in range(20):
+                each()
+            times.append((time.perf_counter() - start) / 20)
+    return statistics.median(a - b for a, b in zip(*samples, strict=True)) * 1e6
+
+
 def add_time(device: str, seconds: float) -> float:
     """The wall time of a small torch.add, which is about the least that any operator costs."""
     values = torch.ones(1024, device=device)

@@ -145,6 +145,7 @@ def test_out_of_memory(device):
 
 
 def test_out_of_memory_in_the_backward_pass(cuda):
+    torch.cuda.empty_cache()  # Or the inputs could pin a large cached block with room to spare.
     args = arguments(4, 2048, 4096, device=cuda)
     y = ssm_cuda.selective_scan(**args | {"x": args["x"].requires_grad_()})
     torch.cuda.empty_cache()

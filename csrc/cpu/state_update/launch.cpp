@@ -4,7 +4,7 @@ namespace ssm::cpu::state_update {
 
 Plan plan(const Params& params, int threads) {
   const auto& s = params.shape;
-  const int64_t cost = params.one_rate_a_channel() ? 1 : 4;
+  const int64_t cost = params.one_rate_a_channel() ? 1 : 6;
   return {useful_threads(cost * s.batch * s.tokens * s.heads * s.head_dim * s.states, threads)};
 }
 

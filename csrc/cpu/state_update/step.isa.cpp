@@ -39,10 +39,24 @@ class Stepper {
         own_states_{projections_.data + 2 * buffers.row_floats, buffers.row_floats},
         own_A_{own_states_.data + kMostLanes * buffers.row_floats, buffers.row_floats} {}
 
-  void run(int64_t row, int64_t head, int64_t first_channel) {
-    row_ = row, head_ = head, channel_ = first_channel;
+  // Counting is far cheaper than dividing for each strip.
+  void run(int64_t begin, int64_t end) {
+    const auto& s = p_.shape;
+    const int64_t strips = ceil_div(s.head_dim, kLanes);
+    for (int64_t i = begin; i < end;) {
+      row_ = i / strips / s.heads, head_ = i / strips % s.heads;
+      group_ = head_ / (s.heads / s.groups);
+      for (channel_ = i % strips * kLanes; channel_ < s.head_dim && i < end;
+           channel_ += kLanes, ++i) {
+        run_strip();
+      }
+    }
+  }
+
+ private:
+  void run_strip() {
     lanes_ = lanes_of(p_.shape.head_dim - channel_);
-    const int64_t source = p_.routes.source(row), tokens = p_.shape.tokens;
+    const int64_t source = p_.routes.source(row_), tokens = p_.shape.tokens;
     if (source < 0) {
       for (int64_t t = 0; t < tokens; ++t) store_output(splat(Routes::filler(source)), t);
       return;
@@ -52,7 +66,7 @@ class Stepper {
     for (int64_t t = 0; t < tokens; ++t) {
       const bool keeps = p_.routes.per_token() || t == tokens - 1;
       const int64_t target =
-          keeps ? p_.routes.target(row, source, p_.routes.per_token() ? t : 0) : Routes::kNone;
+          keeps ? p_.routes.target(row_, source, p_.routes.per_token() ? t : 0) : Routes::kNone;
       const bool direct = target != Routes::kNone && is_direct(in_.state, 1);
       const FloatRows to =
           direct ? in_place(in_.state, target * in_.state.stride[0], 1) : own_states_;
@@ -60,10 +74,9 @@ class Stepper {
       if (!direct) keep(to, target);
       from = to;
     }
-    if (tokens == 0 && !p_.routes.per_token()) keep(from, p_.routes.target(row, source));
+    if (tokens == 0 && !p_.routes.per_token()) keep(from, p_.routes.target(row_, source));
   }
 
- private:
   // `axis` is that of the heads. Those of the channels and the states follow it.
   bool is_direct(const TensorView& view, int axis) const {
     return view.dtype == DType::kFloat32 && view.stride[axis + 2] == 1 && states_ % kLanes == 0;
@@ -118,13 +131,12 @@ class Stepper {
 
   void stage_projections(int64_t t) {
     const auto& s = p_.shape;
-    const int64_t group = head_ / (s.heads / s.groups);
-    const int64_t key = (row_ * s.tokens + t) * s.groups + group;
+    const int64_t key = (row_ * s.tokens + t) * s.groups + group_;
     if (key == staged_) return;
     staged_ = key;
     float* to = projections_.data;
     for (const TensorView* view : {&in_.B, &in_.C}) {
-      load_row(to, *view, token_offset(*view, t) + group * view->stride[2], view->stride[3],
+      load_row(to, *view, token_offset(*view, t) + group_ * view->stride[2], view->stride[3],
                states_);
       to += projections_.stride;
     }
@@ -150,19 +162,31 @@ class Stepper {
 
   template <typename Decay>
   SSM_INLINE Vec advance(FloatRows from, FloatRows to, Vec signal, Decay decay) const {
+    constexpr int kTogether = kLanes == 16 ? 8 : 4;  // Channels that share the loads of B and C.
     const FloatRows projections = projections_;
     const int64_t states = states_;
-    const int lanes = lanes_;
     Vec sums[kLanes];
-    for (int i = 0; i < kLanes; ++i) {
-      Vec sum{};
-      for (int64_t n = 0; n < states && i < lanes; n += kLanes) {
-        const Vec h = decay(i, n) * from.load(i, n) + signal[i] * projections.load(0, n);
-        to.store(h, i, n);
-        sum += h * projections.load(1, n);
+    const auto channels = [&](int first, auto count) SSM_ALWAYS {
+      constexpr int kCount = count();
+      Vec own[kCount] = {};
+      for (int64_t n = 0; n < states; n += kLanes) {
+        const Vec B = projections.load(0, n), C = projections.load(1, n);
+        Vec h[kCount];
+#pragma GCC unroll 8
+        for (int i = 0; i < kCount; ++i) {
+          h[i] = decay(first + i, n) * from.load(first + i, n) + signal[first + i] * B;
+          own[i] += h[i] * C;
+        }
+#pragma GCC unroll 8
+        for (int i = 0; i < kCount; ++i) to.store(h[i], first + i, n);
       }
-      sums[i] = sum;
-    }
+      for (int i = 0; i < kCount; ++i) sums[first + i] = own[i];
+    };
+    int first = 0;
+    for (; first + kTogether <= lanes_; first += kTogether)
+      channels(first, std::integral_constant<int, kTogether>{});
+    for (; first < lanes_; ++first) channels(first, std::integral_constant<int, 1>{});
+    for (; first < kLanes; ++first) sums[first] = Vec{};
     return lane_sums(sums);
   }
 
@@ -171,7 +195,7 @@ class Stepper {
   int64_t states_;
   FloatRows projections_, own_states_, own_A_;
   int64_t staged_ = -1;  // Which B and C are in projections_.
-  int64_t row_ = 0, head_ = 0, channel_ = 0;
+  int64_t row_ = 0, head_ = 0, group_ = 0, channel_ = 0;
   int lanes_ = 0;
 };
 
@@ -179,13 +203,9 @@ class Stepper {
 
 void update_states(const Params& params, const state_update::Plan& plan, const Buffers& buffers) {
   const auto& s = params.shape;
-  const int64_t strips = ceil_div(s.head_dim, kLanes);
-  parallel_shares(s.batch * s.heads * strips, plan.threads,
+  parallel_shares(s.batch * s.heads * ceil_div(s.head_dim, kLanes), plan.threads,
                   [&](int64_t begin, int64_t end, int thread) {
-                    Stepper stepper(params, buffers, thread);
-                    for (int64_t i = begin; i < end; ++i) {
-                      stepper.run(i / strips / s.heads, i / strips % s.heads, i % strips * kLanes);
-                    }
+                    Stepper(params, buffers, thread).run(begin, end);
                   });
 }
 
