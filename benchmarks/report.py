@@ -103,7 +103,7 @@ def plot(rows: Sequence[Row], title: str, path: Path) -> None:
         bars = axes.barh(names, [c.speedup or 0 for c in shown], color="#9cc3e6")
         axes.bar_label(bars, fmt="%.1fx", padding=8)
         axes.plot([c.ours.target or 0 for c in shown], names, "k|", markersize=14)
-        against = ", ".join(sorted({c.peers[0].implementation for c in shown}))
+        against = ", ".join(sorted({c.peers[0].implementation.split()[0] for c in shown}))
         axes.set(title=direction, xlabel=f"speed-up over {against} (tick: target)")
         axes.margins(x=0.15)
         axes.invert_yaxis()

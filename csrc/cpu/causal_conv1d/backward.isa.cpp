@@ -21,6 +21,7 @@ class BackwardTask : Task {
     for (int v = 0; v < vectors; ++v) std::fill_n(grad_filter(v), shape.width + 1, Vec{});
     RunCutter(in.sequences, row, shape.length, kRunSteps).for_each(in.reverse, [&](Run run) {
       if (opens(run)) open(run);
+      look_ahead(row, run.begin, {&in.x, &p_.grad_y, &p_.grad.x});
       for (int v = 0; v < vectors; ++v) differentiate(run, v);
       done_ += run.steps;
     });
@@ -53,13 +54,17 @@ class BackwardTask : Task {
     }
     std::copy_n(grad_history(v), shape.kept, grad_window_);
     std::fill_n(grad_window_ + shape.kept, count, Vec{});
+    Lookahead::Cursor cursor = lookahead.cursor;
     for (int64_t k = 0; k < shape.width; ++k) {
       const Vec weight = weights[k];
       Vec sum{};
-      for (int t = 0; t < count; ++t)
+      for (int t = 0; t < count; ++t) {
+        cursor.step();
         sum += g[t] * oldest[t + k], grad_window_[t + k] += weight * g[t];
+      }
       grad_filter(v)[k] += sum;
     }
+    lookahead.cursor = cursor;
     Vec sum{};
     for (int t = 0; t < count; ++t) sum += g[t];
     grad_filter(v)[shape.width] += sum;

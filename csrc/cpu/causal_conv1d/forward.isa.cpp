@@ -11,12 +11,15 @@ void write_outputs(const Task& task, const TensorView& y, int64_t batch, int64_t
   const Vec *oldest = task.slide(batch, begin, count, v), *filter = task.filter(v);
   const bool gated = task.in.silu;
   Vec out[kRunSteps];
+  Lookahead::Cursor cursor = task.lookahead.cursor;
   with_width(task.shape.width, [&](auto width) {
     for (int t = 0; t < count; ++t) {
+      cursor.step(), cursor.step();
       const Vec sum = convolve(filter, oldest + t, width);
       out[t] = gated ? silu(sum) : sum;
     }
   });
+  task.lookahead.cursor = cursor;
   task.steps(y, batch, begin, count, v).store(out, task.in.reverse);
 }
 
@@ -24,6 +27,7 @@ void convolve_row(const causal_conv1d::ForwardParams& p, const Task& task) {
   task.pass_through_empty(p.in.state, p.final_state);
   RunCutter(p.in.sequences, task.row, p.shape.length, kRunSteps)
       .for_each(p.in.reverse, [&](Run run) {
+        task.look_ahead(task.row, run.begin, {&p.in.x, &p.y});
         for (int v = 0; v < task.vectors; ++v) {
           if (task.opens(run)) task.state(p.in.state, task.entry_row(run), v).load(task.history(v));
           write_outputs(task, p.y, task.row, run.begin, run.steps, v);
@@ -53,6 +57,7 @@ void update_sequence(const causal_conv1d::UpdateParams& p, const Task& task) {
   }
   for (int64_t done = 0; done < stretch.length; done += kRunSteps) {
     const int count = static_cast<int>(std::min<int64_t>(kRunSteps, stretch.length - done));
+    task.look_ahead(stretch.batch, stretch.begin + done, {&p.in.x, &p.y});
     for (int v = 0; v < task.vectors; ++v) {
       write_outputs(task, p.y, stretch.batch, stretch.begin + done, count, v);
       for (int t = 0; t < count && p.routes.per_token(); ++t)

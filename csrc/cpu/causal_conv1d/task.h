@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "cpu/causal_conv1d/kernels.h"
+#include "cpu/common/lookahead.h"
 #include "cpu/common/panel.h"
 #include "cpu/common/parallel.h"
 #include "cpu/common/sequences.h"
@@ -40,6 +41,7 @@ struct Task {
   int vectors;
   int64_t channel_floats;
   Vec *memory, *window;
+  mutable Lookahead lookahead;
 
   Task(const Shape& s, const Inputs& in, const Plan& plan, const Buffers& buffers, int64_t index,
        int thread)
@@ -94,6 +96,24 @@ struct Task {
         state(to, state_row, v).store(window);
       }
     });
+  }
+
+  // Queues the run after the one that begins at `step`, for the arithmetic loops to ask for.
+  void look_ahead(int64_t batch, int64_t step, std::initializer_list<const TensorView*> all) const {
+    const int64_t begin = std::max<int64_t>(step + (in.reverse ? -kRunSteps : kRunSteps), 0);
+    const int64_t count = std::min<int64_t>(kRunSteps, shape.length - begin);
+    const int64_t channels = std::min<int64_t>(vectors * kLanes, shape.dim - first_channel);
+    lookahead.restart();
+    for (const TensorView* view : all) {
+      if (!view->present() || count <= 0) continue;
+      const int64_t* stride = view->stride;
+      const int64_t offset = batch * stride[0] + first_channel * stride[1] + begin * stride[2];
+      if (stride[2] == 1) {
+        lookahead.add(*view, offset, channels, stride[1], count);
+      } else if (stride[1] == 1) {
+        lookahead.add(*view, offset, count, stride[2], channels);
+      }
+    }
   }
 
   // Fills the window, and leaves its last inputs as the history. Returns the first that a step

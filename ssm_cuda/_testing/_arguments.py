@@ -1,51 +1,14 @@
-"""Random inputs and comparison with float64, for `ssm-cuda check`, the tests and the benchmarks."""
+"""Random arguments for each operator."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 Arguments = dict[str, Any]
-Results = dict[str, Tensor]
 
-
-class Bounds(NamedTuple):
-    output: float
-    gradient: float
-
-
-# Of the relative error, by the type of the result.
-BOUNDS = {
-    torch.float32: Bounds(2e-5, 2e-4),
-    torch.float16: Bounds(1.5e-3, 5e-3),
-    torch.bfloat16: Bounds(6e-3, 2e-2),
-}
 ACTIVATIONS = ("x", "dt", "B", "C", "z")
-OUTPUTS = ("y", "final_state", "states", "dA_cumsum", "sum", "state")
-
-
-def operand_type(arguments: Arguments) -> torch.dtype:
-    """On a GPU, the chunk scan rounds the operands of its products to its activations' type."""
-    x = arguments["x"]
-    types = {arguments[name].dtype for name in "xBCz" if arguments.get(name) is not None}
-    in_chunks = x.dim() == 4 and "weight" not in arguments
-    return x.dtype if x.is_cuda and in_chunks and len(types) == 1 else torch.float32
-
-
-def bound(name: str, result: Tensor, operands: torch.dtype = torch.float32) -> float:
-    bounds = max(BOUNDS[result.dtype], BOUNDS[operands])
-    return bounds.output if name in OUTPUTS else bounds.gradient
-
-
-def relative_error(result: Tensor, exact: Tensor) -> float:
-    """‖result - exact‖ / ‖exact‖. It is infinite if the result has a NaN or the wrong shape."""
-    if result.shape != exact.shape:
-        return float("inf")
-    difference = (result.double() - exact.double()).norm()
-    if difference == 0:
-        return 0.0
-    return float((difference / exact.double().norm()).nan_to_num(torch.inf, torch.inf))
 
 
 def _random(device: torch.device | str, seed: int) -> tuple[torch.Generator, Callable[..., Tensor]]:
@@ -197,82 +160,3 @@ def rms_norm_arguments(
     _, normal = _random(device, seed)
     activations = {name: normal(*shape, dtype=dtype) for name in ("x", "z", "residual")}
     return activations | {"weight": normal(shape[-1]), "bias": normal(shape[-1])}
-
-
-def is_floating(value: object) -> bool:
-    return isinstance(value, Tensor) and value.is_floating_point()
-
-
-def in_float64(arguments: Arguments) -> Arguments:
-    exact = {name: v.double() if is_floating(v) else v for name, v in arguments.items()}
-    exact.pop("out_dtype", None)
-    return exact
-
-
-def _outputs(operator: Callable[..., Any], arguments: Arguments) -> Results:
-    if "chunk_size" in arguments:
-        return dict(zip(("states", "dA_cumsum", "final_state"), operator(**arguments), strict=True))
-    if "dA_cumsum" in arguments:
-        return {"y": operator(**arguments)}
-    if "weight" in arguments and "activation" not in arguments:
-        results = operator(**arguments)
-        return (
-            dict(zip(("y", "sum"), results, strict=True))
-            if isinstance(results, tuple)
-            else {"y": results}
-        )
-    y, final_state = operator(**arguments, return_final_state=True)
-    return {"y": y, "final_state": final_state}
-
-
-def differentiate(
-    scan: Callable[..., Any], arguments: Arguments, incoming: Results | None = None
-) -> tuple[Results, Results]:
-    """A scan's outputs and all its gradients, and the incoming gradients, by default random."""
-    leaves = {name: v.detach().requires_grad_() for name, v in arguments.items() if is_floating(v)}
-    outputs = _outputs(scan, arguments | leaves)
-    if incoming is None:
-        generator = torch.Generator(arguments["x"].device).manual_seed(1)
-        incoming = {
-            name: torch.empty_like(output).normal_(generator=generator)
-            for name, output in outputs.items()
-        }
-    reached = [name for name in incoming if outputs[name].requires_grad]
-    gradients = torch.autograd.grad(
-        [outputs[name] for name in reached],
-        list(leaves.values()),
-        [incoming[name].to(outputs[name].dtype) for name in reached],
-        materialize_grads=True,
-    )
-    results = {name: output.detach() for name, output in outputs.items()}
-    return results | {f"d{n}": g for n, g in zip(leaves, gradients, strict=True)}, incoming
-
-
-def errors_against_float64(
-    scan: Callable[..., Any],
-    reference: Callable[..., Any],
-    arguments: Arguments,
-    incoming: Results | None = None,
-) -> dict[str, tuple[float, float]]:
-    """The error and its bound for each output and gradient."""
-    results, incoming = differentiate(scan, arguments, incoming)
-    exact, _ = differentiate(reference, in_float64(arguments), incoming)
-    return {
-        name: (relative_error(result, exact[name]), bound(name, result, operand_type(arguments)))
-        for name, result in results.items()
-    }
-
-
-def update_errors(
-    update: Callable[..., Tensor], reference: Callable[..., Tensor], arguments: Arguments
-) -> dict[str, tuple[float, float]]:
-    """The same for the output of an in-place operator, and for the state, which it changes."""
-    wide = in_float64({name: v for name, v in arguments.items() if name != "out"})
-    results = {"y": update(**arguments), "state": arguments["state"]}
-    exact = {"y": reference(**wide), "state": wide["state"]}
-    in_chunks = update.__name__ == "chunk_scan_update"
-    operands = operand_type(arguments) if in_chunks else torch.float32
-    return {
-        name: (relative_error(result, exact[name]), bound(name, result, operands))
-        for name, result in results.items()
-    }
