@@ -86,18 +86,12 @@ class InPlace:
         check: Check,
         for_backend: Callable[[Any], Any] | None = None,
     ) -> None:
-        self.name, self.arguments, self.check, self.for_backend = (
-            name,
-            arguments,
-            check,
-            for_backend,
-        )
+        self.name, self.arguments = name, arguments
+        self.check, self.for_backend = check, for_backend
         overloads = getattr(torch.ops.ssm_cuda, name)
         self.operator, self.into = overloads.default, getattr(overloads, "out", None)
-        self.has_dt, self.pad_place = (
-            "dt" in arguments._fields,
-            arguments._fields.index("pad_index"),
-        )
+        self.has_dt = "dt" in arguments._fields
+        self.pad_place = arguments._fields.index("pad_index")
         self.positional = arguments._fields.index("dt_limit" if self.has_dt else "state_indices")
         torch.library.register_fake(self.operator)(self._output_shape)
         if self.into is not None:
