@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <functional>
 #include <stdexcept>
 #include <string>
 
@@ -22,15 +23,10 @@ std::string device_text(int32_t type, int32_t index) {
   return type == aoti_torch_device_type_cuda() ? "cuda:" + std::to_string(index) : "another device";
 }
 
-bool in_row_major_order(const Tensor& tensor) {
-  const auto sizes = tensor.sizes(), strides = tensor.strides();
-  int64_t inner = 0;
-  for (int64_t axis = sizes.size() - 1; axis >= 0; --axis) {
-    if (sizes[axis] == 1) continue;
-    if (sizes[axis] == 0 || strides[axis] <= inner) return false;
-    inner = strides[axis];
-  }
-  return true;
+bool has_falling_strides(const Tensor& tensor) {
+  const auto strides = tensor.strides();
+  return !strides.empty() && strides.back() > 0 &&
+         std::adjacent_find(strides.begin(), strides.end(), std::less_equal<>()) == strides.end();
 }
 
 }  // namespace
@@ -100,6 +96,11 @@ Tensor Call::empty(const int64_t* sizes, int64_t rank, ScalarType dtype) const {
     strides[axis] = elements;
     elements *= std::max<int64_t>(sizes[axis], 1);
   }
+  return allocate(sizes, strides, rank, dtype, elements);
+}
+
+Tensor Call::allocate(const int64_t* sizes, const int64_t* strides, int64_t rank, ScalarType dtype,
+                      int64_t elements) const {
   AtenTensorHandle handle;
   if (aoti_torch_empty_strided(rank, sizes, strides, to<int32_t>(from(dtype)), device_type_,
                                device_index_, &handle) != AOTI_TORCH_SUCCESS) {
@@ -109,10 +110,15 @@ Tensor Call::empty(const int64_t* sizes, int64_t rank, ScalarType dtype) const {
 }
 
 Tensor Call::empty_like(const Tensor& tensor, std::optional<ScalarType> dtype) const {
-  // The dispatcher would be a large part of the cost of a single step.
-  if (tensor.dim() <= kMaxRank && in_row_major_order(tensor)) {
-    return empty(tensor.sizes().data(), tensor.dim(), dtype.value_or(tensor.scalar_type()));
+  // The dispatcher would be a large part of the cost of a single step. These two cases get the
+  // strides that it would give, on axes of size 1 too.
+  const int64_t *sizes = tensor.sizes().data(), rank = tensor.dim(), elements = tensor.numel();
+  const ScalarType type = dtype.value_or(tensor.scalar_type());
+  if (elements > 0 && tensor.is_contiguous()) {
+    return allocate(sizes, tensor.strides().data(), rank, type, elements);
   }
+  const bool sliced = elements > 0 && rank <= kMaxRank && has_falling_strides(tensor);
+  if (sliced) return empty(sizes, rank, type);
   StableIValue stack[] = {from(tensor),       from(dtype),        from(std::nullopt),
                           from(std::nullopt), from(std::nullopt), from(std::nullopt)};
   if (torch_call_dispatcher("aten::empty_like", "", stack, TORCH_ABI_VERSION) !=

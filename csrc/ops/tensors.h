@@ -87,6 +87,8 @@ class Call {
 
  private:
   void require(const char* name, const Tensor& tensor) const;
+  Tensor allocate(const int64_t* sizes, const int64_t* strides, int64_t rank, ScalarType dtype,
+                  int64_t elements) const;
   [[noreturn]] void out_of_memory(int64_t elements) const;
 
   const char* op_;

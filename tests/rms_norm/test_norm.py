@@ -110,6 +110,17 @@ def test_any_rank(device, shape, shuffled):
     assert ssm_cuda.rms_norm(**args)[0].stride(-1) == args["x"].stride(-1)
 
 
+def test_result_has_the_strides_of_empty_like():
+    memory = torch.ones(256)
+    for shape in itertools.product([0, 1, 2], repeat=3):
+        for strides in itertools.product([0, 1, 2, 4, 9], repeat=3):
+            x = memory.as_strided(shape, strides)
+            assert ssm_cuda.rms_norm(x, None).stride() == torch.empty_like(x).stride(), (
+                shape,
+                strides,
+            )
+
+
 @pytest.mark.sanitize
 @pytest.mark.parametrize("shape", [(0, 8), (3, 0), (2, 0, 3, 8), (0,)], ids=str)
 def test_empty_axes(each_kernel, shape):
