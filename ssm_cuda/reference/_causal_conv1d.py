@@ -1,8 +1,8 @@
 import torch
 from torch import Tensor
 
-from ._pool import Routes, count_rows, deliver
-from ._recurrence import compute_dtype
+from ._pool import Routes, deliver
+from ._recurrence import compute_dtype, count_rows
 
 
 def _windows(

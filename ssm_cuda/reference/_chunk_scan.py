@@ -3,7 +3,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ._recurrence import compute_dtype, recurrence, transform_dt
+from ._recurrence import compute_dtype, count_rows, recurrence, transform_dt
 
 
 def per_head(projection: Tensor, heads: int) -> Tensor:
@@ -35,8 +35,7 @@ def chunk_scan(
     """See `ssm_cuda.chunk_scan`. It holds the state of every step in memory."""
     dtype = compute_dtype(x, dt, A, B, C, D, z, dt_bias, initial_state)
     if initial_state is None:
-        rows = x.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1
-        initial_state = x.new_zeros(rows, *x.shape[2:], B.shape[3])
+        initial_state = x.new_zeros(count_rows(x, cu_seqlens), *x.shape[2:], B.shape[3])
     u = x.to(dtype)
     step = transform_dt(dt.to(dtype), dt_bias, dt_softplus, dt_limit)
     decay = torch.exp(step * A)[..., None, None]

@@ -6,10 +6,6 @@ import torch
 from torch import Tensor
 
 
-def count_rows(x: Tensor, cu_seqlens: Tensor | None) -> int:
-    return x.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1
-
-
 def deliver(y: Tensor, x: Tensor, out: Tensor | None) -> Tensor:
     return (torch.empty_like(x) if out is None else out).copy_(y)
 

@@ -11,6 +11,10 @@ def compute_dtype(*tensors: Tensor | None, out_dtype: torch.dtype | None = None)
     return torch.float64 if torch.float64 in dtypes else torch.float32
 
 
+def count_rows(x: Tensor, cu_seqlens: Tensor | None) -> int:
+    return x.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1
+
+
 def transform_dt(
     dt: Tensor, bias: Tensor | None, softplus: bool, limit: Sequence[float] | None
 ) -> Tensor:

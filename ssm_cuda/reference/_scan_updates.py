@@ -4,8 +4,8 @@ from typing import Any
 from torch import Tensor
 
 from ._chunk_scan import chunk_scan
-from ._pool import Routes, count_rows, deliver
-from ._recurrence import compute_dtype
+from ._pool import Routes, deliver
+from ._recurrence import compute_dtype, count_rows
 from ._selective_scan import selective_scan
 
 

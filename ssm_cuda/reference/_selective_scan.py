@@ -3,7 +3,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ._recurrence import compute_dtype, recurrence, transform_dt
+from ._recurrence import compute_dtype, count_rows, recurrence, transform_dt
 
 
 def selective_scan(
@@ -39,8 +39,7 @@ def selective_scan(
         )
 
     if initial_state is None:
-        rows = x.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1
-        initial_state = x.new_zeros(rows, *A.shape)
+        initial_state = x.new_zeros(count_rows(x, cu_seqlens), *A.shape)
     u = x.mT.to(dtype)
     step = transform_dt(dt.mT.to(dtype), dt_bias, dt_softplus, dt_limit)
     decay = torch.exp(step[..., None] * A)

@@ -20,7 +20,7 @@ class BackwardTask : Task {
     pass_through_empty(p_.grad_final_state, p_.grad.state);
     for (int v = 0; v < vectors; ++v) std::fill_n(grad_filter(v), shape.width + 1, Vec{});
     RunCutter(in.sequences, row, shape.length, kRunSteps).for_each(in.reverse, [&](Run run) {
-      if (opens(run)) open(run);
+      if (run.entry(in.reverse).is_boundary) open(run);
       look_ahead(row, run.begin, {&in.x, &p_.grad_y, &p_.grad.x});
       for (int v = 0; v < vectors; ++v) differentiate(run, v);
       done_ += run.steps;
@@ -35,7 +35,8 @@ class BackwardTask : Task {
   Vec* grad_history(int v) const { return grad_filter(v) + shape.width + 1; }
 
   void open(const Run& run) {
-    edge_ = run.begin + (in.reverse ? run.steps : 0), state_row_ = entry_row(run), done_ = 0;
+    edge_ = run.begin + (in.reverse ? run.steps : 0), state_row_ = run.entry(in.reverse).row,
+    done_ = 0;
     for (int v = 0; v < vectors; ++v) {
       state(in.state, state_row_, v).load(history(v));
       std::fill_n(grad_history(v), shape.kept, Vec{});
@@ -70,13 +71,14 @@ class BackwardTask : Task {
     grad_filter(v)[shape.width] += sum;
 
     Vec* inside = grad_window_ + count;
-    if (closes(run)) {
-      state(p_.grad_final_state, exit_row(run), v).load(grad_history(v));
+    const Edge exit = run.exit(in.reverse);
+    if (exit.is_boundary) {
+      state(p_.grad_final_state, exit.row, v).load(grad_history(v));
       for (int64_t i = 0; i < shape.kept; ++i) inside[i] += grad_history(v)[i];
     } else {
       std::copy_n(inside, shape.kept, grad_history(v));
     }
-    emit(count + (closes(run) ? shape.kept : 0), v);
+    emit(count + (exit.is_boundary ? shape.kept : 0), v);
   }
 
   // The first gradients of the window. Those from before the sequence are the initial state's.

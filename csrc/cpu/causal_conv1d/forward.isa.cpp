@@ -28,11 +28,11 @@ void convolve_row(const causal_conv1d::ForwardParams& p, const Task& task) {
   RunCutter(p.in.sequences, task.row, p.shape.length, kRunSteps)
       .for_each(p.in.reverse, [&](Run run) {
         task.look_ahead(task.row, run.begin, {&p.in.x, &p.y});
+        const Edge entry = run.entry(p.in.reverse), exit = run.exit(p.in.reverse);
         for (int v = 0; v < task.vectors; ++v) {
-          if (task.opens(run)) task.state(p.in.state, task.entry_row(run), v).load(task.history(v));
+          if (entry.is_boundary) task.state(p.in.state, entry.row, v).load(task.history(v));
           write_outputs(task, p.y, task.row, run.begin, run.steps, v);
-          if (task.closes(run))
-            task.state(p.final_state, task.exit_row(run), v).store(task.history(v));
+          if (exit.is_boundary) task.state(p.final_state, exit.row, v).store(task.history(v));
         }
       });
 }

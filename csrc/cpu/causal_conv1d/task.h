@@ -83,12 +83,6 @@ struct Task {
     return steps(state_row == kNoRow ? absent : view, state_row, 0, shape.kept, v);
   }
 
-  // The two edges of a run in the order of the scan.
-  bool opens(const Run& run) const { return in.reverse ? run.has_last : run.has_first; }
-  bool closes(const Run& run) const { return in.reverse ? run.has_first : run.has_last; }
-  int64_t entry_row(const Run& run) const { return in.reverse ? run.last_row : run.first_row; }
-  int64_t exit_row(const Run& run) const { return in.reverse ? run.first_row : run.last_row; }
-
   void pass_through_empty(const TensorView& from, const TensorView& to) const {
     for_each_empty_sequence(in.sequences, row, shape.length, [&](int64_t state_row) {
       for (int v = 0; v < vectors; ++v) {

@@ -10,12 +10,6 @@ using chunk_scan::BackwardParams;
 // The places of a head's parameter sums.
 enum { kOfA, kOfBias, kOfD };
 
-inline float sum_of_lanes(Vec v) {
-  float sum = 0.0f;
-  for (int lane = 0; lane < kLanes; ++lane) sum += v[lane];
-  return sum;
-}
-
 inline float dot(const Vec* a, const Vec* b, int64_t count) {
   constexpr int kChains = 4;
   Vec sums[kChains] = {};

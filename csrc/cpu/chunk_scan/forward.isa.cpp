@@ -29,8 +29,7 @@ struct ForwardTask : Task {
     read_out(h, head);
     if (in.z.present()) {
       load(spare, in.z, head);
-      for (int64_t i = 0; i < run.steps * width; ++i)
-        y.data[i] *= spare.data[i] * sigmoid(spare.data[i]);
+      for (int64_t i = 0; i < run.steps * width; ++i) y.data[i] *= silu(spare.data[i]);
     }
     store(y, params.y, head);
     look_ahead(head, false, {&in.x, &in.z, &params.y});

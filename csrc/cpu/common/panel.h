@@ -27,13 +27,6 @@ inline void store_row(const float* from, const TensorView& view, int64_t offset,
   }
 }
 
-inline void fill_row(float value, const TensorView& view, int64_t offset, int64_t stride,
-                     int64_t count) {
-  for (int64_t i = 0; i < count; i += kLanes) {
-    store(splat(value), view.data, view.dtype, offset + i * stride, stride, lanes_of(count - i));
-  }
-}
-
 // `count` vectors of `lanes` elements each. If the tensor is absent it reads as zero.
 struct Panel {
   const TensorView& tensor;

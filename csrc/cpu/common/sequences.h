@@ -8,6 +8,12 @@ namespace ssm::cpu::SSM_CPU_ISA {
 
 inline constexpr int64_t kNoRow = -1;
 
+// One of a run's two edges, as a scan meets them.
+struct Edge {
+  bool is_boundary;  // Otherwise the sequence goes on in the neighbouring run.
+  int64_t row;
+};
+
 // Steps that share a tile and a sequence. "First" and "last" are in memory, not in scan order.
 struct Run {
   int64_t begin;
@@ -16,6 +22,11 @@ struct Run {
   // The rows of the initial and final states that serve those two edges. With kNoRow a state starts
   // from zero, or is dropped.
   int64_t first_row, last_row;
+
+  Edge entry(bool reverse) const {
+    return reverse ? Edge{has_last, last_row} : Edge{has_first, first_row};
+  }
+  Edge exit(bool reverse) const { return entry(!reverse); }
 };
 
 // The steps of one state row.

@@ -43,7 +43,8 @@ void write_pool(const pool::WriteParams& p, const pool::Plan& plan) {
         if (source < 0) {
           const Stretch s = stretch_of(p.cu_seqlens, row, y.size[1]);
           const int64_t at = s.batch * y.stride[0] + s.begin * y.stride[1] + head * y.stride[2];
-          fill_row(Routes::filler(source), y, at + channel * y.stride[3], y.stride[1], s.length);
+          const Vec filler = splat(Routes::filler(source));
+          Panel{y, at + channel * y.stride[3], 1, y.stride[1], 1, s.length}.store_every(0, &filler);
         } else if (const int64_t slot = p.routes.target(row, source); slot != Routes::kNone) {
           store_row(states, p.pool, slot * p.pool.stride[0] + offset, p.pool.stride[3],
                     p.pool.size[3]);

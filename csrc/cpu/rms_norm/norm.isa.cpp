@@ -58,7 +58,7 @@ class Sum {
     recent_ += term;
     if (index % kRun == kRun - 1) total_ += recent_, recent_ = Vec{};
   }
-  float mean(int64_t size) const { return sum_lanes(total_ + recent_)[0] / size; }
+  float mean(int64_t size) const { return sum_of_lanes(total_ + recent_) / size; }
 
  private:
   static constexpr int kRun = 256;

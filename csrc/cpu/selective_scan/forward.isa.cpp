@@ -83,7 +83,7 @@ struct ForwardTask : Task {
     if (in.z.present()) {
       Steps z;
       activation(in.z, run, v).load(z, in.reverse);
-      for (int t = 0; t < run.steps; ++t) y[t] *= z[t] * sigmoid(z[t]);
+      for (int t = 0; t < run.steps; ++t) y[t] *= silu(z[t]);
     }
     activation(params.y, run, v).store(y, in.reverse);
   }

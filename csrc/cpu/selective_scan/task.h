@@ -25,12 +25,6 @@ inline constexpr int kMaxVectors = selective_scan::kMaxTaskChannels / kLanes;
 // A vector for each step of a run, in scan order.
 using Steps = Vec[kTileSteps];
 
-// A run's two edges as the scan meets them.
-struct Edge {
-  bool is_boundary;  // Otherwise the sequence goes on in the neighbouring run.
-  int64_t row;
-};
-
 struct Task {
   const Shape& shape;
   const Inputs& in;
@@ -65,13 +59,8 @@ struct Task {
   int64_t channel(int v) const { return first_channel + v * kLanes; }
   int lanes(int v) const { return lanes_of(channels - v * kLanes); }
 
-  Edge entry(const Run& run) const {
-    return in.reverse ? Edge{run.has_last, run.last_row} : Edge{run.has_first, run.first_row};
-  }
-
-  Edge exit(const Run& run) const {
-    return in.reverse ? Edge{run.has_first, run.first_row} : Edge{run.has_last, run.last_row};
-  }
+  Edge entry(const Run& run) const { return run.entry(in.reverse); }
+  Edge exit(const Run& run) const { return run.exit(in.reverse); }
 
   // N vectors of the thread's memory.
   Vec* states(Buffers::StateArray array, int v) const {

@@ -118,12 +118,10 @@ SSM_INLINE Vec lane_sums(const Vec* rows) {
   }
 }
 
-// Every lane of the result is the sum of all the lanes.
-template <int kWidth = kLanes / 2>
-SSM_INLINE Vec sum_lanes(Vec v) {
-  v = interleave<kWidth, false>(v, v) + interleave<kWidth, true>(v, v);
-  if constexpr (kWidth > 1) v = sum_lanes<kWidth / 2>(v);
-  return v;
+inline float sum_of_lanes(Vec v) {
+  float sum = 0.0f;
+  for (int lane = 0; lane < kLanes; ++lane) sum += v[lane];
+  return sum;
 }
 
 }  // namespace ssm::cpu::SSM_CPU_ISA
