@@ -48,6 +48,7 @@ def _chunk_scan_calls(dtype: torch.dtype, device: torch.device) -> dict[str, _te
         "plain": make(2, 96, 2),
         "packed": make(1, 131, 3, 20, 9, state_rows=4) | {"cu_seqlens": offsets},
         "grouped": make(2, 75, 6, 32, 16, 3),
+        "large state": make(1, 65, 2, 16, 136),
     }
 
 

@@ -31,7 +31,7 @@ using namespace cpu::selective_scan;
 using namespace cpu::state_update;
 }  // namespace cpu_kernels
 
-struct CpuDevice {
+struct CpuDevice : CopiesStates {
   static void check_indices(const Call& call, const Sequences& sequences, int64_t length) {
     call.check().offsets(sequences.cu_seqlens, length);
   }
@@ -90,7 +90,7 @@ std::vector<int64_t> chunk_scan_cuda_plan(int64_t batch, int64_t length, int64_t
   const kernels::Plan p = kernels::Planner(work, device, {}).backward();
   std::vector<int64_t> values{
       p.hopper,      p.slices,       p.slice_states(), p.forward.block_strips, p.forward.segments,
-      p.span_chunks, p.round_groups, p.round_strips,   p.part_strips};
+      p.span_chunks, p.round_groups, p.round_strips,   p.part_strips,          p.checkpoint_states};
   for (const auto& ring : {p.forward.pipeline, p.forward.summary, p.sweep.pipeline, p.adjoint}) {
     values.insert(values.end(), {ring.stages, ring.shared_bytes});
   }

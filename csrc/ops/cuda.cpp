@@ -72,7 +72,7 @@ struct CudaDevice {
   }
 };
 
-struct SelectiveScanDevice : CudaDevice {
+struct SelectiveScanDevice : CudaDevice, CopiesStates {
   template <typename Params>
   static void run(const Call& call, const Tensor& x, const Params& params) {
     namespace kernels = cuda::selective_scan;
@@ -91,9 +91,32 @@ struct SelectiveScanDevice : CudaDevice {
 struct ChunkScanDevice : CudaDevice {
   template <typename Params>
   static void run(const Call& call, const Tensor& x, const Params& params) {
-    using Launcher = cuda::chunk_scan::Launcher<Params>;
     const torch::stable::accelerator::DeviceGuard guard(x.get_device_index());
-    const auto plan = Launcher::plan(params, cuda::current_device(), chunk_plan_choices());
+    run(call, x, params, plan_for(params));
+  }
+
+  static bool run_in_pool(const Call& call, const Tensor& x, const chunk_scan::ForwardParams& scan,
+                          const TensorView& pool, const Routes& routes) {
+    const torch::stable::accelerator::DeviceGuard guard(x.get_device_index());
+    chunk_scan::UpdateParams params{scan, routes};
+    params.in.initial_state = params.final_state = narrow(pool, 0, 0, scan.shape.state_rows);
+    const cuda::chunk_scan::Plan plan = plan_for(params);
+    if (!cuda::chunk_scan::can_update(pool, scan.shape, plan)) return false;
+    run(call, x, params, plan);
+    return true;
+  }
+
+ private:
+  template <typename Params>
+  static cuda::chunk_scan::Plan plan_for(const Params& params) {
+    return cuda::chunk_scan::Launcher<Params>::plan(params, cuda::current_device(),
+                                                    chunk_plan_choices());
+  }
+
+  template <typename Params>
+  static void run(const Call& call, const Tensor& x, const Params& params,
+                  const cuda::chunk_scan::Plan& plan) {
+    using Launcher = cuda::chunk_scan::Launcher<Params>;
     call.with_workspace(Launcher::workspace_bytes(params, plan), [&](void* memory) {
       Launcher::run(params, plan, memory, current_stream(x.get_device_index()));
     });

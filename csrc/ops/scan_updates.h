@@ -1,5 +1,6 @@
-// The scans of whole sequences on a pool: read the rows' states, scan, and write them back. The
-// pool is written last, so a call that throws leaves it as it was.
+// The scans of whole sequences on a pool. Unless the scan's kernels can work in the pool, the rows'
+// states are read out before it and written back after it. Nothing is allocated once the pool has
+// been written, so a call that throws leaves it as it was.
 #pragma once
 
 #include "ops/scan_arguments.h"
@@ -44,6 +45,14 @@ struct ChunkScanUpdate {
   static TensorView y_by_head(const TensorView& y) { return y; }
 };
 
+// For a device whose scan cannot work in a pool.
+struct CopiesStates {
+  template <typename... Args>
+  static bool run_in_pool(const Args&...) {
+    return false;
+  }
+};
+
 // `Device` runs the pool's transfers, and `ScanDevice` the scan.
 template <typename Scan, typename Device, typename ScanDevice = Device>
 class ScanUpdate {
@@ -77,22 +86,29 @@ class ScanUpdate {
     Device::check_indices(call, params.in.sequences, s.length);
     Device::check_routes(call, slots, pool, s.state_rows);
 
-    const TensorView rows = narrow(pool, 0, 0, s.state_rows);
-    const Tensor initial = call.empty(rows.size, rows.rank, ScalarType::Float);
-    const Tensor final = call.empty(rows.size, rows.rank, ScalarType::Float);
-    params.in.initial_state = call.view("state", initial);
-    params.final_state = call.view("state", final);
     params.y = y.view(call, args.x);
 
+    const Routes routes(slots, pool);
     const auto transfer = [&](const TensorView& states) {
-      return pool::Transfer{Scan::states_by_head(pool), Scan::states_by_head(states),
-                            Routes(slots, pool)};
+      return pool::Transfer{Scan::states_by_head(pool), Scan::states_by_head(states), routes};
     };
-    Device::run(call, args.x, pool::ReadParams{transfer(params.in.initial_state)});
-    ScanDevice::run(call, args.x, params);
-    Device::run(
-        call, args.x,
-        pool::WriteParams{transfer(params.final_state), Scan::y_by_head(params.y), offsets});
+    const auto write = [&](const TensorView& states) {
+      Device::run(call, args.x,
+                  pool::WriteParams{transfer(states), Scan::y_by_head(params.y), offsets});
+    };
+    TensorView rows = narrow(pool, 0, 0, s.state_rows);
+    if (ScanDevice::run_in_pool(call, args.x, params, pool, routes)) {
+      rows.data = nullptr;
+      write(rows);
+    } else {
+      const Tensor initial = call.empty(rows.size, rows.rank, ScalarType::Float);
+      const Tensor final = call.empty(rows.size, rows.rank, ScalarType::Float);
+      params.in.initial_state = call.view("state", initial);
+      params.final_state = call.view("state", final);
+      Device::run(call, args.x, pool::ReadParams{transfer(params.in.initial_state)});
+      ScanDevice::run(call, args.x, params);
+      write(params.final_state);
+    }
     y.give();
   }
 };

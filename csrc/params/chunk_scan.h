@@ -4,6 +4,7 @@
 //   y_t = (h_t C_t + D * x_t) * silu(z_t)
 #pragma once
 
+#include "params/pool.h"
 #include "params/recurrence.h"
 #include "params/tensor.h"
 
@@ -30,6 +31,12 @@ struct ForwardParams {
   Inputs in;
   TensorView y;
   TensorView final_state;  // float32
+};
+
+// The initial and the final state are one pool, cut to as many slots as there are state rows. The
+// output of a row that has no source is left to the caller.
+struct UpdateParams : ForwardParams {
+  Routes routes;
 };
 
 struct BackwardParams {

@@ -121,7 +121,7 @@ struct Transfer {
 
 struct ReadParams : Transfer {};
 
-// It also fills the output of each row that has no source.
+// It also fills the output of each row that has no source. If `states` has no data, that is all.
 struct WriteParams : Transfer {
   TensorView y;  // (batch, length, H, P)
   TensorView cu_seqlens;

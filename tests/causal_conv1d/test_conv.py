@@ -66,6 +66,8 @@ def test_widths(each_kernel, dtype, channel_last, width):
         (3, 1025),
         (8, 4104),
         (2, 4099),
+        (3, 8192),
+        (2, 16385),
     ],
 )
 def test_sizes(device, channel_last, reverse, dim, length):
@@ -107,13 +109,13 @@ def test_layouts(each_kernel, layout, names, dtype):
 @each_order
 @each_direction
 @pytest.mark.parametrize("width", [2, 4, 7])
-@pytest.mark.parametrize("length", [5, 104, 299])
+@pytest.mark.parametrize("length", [5, 104, 299, 4099, 4200])
 def test_seq_idx(each_kernel, channel_last, reverse, width, length):
     starts = [
         [1, 2, 4, 31, 32, 33, 40, 64, 256, length - 1],
         [],
-        [3, length - 2],
-        [13, length - 13],
+        [3, 1023, 2049, 4096, length - 2],
+        [13, 1026, 2046, 4098, length - 13],
     ]
     args = arguments(
         4, 8, length, width, channel_last=channel_last, dtype=torch.bfloat16, device=each_kernel

@@ -44,7 +44,9 @@ def test_sizes_of_models(check, place, head_dim, states):
 
 
 @pytest.mark.sanitize
-@pytest.mark.parametrize(("head_dim", "states"), [(64, 128), (80, 16), (72, 200), (9, 300)])
+@pytest.mark.parametrize(
+    ("head_dim", "states"), [(64, 128), (80, 16), (8, 84), (72, 200), (9, 300)]
+)
 def test_more_chunks_and_heads_than_stages(check, head_dim, states):
     check(arguments(1, 7 * CHUNK + 1, 3, head_dim, states))
     check(arguments(1, CHUNK + 1, 8, head_dim, states))

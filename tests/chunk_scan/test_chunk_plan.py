@@ -13,7 +13,7 @@ from ssm_cuda import _testing
 Plan = namedtuple(
     "Plan",
     "hopper slices slice_states block_strips segments span_chunks round_groups round_strips "
-    "part_strips rings",
+    "part_strips checkpoint_states rings",
 )
 
 # Multiprocessors, the shared memory of each, and whether it has wgmma.
@@ -22,7 +22,7 @@ H100, A100, RTX_4090 = (132, 228 * 1024, True), (108, 164 * 1024, False), (128, 
 
 def plan(*shape, dtype=torch.bfloat16, gated=False, gpu=H100):
     values = torch.ops.ssm_cuda._chunk_scan_cuda_plan(*shape, dtype, gated, *gpu)
-    return Plan(*values[:9], list(zip(values[9::2], values[10::2], strict=True)))
+    return Plan(*values[:10], list(zip(values[10::2], values[11::2], strict=True)))
 
 
 @given(
@@ -68,11 +68,17 @@ def test_time_is_split_for_few_heads():
 
 @pytest.mark.parametrize("dtype", list(_testing.BOUNDS))
 @pytest.mark.parametrize("groups", [1, 8])
-def test_checkpoints_take_little_more_than_x(dtype, groups):
+@pytest.mark.parametrize("states", [16, 64, 256])
+def test_checkpoints_take_little_more_than_x(dtype, groups, states):
     heads, length = 128, 8192
-    p = plan(2, length, heads, 64, 256, groups, dtype=dtype)
+    p = plan(2, length, heads, 64, states, groups, dtype=dtype)
     checkpoints = 2 * length // (64 * p.span_chunks) * p.round_groups * p.round_strips
-    assert checkpoints * p.slice_states <= 1.25 * length * heads
+    assert checkpoints * p.checkpoint_states <= 1.25 * length * heads
+
+
+def test_checkpoints_of_16_bits_shrink_with_the_state():
+    kept = [plan(4, 2048, 48, 64, states, 1).checkpoint_states for states in (3, 16, 84, 256)]
+    assert kept == [8, 16, 88, 128]
 
 
 def test_too_little_shared_memory():

@@ -17,6 +17,7 @@ from update_support import (
 )
 
 import ssm_cuda
+from ssm_cuda import _testing
 from ssm_cuda._testing import relative_error
 
 
@@ -143,6 +144,31 @@ def packed(kind, device, **options):
 @each_dtype
 def test_packed_sequences(each_kernel, kind, dtype):
     assert_update_matches_float64(*packed(kind, each_kernel, dtype=dtype))
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("states", [16, 128, 260])
+def test_chunk_scan_with_every_plan(each_chunk_plan, states):
+    """Some plans work in the pool itself, and the others on copies of its states."""
+    device = each_chunk_plan.device
+    args = packed("chunk scan", device)[1]
+    args |= _testing.for_pool(
+        _testing.chunk_scan_arguments(1, 150, 3, 72, states, state_rows=9, device=device)
+    )
+    args = in_layout(each_chunk_plan(args), "padded", ["state"])
+    before = args["state"].clone()
+    assert_update_matches_float64(ssm_cuda.chunk_scan_update, args)
+    assert changed_slots(args["state"], before) == [1, 2, 4, 5, 6, 8]
+
+
+def test_prefill_makes_no_copy_of_the_states(cuda):
+    args = _testing.for_pool(
+        _testing.chunk_scan_arguments(64, 8, 16, dtype=torch.bfloat16, device=cuda)
+    )
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    ssm_cuda.chunk_scan_update(**args)
+    assert torch.cuda.max_memory_allocated() - before < args["state"].nbytes / 4
 
 
 @each_packed_update

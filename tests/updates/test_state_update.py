@@ -34,6 +34,11 @@ def check(args):
         (2, 80, 16),
         (4, 5, 7),
         (2, 9, 520),
+        (2, 7, 136),
+        (2, 33, 256),
+        (70, 4),
+        (14, 24),
+        (6, 256),
     ],
     ids=str,
 )
@@ -41,11 +46,21 @@ def test_sizes_and_state_types(each_kernel, dtype, shape):
     check(arguments(2, *shape, groups=2, state_dtype=dtype, device=each_kernel))
 
 
+@pytest.mark.sanitize
+@each_dtype
+@pytest.mark.parametrize("batch", [1, 50])
+def test_usual_mamba1_sizes(each_kernel, dtype, batch):
+    check(arguments(batch, 333, 16, dtype=dtype, device=each_kernel))
+
+
 @each_dtype
 @each_kind
-def test_activation_and_parameter_types(each_kernel, dtype, shape):
-    args = arguments(3, *shape, dtype=dtype, device=each_kernel)
+@pytest.mark.parametrize("state_dtype", list(_testing.BOUNDS), ids=str)
+def test_activation_and_parameter_types(each_kernel, dtype, state_dtype, shape):
+    args = arguments(3, *shape, dtype=dtype, state_dtype=state_dtype, device=each_kernel)
     check(args)
+    for name in ACTIVATIONS[1:]:
+        check(args | {name: args[name].float()})
     check(args | {name: args[name].to(dtype) for name in ("A", "D", "dt_bias")})
 
 
@@ -99,11 +114,14 @@ def test_mamba1_without_an_axis_of_groups(device, tokens, names):
 @each_kind
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_layouts(each_kernel, shape, layout, dtype):
+@pytest.mark.parametrize("tokens", [None, 2])
+def test_layouts(each_kernel, shape, layout, dtype, tokens):
     args = arguments(
-        3, *shape, groups=2, tokens=2, dtype=dtype, state_dtype=dtype, device=each_kernel
+        3, *shape, groups=2, tokens=tokens, dtype=dtype, state_dtype=dtype, device=each_kernel
     )
-    check(in_layout(args | {"out": torch.empty_like(args["x"])}, layout))
+    args["out"] = torch.empty_like(args["x"])
+    check(in_layout(args, layout))
+    check(in_layout(args, layout, ["x", "dt", "z", "D", "dt_bias", "out"]))
 
 
 @pytest.mark.sanitize

@@ -7,7 +7,8 @@ import ssm_cuda
 from ssm_cuda import _testing
 
 KINDS = ("mamba1 step", "mamba2 step", "conv", "wide conv", "selective scan", "chunk scan")
-each_update = pytest.mark.parametrize("kind", KINDS)
+DECODING = ("mamba1 decoding step", "mamba2 decoding step")  # One token, whatever the length.
+each_update = pytest.mark.parametrize("kind", KINDS + DECODING)
 each_update_by_token = pytest.mark.parametrize("kind", KINDS[:4])
 each_packed_update = pytest.mark.parametrize("kind", KINDS[2:])
 
@@ -16,9 +17,10 @@ def make(kind, device, batch=3, slots=6, length=4, state_dtype=torch.float32, **
     """The function, and its arguments."""
     options["device"] = device
     if kind.endswith("step"):
-        shape = (40, 16) if kind == "mamba1 step" else (2, 24, 16)
+        shape = (40, 16) if kind.startswith("mamba1") else (2, 24, 16)
+        tokens = None if kind in DECODING else length
         return ssm_cuda.state_update, _testing.state_update_arguments(
-            batch, *shape, tokens=length, slots=slots, state_dtype=state_dtype, **options
+            batch, *shape, tokens=tokens, slots=slots, state_dtype=state_dtype, **options
         )
     options["state_rows"] = slots
     if kind.endswith("conv"):

@@ -1,44 +1,70 @@
 // The bulk where time is contiguous. A team, which is a warp or for short rows part of one, has a
-// segment of one channel, and its lanes take turns at octets of steps. The few steps beside an
-// octet are a neighbour's, so they come from the cache.
+// segment of one channel. It goes through it in tiles, of which each lane has an octet of steps.
+// The inputs before an octet are a neighbour's, so they come from the cache.
+//
+// Backward, an input's gradient needs those of the next three sums. The tiles then go from last to
+// first, and each lane passes its first three to the lane before it.
 #include "cuda/causal_conv1d/filter.cuh"
 #include "cuda/causal_conv1d/signal.cuh"
+#include "cuda/common/divisor.cuh"
 #include "cuda/common/octet_tensor.cuh"
 
 namespace ssm::cuda::causal_conv1d {
 namespace {
 
-constexpr int kSegmentSteps = 2048;
+constexpr int kLeastTeamShift = 3;  // A team has a lane for each value of a filter.
 
-Segments segments_of(const Shape& s) { return {ceil_div(s.length, kSegmentSteps), kSegmentSteps}; }
+// Longer segments save on setting up, but spread the accesses that run at once over more of DRAM.
+constexpr int kForwardSteps = 1024, kBackwardSteps = 2048;
+
+Segments segments_of(const Shape& s, int64_t steps) { return {ceil_div(s.length, steps), steps}; }
 
 template <typename Base>
 struct AlongArgs : Base {
   OctetTensor<3> in, incoming, out;
-  Segments segments;
-  int team_shift;  // The log2 of its lanes.
+  int64_t segments;
+  int segment_steps;
+  int team_shift, segment_shift;  // The log2 of a team's lanes, and of a block's segments.
+  Divisor segment_blocks, channel_blocks;
 };
 
 // Steps count from the segment's first.
 struct Team {
-  int64_t batch, channel, segment;
-  int first, stride;  // Of this lane's octets.
-  int end;            // Of the segment. It is zero for a team that is left over.
-  int row_end;        // As far as it matters.
+  int64_t batch, channel, segment, begin;
+  int first, tile_steps;  // `first` is this lane's in a tile.
+  int end;                // Of the segment.
+  int row_end;            // As far as it matters. It is zero for a team that is left over.
 
   template <typename Args>
-  __device__ __forceinline__ Team(const Args& args, int64_t block)
-      : stride(kOctet << args.team_shift) {
-    const int64_t number = (block * kThreads + threadIdx.x) >> args.team_shift;
-    const int64_t row = number / args.segments.count;
-    segment = number - row * args.segments.count;
-    batch = row / args.shape.dim, channel = row - batch * args.shape.dim;
-    first = threadIdx.x * kOctet & (stride - 1);
-    row_end = static_cast<int>(min(args.shape.length - begin(), int64_t{2 * kSegmentSteps}));
-    end = batch < args.shape.batch ? min(row_end, kSegmentSteps) : 0;
+  __device__ __forceinline__ Team(const Args& args, unsigned block)
+      : first(threadIdx.x * kOctet & ((kOctet << args.team_shift) - 1)),
+        tile_steps(kOctet << args.team_shift) {
+    const unsigned in_block = threadIdx.x >> args.team_shift, shift = args.segment_shift;
+    segment = (int64_t{args.segment_blocks.take(block)} << shift) + (in_block & ((1 << shift) - 1));
+    channel = int64_t{args.channel_blocks.take(block)} * (kThreads >> (args.team_shift + shift)) +
+              (in_block >> shift);
+    batch = block, begin = segment * args.segment_steps;
+    row_end =
+        static_cast<int>(min(args.shape.length - begin, int64_t{args.segment_steps + kOctet}));
+    end = min(row_end, args.segment_steps);
+    if (channel >= args.shape.dim) row_end = 0;
   }
 
-  __device__ __forceinline__ int64_t begin() const { return segment * kSegmentSteps; }
+  __device__ __forceinline__ int lane() const { return first / kOctet; }
+
+  __device__ __forceinline__ float from_lane(float value, int other) const {
+    return __shfl_sync(kAllLanes, value, other, tile_steps / kOctet);
+  }
+
+  // Each lane fetches one value.
+  __device__ __forceinline__ Filter filter(const ConvArgs& args) const {
+    const int index = min(lane(), kTaps);
+    const float own = Filter::widen(args, Filter::fetch(args, channel, index), index);
+    Filter filter;
+#pragma unroll
+    for (int i = 0; i <= kTaps; ++i) filter.value[i] = from_lane(own, i);
+    return filter;
+  }
 };
 
 // A team's segment of one tensor.
@@ -49,146 +75,268 @@ class Line {
 
   __device__ __forceinline__ Line(const OctetTensor<3>& tensor, const Team& team)
       : format(tensor.format),
-        data_(ptx::opaque(tensor.at(team.begin(), team.batch, team.channel))) {}
+        data_(ptx::opaque(tensor.at(team.begin, team.batch, team.channel))) {}
 
   __device__ __forceinline__ char* at(int t) const {
     return data_ + t * (Io::kPacked ? kVectorBytes / kOctet : format.step);
+  }
+
+  __device__ __forceinline__ void prefetch(const Team& team, int begin, int end) const {
+    begin = max(begin, 0), end = min(end, team.row_end);
+    if (Io::kPacked && team.first == 0 && end > begin)
+      ptx::prefetch_l2(at(begin), at(end) - at(begin));
   }
 
  private:
   char* data_;
 };
 
-// An octet of steps, with the three before it or after it or both. Those outside the row are zero.
-template <typename Io, bool kBefore, bool kAfter>
-class Span {
+// A lane's inputs for one tile, with the three before them. Those outside the row are zero.
+template <typename Io>
+class Window {
  public:
-  __device__ __forceinline__ Span(const Line<Io>& line, const Team& team, int t)
-      : format_(line.format) {
-    const bool exists = t < team.end;
-    counts_[0] = exists && (t > 0 || team.segment > 0) ? kSide : 0;
-    counts_[1] = exists ? min(team.row_end - t, kOctet) : 0;
-    counts_[2] = exists ? min(team.row_end - t - kOctet, kSide) : 0;
-    Io::load(raw_[1], line.at(t), format_, counts_[1]);
-    if (kBefore) Io::load(raw_[0], line.at(t - kSide), format_, counts_[0]);
-    if (kAfter) Io::load(raw_[2], line.at(t + kOctet), format_, counts_[2]);
+  int count;
+
+  // Nothing from `end` on exists.
+  __device__ __forceinline__ void load(const Line<Io>& line, const Team& team, int t, int end) {
+    count = t < 0 ? 0 : Io::kPacked ? (t < end) * kOctet : min(end - t, kOctet);
+    Io::load(own_, line.at(t), line.format, count);
+    const bool preceded = count > 0 && (t > 0 || team.segment > 0);
+    if constexpr (Io::kPacked) {
+      const uint2 words = preceded ? ptx::load(reinterpret_cast<uint2*>(line.at(t)) - 1) : uint2{};
+      before_ = {words.x, words.y};
+    } else {
+      Io::load(before_, line.at(t - kBefore), line.format, preceded ? kBefore : 0);
+    }
   }
 
-  __device__ __forceinline__ int count() const { return counts_[1]; }
+  struct Values {
+    Octet before, own;
 
-  __device__ __forceinline__ void widen() {
-#pragma unroll
-    for (int i = !kBefore; i < 2 + kAfter; ++i)
-      Io::widen(values_[i], raw_[i], format_, counts_[i], false);
-  }
+    // What each tap of a step reads.
+    __device__ __forceinline__ auto of(int step) const {
+      return [this, step](int tap) {
+        return step < tap ? before[kBefore + step - tap] : own[step - tap];
+      };
+    }
+  };
 
-  // From the octet's first step.
-  __device__ __forceinline__ float operator[](int i) const {
-    return i < 0 ? values_[0][kSide + i] : values_[1 + i / kOctet][i % kOctet];
+  __device__ __forceinline__ Values widen(const OctetFormat& format) const {
+    Values values;
+    Io::widen(values.before, before_, format, kBefore, false);
+    Io::widen(values.own, own_, format, count, false);
+    return values;
   }
 
  private:
-  static constexpr int kSide = Io::kPacked ? kOctet : kHalo;
+  static constexpr int kBefore = Io::kPacked ? 4 : kHalo;
 
-  const OctetFormat& format_;
-  int counts_[3];
-  typename Io::Raw raw_[3];
-  Octet values_[3];
+  typename Io::Raw before_, own_;
 };
 
 template <typename Io>
 __global__ void __launch_bounds__(kThreads, Io::kPacked ? 8 : 6)
     conv_along_kernel(const __grid_constant__ AlongArgs<ForwardArgs> args) {
+  constexpr int kTiles = Io::kPacked ? 4 : 2;  // That are loaded together.
   if (kept_last_inputs(args)) return;
   const Team team(args, blockIdx.x - args.state_blocks);
-  const Filter filter = Filter::of(args, team.channel);
   const Line<Io> in(args.in, team), out(args.out, team);
-  const auto finish = [&](Span<Io, true, false>& x, int t) {
-    if (t >= team.end) return;
-    Octet y;
-    x.widen();
-    with_reach<kOctet>(Reach(args, team.batch, team.begin() + t), [&](const auto& reach) {
+  in.prefetch(team, 0, team.end);
+  const int end = min(team.end, team.row_end);
+  Window<Io> windows[kTiles];
+  const auto load = [&](int t) {
 #pragma unroll
-      for (int i = 0; i < kOctet; ++i)
-        y[i] = filter.sum(reach, i, [&](int tap) { return x[i - tap]; });
-    });
-#pragma unroll
-    for (int i = 0; i < kOctet; ++i) y[i] = args.activate(y[i]);
-    Io::store(out.at(t), y, out.format, x.count(), false);
+    for (int k = 0; k < kTiles; ++k) windows[k].load(in, team, t + k * team.tile_steps, end);
   };
-  for (int t = team.first; t < team.end; t += 2 * team.stride) {
-    Span<Io, true, false> first(in, team, t), second(in, team, t + team.stride);
-    finish(first, t), finish(second, t + team.stride);
+  load(team.first);
+  const Filter filter = team.filter(args);
+  for (int t = team.first;; load(t)) {
+#pragma unroll
+    for (int k = 0; k < kTiles; ++k, t += team.tile_steps) {
+      if (t >= end) return;
+      const auto x = windows[k].widen(in.format);
+      Octet y;
+      with_reach<kOctet>(Reach(args, team.batch, team.begin + t), [&](const auto& reach) {
+#pragma unroll
+        for (int i = 0; i < kOctet; ++i) y[i] = filter.sum(reach, i, x.of(i));
+      });
+#pragma unroll
+      for (int i = 0; i < kOctet; ++i) y[i] = args.activate(y[i]);
+      Io::store(out.at(t), y, out.format, windows[k].count, false);
+    }
+    if (t >= end) return;
   }
 }
 
+// A team's way back through its segment.
 template <typename Io>
-__global__ void __launch_bounds__(kThreads, Io::kPacked ? 6 : 4)
-    conv_along_backward_kernel(const __grid_constant__ AlongArgs<BackwardArgs> args) {
-  constexpr int kSteps = kOctet + kHalo;  // Whose sums read the octet.
-  const Team team(args, blockIdx.x);
-  const Filter filter = Filter::of(args, team.channel);
-  const Line<Io> in(args.in, team), incoming(args.incoming, team), out(args.out, team);
-  Filter terms{};
-  for (int t = team.first; t < team.end; t += team.stride) {
-    Span<Io, true, true> x(in, team, t);
-    Span<Io, false, true> dy(incoming, team, t);
-    if (t + team.stride < team.end) {
-      ptx::prefetch_l2(in.at(t + team.stride)), ptx::prefetch_l2(incoming.at(t + team.stride));
+class Adjoint {
+ public:
+  struct Tile {
+    Window<Io> x;
+    typename Io::Raw dy;
+  };
+
+  __device__ __forceinline__ Adjoint(const AlongArgs<BackwardArgs>& args, const Team& team)
+      : args_(args),
+        team_(team),
+        in_(args.in, team),
+        incoming_(args.incoming, team),
+        out_(args.out, team) {}
+
+  __device__ __forceinline__ void prefetch(int begin, int end) const {
+    in_.prefetch(team_, begin, end), incoming_.prefetch(team_, begin, end);
+  }
+
+  __device__ __forceinline__ Tile load(int start) const {
+    Tile tile;
+    tile.x.load(in_, team_, start + team_.first, team_.row_end);
+    Io::load(tile.dy, incoming_.at(start + team_.first), incoming_.format, tile.x.count);
+    return tile;
+  }
+
+  // The first octet after the segment, the same for every lane.
+  __device__ __forceinline__ Tile load_after() const {
+    return load(args_.segment_steps - team_.first);
+  }
+
+  __device__ __forceinline__ void begin(const Tile& after, const Filter& filter) {
+    if (team_.row_end <= args_.segment_steps) return;
+    Octet g;
+    with_reach<kHalo>(Reach(args_, team_.batch, team_.begin + args_.segment_steps),
+                      [&](const auto& reach) {
+                        sum_gradients(g, after, after.x.widen(in_.format), filter, reach);
+                      });
+#pragma unroll
+    for (int i = 0; i < kHalo; ++i) later_[i] = g[i];
+  }
+
+  __device__ __forceinline__ void pass(const Tile& tile, int start, const Filter& filter) {
+    const int t = start + team_.first;
+    if (args_.boundaries.edges || args_.shape.width < kTaps) {
+      const Reach reach(args_, team_.batch, team_.begin + t);
+      if (__any_sync(kAllLanes, reach.blocks(kOctet + kHalo))) return pass(tile, t, filter, reach);
     }
-    x.widen(), dy.widen();
-    Octet dx = {};
-    with_reach<kSteps>(Reach(args, team.batch, team.begin() + t), [&](const auto& reach) {
-      const auto input = [&](int i) { return [&x, i](int tap) { return x[i - tap]; }; };
-      float g[kSteps];
+    pass(tile, t, filter, FullReach{});
+  }
+
+  // Afterwards lane 4 has the sum of the bias's terms, and each lane before it that of one tap's.
+  __device__ __forceinline__ void store_terms() const {
+    const float (&v)[kTaps + 1] = terms_.value;
+    const float taps = fold_pair(fold_pair(v[0], v[1], 1), fold_pair(v[2], v[3], 1), 2);
+    float sum = fold_pair(taps, sum_pair(sum_pair(v[kTaps], 1), 2), 4);
+    for (int lane_bit = 1 << kLeastTeamShift; lane_bit < 1 << args_.team_shift; lane_bit *= 2) {
+      sum = sum_pair(sum, lane_bit);
+    }
+    Filter::store_term(args_, team_.batch * args_.segments + team_.segment, team_.channel,
+                       team_.lane(), sum);
+  }
+
+ private:
+  using Inputs = typename Window<Io>::Values;
+
+  template <typename AnyReach>
+  __device__ __forceinline__ void sum_gradients(Octet& g, const Tile& tile, const Inputs& x,
+                                                const Filter& filter, const AnyReach& reach) const {
+    Io::widen(g, tile.dy, incoming_.format, tile.x.count, false);
+    if (!args_.silu) return;
 #pragma unroll
-      for (int i = 0; i < kSteps; ++i) g[i] = dy[i];
-      if (args.silu) {
+    for (int i = 0; i < kOctet; ++i) g[i] *= silu_slope(filter.sum(reach, i, x.of(i)));
+  }
+
+  template <typename AnyReach>
+  __device__ __forceinline__ void pass(const Tile& tile, int t, const Filter& filter,
+                                       const AnyReach& reach) {
+    const int count = tile.x.count;
+    const Inputs x = tile.x.widen(in_.format);
+    Octet g, dx;
+    sum_gradients(g, tile, x, filter, reach);
+    float after[kHalo];
 #pragma unroll
-        for (int i = 0; i < kSteps; ++i) g[i] *= silu_slope(filter.sum(reach, i, input(i)));
+    for (int i = 0; i < kHalo; ++i) {
+      after[i] = team_.from_lane(team_.first == 0 ? later_[i] : g[i], threadIdx.x + 1);
+      later_[i] = g[i];
+    }
+    if (count <= 0) return;
+#pragma unroll
+    for (int i = 0; i < kOctet; ++i) {
+      if (Io::kPacked || i < count) terms_.add_terms(g[i], reach, i, x.of(i));
+      dx[i] = filter.value[0] * g[i];
+#pragma unroll
+      for (int tap = 1; tap < kTaps; ++tap) {
+        const float later = i + tap < kOctet ? g[i + tap] : after[i + tap - kOctet];
+        if (reach.has(i + tap, tap)) dx[i] = fmaf(filter.value[tap], later, dx[i]);
       }
-#pragma unroll
-      for (int i = 0; i < kOctet; ++i) {
-        if (Io::kPacked || i < x.count()) terms.add_terms(g[i], reach, i, input(i));
-#pragma unroll
-        for (int tap = 0; tap < kTaps; ++tap) {
-          if (reach.has(i + tap, tap)) dx[i] = fmaf(filter.value[tap], g[i + tap], dx[i]);
-        }
-      }
-    });
-    if (args.out.data) Io::store(out.at(t), dx, out.format, x.count(), false);
+    }
+    if (!args_.out.data) return;
+    if constexpr (Io::kPacked) {
+      __stcs(reinterpret_cast<uint4*>(out_.at(t)),
+             Io::narrow(dx));  // It spares what is prefetched.
+    } else {
+      Io::store(out_.at(t), dx, out_.format, count, false);
+    }
   }
-  for (int lane_bit = 1; lane_bit < 1 << args.team_shift; lane_bit *= 2) {
-#pragma unroll
-    for (float& term : terms.value) term = sum_pair(term, lane_bit);
+
+  const AlongArgs<BackwardArgs>& args_;
+  const Team& team_;
+  Line<Io> in_, incoming_, out_;
+  Filter terms_{};
+  float later_[kHalo] = {};  // Of the tile before, which is later in time.
+};
+
+// The last rows come first, as whatever wrote dy has left them in L2.
+template <typename Io>
+__global__ void __launch_bounds__(kThreads, Io::kPacked ? 7 : 4)
+    conv_along_backward_kernel(const __grid_constant__ AlongArgs<BackwardArgs> args) {
+  constexpr int kBurst = 512, kAhead = 256;  // Of the prefetches, in steps.
+  const Team team(args, gridDim.x - 1 - blockIdx.x);
+  Adjoint<Io> adjoint(args, team);
+  int start = (team.end - 1) & -team.tile_steps;
+  adjoint.prefetch((start - kAhead) & -kBurst, team.end);
+  const auto after = adjoint.load_after();
+  auto next = adjoint.load(start);
+  const Filter filter = team.filter(args);
+  adjoint.begin(after, filter);
+  for (; start >= 0; start -= team.tile_steps) {
+    const auto tile = next;
+    if ((start - kAhead) % kBurst == 0) adjoint.prefetch(start - kAhead - kBurst, start - kAhead);
+    next = adjoint.load(start - team.tile_steps);
+    adjoint.pass(tile, start, filter);
   }
-  if (team.end > 0 && team.first == 0) {
-    terms.store_terms(args, team.batch * args.segments.count + team.segment, team.channel);
-  }
+  adjoint.store_terms();
 }
 
 // Calls body(policy, arguments, blocks).
 template <typename Base, typename Body>
 void with_args(const Base& base, const Streams& streams, const Segments& segments, Body body) {
   const Shape& s = base.shape;
-  int team_shift = 0;
+  int team_shift = kLeastTeamShift, segment_shift = 0;
   while (kOctet << team_shift < s.length && 1 << team_shift < kWarpSize) ++team_shift;
+  while (segments.count % (2 << segment_shift) == 0 && 1 << segment_shift < kWarps) ++segment_shift;
+  const int64_t segment_blocks = segments.count >> segment_shift;
+  const int64_t channel_blocks = ceil_div(s.dim, kThreads >> (team_shift + segment_shift));
   const AlongArgs<Base> args{base,
                              OctetTensor<3>(streams.x),
                              OctetTensor<3>(streams.grad_y),
                              OctetTensor<3>(streams.result),
-                             segments,
-                             team_shift};
-  with_octet_io({&streams.x, &streams.grad_y, &streams.result}, [&](auto io) {
-    body(io, args, ceil_div(s.batch * s.dim * segments.count << team_shift, kThreads));
-  });
+                             segments.count,
+                             static_cast<int>(segments.steps),
+                             team_shift,
+                             segment_shift,
+                             Divisor(segment_blocks),
+                             Divisor(channel_blocks)};
+  with_octet_io({&streams.x, &streams.grad_y, &streams.result},
+                [&](auto io) { body(io, args, s.batch * channel_blocks * segment_blocks); });
 }
 
 void forward(const ForwardArgs& base, const Streams& streams, StreamHandle stream) {
-  with_args(base, streams, segments_of(base.shape), [&](auto io, const auto& args, int64_t blocks) {
+  const Segments segments = segments_of(base.shape, kForwardSteps);
+  with_args(base, streams, segments, [&](auto io, const auto& args, int64_t blocks) {
     launch(conv_along_kernel<decltype(io)>, {base.state_blocks + blocks, kThreads}, stream, args);
   });
 }
+
+Segments backward_segments(const Shape& s) { return segments_of(s, kBackwardSteps); }
 
 void backward(const BackwardArgs& base, const Streams& streams, const Segments& segments,
               StreamHandle stream) {
@@ -199,6 +347,6 @@ void backward(const BackwardArgs& base, const Streams& streams, const Segments& 
 
 }  // namespace
 
-Bulk along_time() { return {forward, segments_of, backward}; }
+Bulk along_time() { return {forward, backward_segments, backward}; }
 
 }  // namespace ssm::cuda::causal_conv1d

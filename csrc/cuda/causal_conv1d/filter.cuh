@@ -23,6 +23,11 @@ struct Reach {
   __device__ __forceinline__ bool has(int step, int tap) const {
     return tap == 0 || !(blocked[tap - 1] >> step & 1);
   }
+
+  // Whether any of the first steps lacks a tap.
+  __device__ __forceinline__ bool blocks(int steps) const {
+    return blocked[kHalo - 1] << (32 - steps);
+  }
 };
 
 struct FullReach {
@@ -32,7 +37,7 @@ struct FullReach {
 // Calls body(reach) for so many steps, without the tests where it can.
 template <int kSteps, typename Body>
 __device__ __forceinline__ void with_reach(const Reach& reach, Body body) {
-  if (reach.blocked[kHalo - 1] << (32 - kSteps)) return body(reach);
+  if (reach.blocks(kSteps)) return body(reach);
   body(FullReach{});
 }
 
@@ -82,15 +87,18 @@ struct Filter {
     }
   }
 
+  // Of value[index], if there is such a value.
+  static __device__ __forceinline__ void store_term(const BackwardArgs& args, int64_t part,
+                                                    int64_t channel, int index, float term) {
+    const int64_t width = args.shape.width;
+    if (!args.sums.terms || channel >= args.shape.dim || (index >= width && index != kTaps)) return;
+    args.sums.row(part, index == kTaps ? width : width - 1 - index)[channel] = term;
+  }
+
   __device__ __forceinline__ void store_terms(const BackwardArgs& args, int64_t part,
                                               int64_t channel) const {
-    const int64_t width = args.shape.width;
-    if (!args.sums.terms || channel >= args.shape.dim) return;
-    args.sums.row(part, width)[channel] = value[kTaps];
 #pragma unroll
-    for (int tap = 0; tap < kTaps; ++tap) {
-      if (tap < width) args.sums.row(part, width - 1 - tap)[channel] = value[tap];
-    }
+    for (int i = 0; i <= kTaps; ++i) store_term(args, part, channel, i, value[i]);
   }
 };
 

@@ -40,9 +40,11 @@ struct States {
   float* data = nullptr;
   int64_t stride[4] = {};
   int channels = 0, width = 0;
+  const int* slots = nullptr;  // As in PoolSlots.
 
   // Empty if there is no such state.
   __device__ __forceinline__ tiles::FloatMatrix at(int batch, int row, const Strip& strip) const {
+    if (slots && row != Boundaries::kNoRow) batch = row = slots[batch + row];
     return {data + batch * stride[0] + row * stride[1] + strip.head * stride[2] +
                 strip.channel * stride[3],
             stride[3], data && row != Boundaries::kNoRow ? channels - strip.channel : 0, width};
@@ -57,11 +59,12 @@ struct States {
 struct Checkpoints {
   static constexpr int64_t kZero = -1;
 
-  char* data = nullptr;     // (batch, slots, strips, tiles)
+  char* data = nullptr;     // (batch, slots, strips, bytes)
   float* scales = nullptr;  // (batch, slots, strips): what gives a float16 one its true size.
   int inner_slots = 0, edge_slots = 0;
   int span_shift = 0;  // The log2 of a span's steps.
   int strips = 0;
+  int width = 0, bytes = 0;  // The states that one keeps of a channel, and its size.
 
   __device__ __forceinline__ int span_start(const Chunk& chunk) const {
     return chunk.sequence_start +

@@ -55,6 +55,7 @@ struct PassArgs {
   Elements<5> to, from;
   TensorView offsets;
   int64_t length, heads, channels, states, from_states;
+  PoolSlots slots;
 };
 
 // A block has one head of one sequence. It skips one that a walk is sure to visit, whatever the
@@ -63,15 +64,39 @@ __global__ void __launch_bounds__(kThreads) pass_kernel(const __grid_constant__ 
   const int64_t row = blockIdx.x / args.heads, head = blockIdx.x % args.heads;
   const int64_t first = max(int64_t{0}, load_index(args.offsets, row * args.offsets.stride[0]));
   if (first < args.length && search_row(args.offsets, first) == row) return;
+  const int64_t from = args.slots.initial ? args.slots.initial[row] : row;
+  const int64_t to = args.slots.final ? args.slots.final[row] : row;
+  if (to == Boundaries::kNoRow) return;
+  const int64_t from_states = from == Boundaries::kNoRow ? 0 : args.from_states;
   for (int64_t p = threadIdx.x / kWarpSize; p < args.channels; p += kThreads / kWarpSize) {
     for (int64_t n = threadIdx.x % kWarpSize; n < args.states; n += kWarpSize) {
-      args.to.store(n < args.from_states ? args.from.load(0, row, head, p, n) : 0.0f, 0, row, head,
-                    p, n);
+      args.to.store(n < from_states ? args.from.load(0, from, head, p, n) : 0.0f, 0, to, head, p,
+                    n);
     }
   }
 }
 
+struct SlotArgs {
+  PoolSlots slots;
+  Routes routes;
+  int64_t rows;
+};
+
+__global__ void find_slots_kernel(const __grid_constant__ SlotArgs args) {
+  static_assert(Routes::kNone == Boundaries::kNoRow);
+  const int64_t row = global_thread();
+  if (row >= args.rows) return;
+  const int64_t source = args.routes.source(row);
+  args.slots.initial[row] = source >= 0 && args.routes.resumes(row) ? source : Routes::kNone;
+  args.slots.final[row] = source >= 0 ? args.routes.target(row, source) : Routes::kNone;
+}
+
 }  // namespace
+
+void find_slots(const PoolSlots& slots, const Routes& routes, int64_t rows, StreamHandle stream) {
+  launch(find_slots_kernel, {ceil_div(rows, kThreads), kThreads}, stream,
+         SlotArgs{slots, routes, rows});
+}
 
 void carry_states(const Carry& carry, StreamHandle stream) {
   const int64_t* size = carry.entering.size;
@@ -93,12 +118,12 @@ void carry_states(const Carry& carry, StreamHandle stream) {
 }
 
 void pass_empty_sequences(const TensorView& to, const TensorView& from, const Sequences& sequences,
-                          int64_t length, StreamHandle stream) {
+                          int64_t length, StreamHandle stream, const PoolSlots& slots) {
   if (length == 0) return copy(to, from, stream);
   if (!to.present() || !sequences.cu_seqlens.present()) return;
   launch(pass_kernel, {to.size[1] * to.size[2], kThreads}, stream,
          PassArgs{Elements<5>(to), Elements<5>(from), sequences.cu_seqlens, length, to.size[2],
-                  to.size[3], to.size[4], from.size[4]});
+                  to.size[3], to.size[4], from.size[4], slots});
 }
 
 }  // namespace ssm::cuda::chunk_scan

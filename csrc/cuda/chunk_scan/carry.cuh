@@ -1,8 +1,8 @@
 // The passing of states that needs no products. States are (batch, rows, H, P, N).
 #pragma once
 
+#include "cuda/chunk_scan/problem.h"
 #include "cuda/common/device.h"
-#include "params/recurrence.h"
 
 namespace ssm::cuda::chunk_scan {
 
@@ -23,6 +23,8 @@ void carry_states(const Carry& carry, StreamHandle stream);
 
 // No walk visits a sequence without steps, so this hands its state through.
 void pass_empty_sequences(const TensorView& to, const TensorView& from, const Sequences& sequences,
-                          int64_t length, StreamHandle stream);
+                          int64_t length, StreamHandle stream, const PoolSlots& slots = {});
+
+void find_slots(const PoolSlots& slots, const Routes& routes, int64_t rows, StreamHandle stream);
 
 }  // namespace ssm::cuda::chunk_scan

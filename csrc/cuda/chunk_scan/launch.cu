@@ -110,10 +110,32 @@ class ChunkCarry {
   float* decays_;
 };
 
-Problem with(Problem problem, TensorView Problem::* member, const TensorView& view) {
-  problem.*member = view;
+template <typename Member>
+Problem with(Problem problem, Member Problem::* member, const Member& value) {
+  problem.*member = value;
   return problem;
 }
+
+template <>
+class Operation<UpdateParams> {
+ public:
+  Operation(const UpdateParams& params, const Plan& plan, Workspace& workspace)
+      : routes_(params.routes),
+        problem_(with(problem_of(params), &Problem::slots,
+                      PoolSlots{workspace.take<int>(params.shape.state_rows),
+                                workspace.take<int>(params.shape.state_rows)})),
+        pass_(problem_, plan, workspace) {}
+
+  void run(StreamHandle stream) const {
+    find_slots(problem_.slots, routes_, problem_.shape.state_rows, stream);
+    pass_.run(stream);
+  }
+
+ private:
+  const Routes& routes_;
+  Problem problem_;
+  ForwardPass pass_;
+};
 
 template <>
 class Operation<StatesParams> {
@@ -177,9 +199,14 @@ int64_t rows_of(const TensorView& states) { return states.present() ? states.siz
 template <typename Params>
 Plan Launcher<Params>::plan(const Params& params, const Device& device, const Forced& forced) {
   const Problem p = problem_of(params);
-  const Workload work{p.shape, operand_type(p, params.in.x.dtype),
-                      expected_chunks(p.shape, p.in.sequences, p.period),
-                      rows_of(p.in.initial_state) + rows_of(p.grad_final_state), p.in.z.present()};
+  Workload work{p.shape, operand_type(p, params.in.x.dtype),
+                expected_chunks(p.shape, p.in.sequences, p.period),
+                rows_of(p.in.initial_state) + rows_of(p.grad_final_state), p.in.z.present()};
+  if constexpr (std::is_same_v<Params, UpdateParams>) {
+    const Shape& s = p.shape;
+    constexpr double kCopies = 2;
+    work.split_bytes = kCopies * 2 * sizeof(float) * s.state_rows * s.heads * s.head_dim * s.states;
+  }
   Planner planner(work, device, forced);
   return kIsBackward<Params> ? planner.backward() : planner.forward();
 }
@@ -196,7 +223,14 @@ void Launcher<Params>::run(const Params& params, const Plan& plan, void* memory,
   Operation<Params>(params, plan, workspace).run(stream);
 }
 
+// Where time is split, a sequence's last segment might write its slot before the first has read it.
+bool can_update(const TensorView& pool, const Shape& shape, const Plan& plan) {
+  return pool.dtype == DType::kFloat32 && tiles::has_whole_pieces(pool) &&
+         pool.size[0] <= INT32_MAX && shape.length > 0 && plan.forward.segments == 1;
+}
+
 template struct Launcher<ForwardParams>;
+template struct Launcher<UpdateParams>;
 template struct Launcher<BackwardParams>;
 template struct Launcher<StatesParams>;
 template struct Launcher<StatesBackwardParams>;

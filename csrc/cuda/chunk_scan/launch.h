@@ -1,5 +1,5 @@
 // The chunk scan and its stages on the current GPU. These functions neither allocate nor
-// synchronise. Params is any of the six in params/chunk_scan.h and params/chunk_stages.h.
+// synchronise. Params is any of those in params/chunk_scan.h and params/chunk_stages.h.
 #pragma once
 
 #include "cuda/chunk_scan/plan.h"
@@ -13,5 +13,8 @@ struct Launcher {
   static int64_t workspace_bytes(const Params& params, const Plan& plan);
   static void run(const Params& params, const Plan& plan, void* workspace, StreamHandle stream);
 };
+
+// Whether Launcher<UpdateParams> serves this pool.
+bool can_update(const TensorView& pool, const Shape& shape, const Plan& plan);
 
 }  // namespace ssm::cuda::chunk_scan

@@ -40,7 +40,7 @@ ForwardPass::ForwardPass(const Problem& p, const Plan& plan, Workspace& workspac
 void ForwardPass::run(StreamHandle stream) const {
   const Problem& p = problem_;
   pass_empty_sequences(final_state_.view(), p.in.initial_state, p.in.sequences, p.shape.length,
-                       stream);
+                       stream, p.slots);
   if (!scan_.empty()) {
     scan_.prepare(stream);
     z_.copy_in(stream);
@@ -102,7 +102,8 @@ Checkpoints BackwardPass::take_checkpoints(const TensorView& edge_states,
   out.edge_slots = edge_states.present() ? static_cast<int>(edge_states.size[1]) : 0;
   out.strips = static_cast<int>(plan_.round_groups * plan_.round_strips);
   const int64_t count = s.batch * (int64_t{out.inner_slots} + out.edge_slots) * out.strips;
-  out.data = workspace.take<char>(count * plan_.tiles * plan_.tile_bytes());
+  out.width = plan_.checkpoint_states, out.bytes = plan_.checkpoint_bytes();
+  out.data = workspace.take<char>(count * out.bytes);
   if (plan_.type == DType::kFloat16) out.scales = workspace.take<float>(count);
   return out;
 }

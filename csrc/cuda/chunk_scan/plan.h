@@ -45,6 +45,7 @@ struct Workload {
   int64_t chunks;     // Of one batch row. For packed sequences it is a guess.
   int64_t edge_rows;  // Initial states and gradients of final ones that a batch row is given.
   bool gated;
+  double split_bytes = 0;  // What the caller moves besides, if time is split.
 };
 
 // A ring of stages in shared memory, which one role fills while others work.
@@ -74,14 +75,17 @@ struct Plan {
   // The backward pass keeps a state and its gradient for each span of one or two chunks. To bound
   // their memory it goes in rounds, each over some groups and some of their strips.
   int span_chunks;
+  int checkpoint_states;
   int64_t round_groups, round_strips;
   int64_t part_strips;  // Those that one block of the adjoint kernel takes in turn.
   Pipeline adjoint;
 
   int slice_states() const { return tiles * kTileStates; }
-  int tile_bytes() const {
-    return kStripChannels * kTileStates * static_cast<int>(element_bytes(type));
+  int strip_bytes(int states) const {
+    return kStripChannels * states * static_cast<int>(element_bytes(type));
   }
+  int tile_bytes() const { return strip_bytes(kTileStates); }
+  int checkpoint_bytes() const { return strip_bytes(checkpoint_states); }
 };
 
 inline int64_t head_strips(const Shape& s) { return ceil_div(s.head_dim, kStripChannels); }
@@ -124,7 +128,6 @@ class Planner {
   // Rough costs, in cycles of an H100.
   static constexpr double kBytesPerCycle = 11;  // A multiprocessor's share of the bandwidth.
   static constexpr double kBlockCycles = 7000, kSplitCycles = 10000, kLoadCycles = 2000;
-  static constexpr int64_t kFreeWorkspace = int64_t{64} << 20;
 
   static int64_t at_least_1(int64_t count) { return std::max<int64_t>(count, 1); }
 
@@ -183,6 +186,7 @@ class Planner {
       const int64_t chunks = ceil_div(work_.chunks, segments);
       double cycles = walk_cycles(kind, strips, walks * segments, chunks);
       if (segments > 1) {
+        cycles += work_.split_bytes / (kBytesPerCycle * multiprocessors_);
         cycles += kSplitCycles + slices_at_once(kind) * walk_cycles(WalkKind::kSummary, strips,
                                                                     walks * (segments - 1), chunks);
       }
@@ -219,15 +223,19 @@ class Planner {
     require_room(plan_.adjoint);
   }
 
-  // A round's checkpoints take about as much memory as x.
+  // A round's checkpoints take about as much memory as x, unless they would be too few to keep the
+  // GPU busy. Tiles of 16 bits can end after any eighth state.
   void plan_rounds() {
+    constexpr int kFewest = 4096;
     const Shape& s = work_.shape;
+    const bool whole = work_.type == DType::kFloat32 || plan_.slices > 1;
+    plan_.checkpoint_states =
+        whole ? plan_.slice_states() : static_cast<int>(8 * ceil_div(at_least_1(s.states), 8));
     const int64_t slots = 2 * (s.length / (plan_.span_chunks * kChunkSteps)) + work_.edge_rows;
-    const double all =
-        1.0 * s.batch * slots * s.groups * group_strips(s) * plan_.tiles * plan_.tile_bytes();
+    const double all = 1.0 * s.batch * slots * s.groups * group_strips(s);
     const double x_bytes =
         1.0 * s.batch * s.length * s.heads * s.head_dim * element_bytes(work_.type);
-    const double allowed = std::max<double>(1.25 * x_bytes, kFreeWorkspace);
+    const double allowed = std::max<double>(1.25 * x_bytes / plan_.checkpoint_bytes(), kFewest);
     const int64_t rounds =
         forced_.rounds ? forced_.rounds : static_cast<int64_t>(all / allowed) + 1;
     plan_.round_groups = ceil_div(s.groups, rounds);

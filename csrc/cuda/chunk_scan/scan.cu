@@ -150,6 +150,7 @@ void Scan::forward(const Output& out, const TensorView& final_state, const Segme
     forward.silu = out.silu, forward.segments = walk.segments;
     forward.initial = states(initial_state_.view(), slice),
     forward.final = states(final_state, slice);
+    forward.initial.slots = problem_.slots.initial, forward.final.slots = problem_.slots.final;
     forward.starts = {states(segments.states, 0)};
     forward.sums = slice_sums(out.sums, slice);
     launch(walk.slices == 1 ? kernels().forward : kernels().forward_of_two_slices,

@@ -134,8 +134,10 @@ class SweepBlock {
     const int64_t first = checkpoints.find(args.chunks, walk.batch, chunk, walk.reverse);
     if (first == Checkpoints::kZero) return;
     const Scale scale = range.fit(state.tile);
-    const StateTile<T> to{checkpoints.data + (first + strip.local) * kTiles * StateTile<T>::kBytes};
-    unrolled<kTiles>([&](int k) { to[k].store(Fragment<T>(state.tile[k], scale.into)); });
+    const StateTile<T> to{checkpoints.data + (first + strip.local) * checkpoints.bytes};
+    unrolled<kTiles>([&](int k) {
+      to[k].store(Fragment<T>(state.tile[k], scale.into), checkpoints.width - k * kTileStates);
+    });
     if (kNeedsScale<T> && threadIdx.x % kGroupThreads == 0) {
       checkpoints.scales[first + strip.local] = scale.back;
     }

@@ -36,10 +36,20 @@ __device__ __forceinline__ void store_float(void* data, DType dtype, int64_t ind
 
 inline constexpr int64_t kAbsent = -1;
 
-// An element that may still be on its way. It is loaded as two halves whatever its type, so that
+// An element that may still be on its way. It is loaded in halves of 16 bits, so that
 // neither a branch nor a conversion makes the next load wait for it.
 struct Fetched {
   uint32_t low, high;
+
+  static __device__ __forceinline__ Fetched from(const void* address, DType dtype, bool exists) {
+    const auto* at = static_cast<const uint16_t*>(address);
+    return {exists ? ptx::load(at) : 0, exists && dtype == DType::kFloat32 ? ptx::load(at + 1) : 0};
+  }
+
+  __device__ __forceinline__ float widen(DType dtype) const {
+    const uint32_t word = __byte_perm(low, high, dtype == DType::kFloat32 ? 0x5410 : 0x1054);
+    return dtype == DType::kFloat16 ? widen_float16(low) : __uint_as_float(word);
+  }
 };
 
 // A small tensor of parameters or states. One that is absent reads as zero and ignores stores.
@@ -74,15 +84,11 @@ struct Elements {
   template <typename... Index>
   __device__ __forceinline__ Fetched fetch(bool exists, Index... index) const {
     const int wide = dtype == DType::kFloat32;
-    const uint16_t* at = static_cast<const uint16_t*>(data) + offset(index...) * (1 + wide);
-    exists = exists && data;
-    return {exists ? ptx::load(at) : 0, exists ? ptx::load(at + wide) : 0};
+    return Fetched::from(static_cast<const uint16_t*>(data) + offset(index...) * (1 + wide), dtype,
+                         exists && data);
   }
 
-  __device__ __forceinline__ float widen(Fetched bits) const {
-    const uint32_t word = bits.high << 16 | (dtype == DType::kFloat32 ? bits.low : 0);
-    return dtype == DType::kFloat16 ? widen_float16(bits.low) : __uint_as_float(word);
-  }
+  __device__ __forceinline__ float widen(Fetched bits) const { return bits.widen(dtype); }
 
   // Several loads that are in flight together, which branches between them would prevent. `where`
   // gives the offset of each, or kAbsent for a zero.

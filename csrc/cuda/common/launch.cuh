@@ -33,17 +33,20 @@ struct LaunchShape {
   int shared_bytes = 0;
 };
 
-// Every grid has one axis, because the other two end at 65,535. An empty grid launches nothing.
+inline constexpr int64_t kMostOuterBlocks = 65535;
+
+// An empty grid launches nothing. Few kernels use its other two axes, as those are so short.
 template <typename Args>
-void launch(void (*kernel)(Args), LaunchShape shape, StreamHandle stream, const Args& args) {
+void launch(void (*kernel)(Args), LaunchShape shape, StreamHandle stream, const Args& args,
+            unsigned y_blocks = 1, unsigned z_blocks = 1) {
   constexpr int kDefaultSharedLimit = 48 * 1024;
-  if (shape.blocks == 0) return;
+  if (shape.blocks == 0 || y_blocks == 0 || z_blocks == 0) return;
   if (shape.blocks > INT32_MAX) throw std::runtime_error("ssm_cuda: more than 2^31 thread blocks");
   if (shape.shared_bytes > kDefaultSharedLimit) {
     allow_shared_bytes(reinterpret_cast<const void*>(kernel), shape.shared_bytes);
   }
-  kernel<<<static_cast<unsigned>(shape.blocks), shape.threads, shape.shared_bytes,
-           static_cast<cudaStream_t>(stream)>>>(args);
+  kernel<<<dim3(static_cast<unsigned>(shape.blocks), y_blocks, z_blocks), shape.threads,
+           shape.shared_bytes, static_cast<cudaStream_t>(stream)>>>(args);
   check(cudaGetLastError());
 }
 

@@ -18,6 +18,11 @@ inline bool has_aligned_rows(const TensorView& view) {
   return aligned;
 }
 
+inline bool has_whole_vectors(const TensorView& view) {
+  return has_aligned_rows(view) &&
+         view.size[view.rank - 1] * element_bytes(view.dtype) % kVectorBytes == 0;
+}
+
 // One that is absent has no data, and must not be read or written.
 template <int kRank>
 struct OctetTensor {

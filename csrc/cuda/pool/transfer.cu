@@ -83,7 +83,7 @@ __global__ void __launch_bounds__(kThreads)
   const int64_t row = args.row(), source = args.routes.source(row);
   if (source < 0) return fill_output(args, Routes::filler(source));
   const int64_t slot = args.routes.target(row, source);
-  if (slot == Routes::kNone) return;
+  if (slot == Routes::kNone || !args.states) return;
   float values[kEach];
 #pragma unroll
   for (int i = 0; i < kEach; ++i) {

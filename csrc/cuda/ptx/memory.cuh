@@ -9,6 +9,14 @@ __device__ __forceinline__ void prefetch_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+// The same for whole, aligned 16 bytes, which then come from DRAM in one burst. It needs sm_90.
+__device__ __forceinline__ void prefetch_l2([[maybe_unused]] const void* address,
+                                            [[maybe_unused]] int bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
+#endif
+}
+
 // Starts a copy of 8 or 16 aligned bytes from global to shared memory.
 template <int kBytes = 16>
 __device__ __forceinline__ void copy_async(void* shared, const void* global) {
@@ -101,6 +109,12 @@ __device__ __forceinline__ uint4 load(const uint4* address) {
   asm volatile("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];"
                : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
                : "l"(address));
+  return v;
+}
+
+__device__ __forceinline__ uint2 load(const uint2* address) {
+  uint2 v;
+  asm volatile("ld.global.v2.u32 {%0, %1}, [%2];" : "=r"(v.x), "=r"(v.y) : "l"(address));
   return v;
 }
 

@@ -210,7 +210,7 @@ struct Mover {
       Octet gate;
       z.widen(gate, raw_z, steps);
 #pragma unroll
-      for (int i = 0; i < kOctet; ++i) out[i] *= gate[i] * sigmoid(gate[i]);
+      for (int i = 0; i < kOctet; ++i) out[i] *= silu(gate[i]);
     }
     y.store(out, steps), y.advance(kOnward);
   }

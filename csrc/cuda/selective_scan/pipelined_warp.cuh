@@ -149,7 +149,7 @@ struct Owner {
   // The part of `finish` that need not wait for the scan.
   __device__ __forceinline__ float2 gates(uint32_t raw_z) const {
     const float2 z = Io::widen(raw_z);
-    return {ptx::opaque(z.x * sigmoid(z.x)), ptx::opaque(z.y * sigmoid(z.y))};
+    return {ptx::opaque(silu(z.x)), ptx::opaque(silu(z.y))};
   }
 
   // y for the span whose terms were last handed over.

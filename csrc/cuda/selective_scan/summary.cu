@@ -60,7 +60,7 @@ struct Stager {
     if (z.present()) {
       z.widen(gate, raw_z, steps);
 #pragma unroll
-      for (int i = 0; i < kOctet; ++i) values[i] *= gate[i] * sigmoid(gate[i]);
+      for (int i = 0; i < kOctet; ++i) values[i] *= silu(gate[i]);
     }
     places.x.put(shared.source, values, 0);
   }

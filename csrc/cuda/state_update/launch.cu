@@ -13,14 +13,9 @@ TensorView take_sums(const Params& p, Workspace& workspace) {
   return workspace.take_contiguous(sums);
 }
 
-bool has_whole_vectors(const TensorView& view) {
-  return has_aligned_rows(view) &&
-         view.size[view.rank - 1] * element_bytes(view.dtype) % kVectorBytes == 0;
-}
-
 template <typename Io, bool kRatePerState>
 void launch_step(const Params& p, const TensorView& sums, StreamHandle stream) {
-  constexpr int kChannels = Step<Io, kRatePerState, false>::kChannels;
+  constexpr int kChannels = Step<Io, kRatePerState>::kChannels;
   const auto& s = p.shape;
   const auto& in = p.in;
   // A block has no more channels than threads to lead them.
@@ -30,12 +25,7 @@ void launch_step(const Params& p, const TensorView& sums, StreamHandle stream) {
     ++lane_shift;
   }
   const int64_t head_blocks = ceil_div(s.head_dim, (kThreads >> lane_shift) * kChannels);
-  auto* kernel = step_kernel<Io, kRatePerState, false>;
-  if constexpr (!std::is_same_v<Io, AnyStates>) {
-    const bool once = s.tokens == 1 && s.states <= kSliceStates && s.head_dim <= INT32_MAX;
-    if (once) kernel = step_kernel<Io, kRatePerState, true>;
-  }
-  launch(kernel, {s.batch * s.heads * head_blocks, kThreads}, stream,
+  launch(step_kernel<Io, kRatePerState>, {s.batch * s.heads * head_blocks, kThreads}, stream,
          StepArgs{s.tokens,
                   s.head_dim,
                   s.states,
@@ -76,6 +66,7 @@ void run(const Params& p, void* memory, StreamHandle stream) {
   const bool whole_rates =
       p.one_rate_a_channel() || (A.dtype == DType::kFloat32 && has_whole_vectors(A));
   if (!whole_rates || !has_whole_vectors(state)) return launch_step<AnyStates>(p, sums, stream);
+  if (run_single(p, stream)) return;
   if (state.dtype == DType::kFloat32) return launch_step<FloatStates>(p, sums, stream);
   if (state.dtype == DType::kFloat16) return launch_step<NarrowStates<Float16Io>>(p, sums, stream);
   launch_step<NarrowStates<BFloat16Io>>(p, sums, stream);

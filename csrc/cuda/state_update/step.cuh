@@ -1,4 +1,4 @@
-// The step:
+// The step for any number of tokens, and any sizes, types and strides:
 //
 //   h = exp2(dt * rate) * h + (dt * x) * B
 //   y = (h . C + D * x) * silu(z)
@@ -9,17 +9,16 @@
 // for, as at batch 1 their latency is all that there is. An N above 256 is taken in slices.
 #pragma once
 
-#include <type_traits>
-
 #include "cuda/common/divisor.cuh"
 #include "cuda/common/dt.cuh"
+#include "cuda/state_update/kernels.h"
 #include "cuda/state_update/state_io.cuh"
 #include "params/pool.h"
 
 namespace ssm::cuda::state_update {
 
 inline constexpr int kThreads = 128;
-inline constexpr int kSliceStates = kWarpSize * kOctet;
+static_assert(kSliceStates == kWarpSize * kOctet);
 
 struct StepArgs {
   int64_t tokens, head_dim, states;
@@ -33,11 +32,8 @@ struct StepArgs {
   Elements<4> sums;  // Of y over the slices so far, in float32.
 };
 
-// kOnce is for one token and one slice. Without its loops, a kernel has half the instructions.
-template <typename Io, bool kRatePerState, bool kOnce>
+template <typename Io, bool kRatePerState>
 class Step {
-  using Index = std::conditional_t<kOnce, unsigned, int64_t>;
-
  public:
   // Of a thread.
   static constexpr int kChannels = kRatePerState ? 2 : Io::kMostChannels;
@@ -51,15 +47,15 @@ class Step {
   __device__ __forceinline__ Step(const StepArgs& args, Shared& shared)
       : args_(args), shared_(shared), teams_(kThreads >> args.lane_shift) {
     row_ = blockIdx.x;
-    first_channel_ = Index{args.head_blocks.take(row_)} * teams_ * kChannels;
+    first_channel_ = int64_t{args.head_blocks.take(row_)} * teams_ * kChannels;
     head_ = args.heads.take(row_), group_ = args.group_heads.divide(head_);
     led_ = first_channel_ + threadIdx.x;
-    leads_ = threadIdx.x < teams_ * kChannels && led_ < static_cast<Index>(args.head_dim);
+    leads_ = threadIdx.x < teams_ * kChannels && led_ < args.head_dim;
   }
 
   __device__ __forceinline__ void run() {
     const Parameters fetched = fetch_parameters();
-    const int64_t tokens = kOnce ? 1 : args_.tokens, states = kOnce ? 1 : args_.states;
+    const int64_t tokens = args_.tokens, states = args_.states;
     for (first_state_ = 0; first_state_ == 0 || first_state_ < states;
          first_state_ += kSliceStates) {
       const int lanes = 1 << args_.lane_shift;
@@ -77,8 +73,7 @@ class Step {
         __syncthreads();
         advance();
         if (args_.routes.per_token() || t + 1 == tokens) {
-          store_states(
-              args_.routes.target(row_, source, !kOnce && args_.routes.per_token() ? t : 0));
+          store_states(args_.routes.target(row_, source, args_.routes.per_token() ? t : 0));
         }
         __syncthreads();
         if (leads_) finish(current, fetched, t);
@@ -136,8 +131,8 @@ class Step {
     typename Io::Raw raw[kChannels];
 #pragma unroll
     for (int i = 0; i < kChannels; ++i) {
-      const Index channel = first_channel_ + own_channel(i);
-      const bool exists = channel < static_cast<Index>(args_.head_dim);
+      const int64_t channel = first_channel_ + own_channel(i);
+      const bool exists = channel < args_.head_dim;
       Io::load(raw[i], args_.state,
                exists ? args_.state.offset(slot, head_, channel, first_state_) : kAbsent, columns_);
       if constexpr (kRatePerState) {
@@ -152,8 +147,8 @@ class Step {
   __device__ __forceinline__ void store_states(int64_t slot) const {
 #pragma unroll
     for (int i = 0; i < kChannels; ++i) {
-      const Index channel = first_channel_ + own_channel(i);
-      if (slot == Routes::kNone || channel >= static_cast<Index>(args_.head_dim)) continue;
+      const int64_t channel = first_channel_ + own_channel(i);
+      if (slot == Routes::kNone || channel >= args_.head_dim) continue;
       Io::store(h_[i], args_.state, args_.state.offset(slot, head_, channel, first_state_),
                 columns_);
     }
@@ -205,7 +200,7 @@ class Step {
   __device__ __forceinline__ void finish(const Token& token, const Parameters& fetched,
                                          int64_t t) const {
     float y = shared_.sum[threadIdx.x];
-    if (!kOnce && args_.sums.data) {
+    if (args_.sums.data) {
       float& sum = static_cast<float*>(args_.sums.data)[args_.sums.offset(row_, t, head_, led_)];
       sum = y += first_state_ > 0 ? sum : 0.0f;
       if (first_state_ + kSliceStates < args_.states) return;
@@ -224,17 +219,16 @@ class Step {
   Shared& shared_;
   int teams_;
   unsigned row_, head_, group_;
-  Index first_channel_, led_, first_state_;
+  int64_t first_channel_, led_, first_state_;
   bool leads_;
   Columns<Io::kPiece> columns_;
   Octet h_[kChannels];
   Floats A_[kChannels];
 };
 
-template <typename Io, bool kRatePerState, bool kOnce>
-__global__ void __launch_bounds__(kThreads, kOnce ? 7 : 4)
-    step_kernel(const __grid_constant__ StepArgs args) {
-  using Own = Step<Io, kRatePerState, kOnce>;
+template <typename Io, bool kRatePerState>
+__global__ void __launch_bounds__(kThreads, 4) step_kernel(const __grid_constant__ StepArgs args) {
+  using Own = Step<Io, kRatePerState>;
   __shared__ typename Own::Shared shared;
   Own(args, shared).run();
 }

@@ -61,9 +61,9 @@ class Steward {
     if (has(kProjectionShare) && first) load_projections(copier);
     if (has(kStateShare)) {
       unrolled<2>([&](int d) {
-        copier.load(to.state(d).data,
-                    args_.checkpoints[d].data + (checkpoint_[d] + strip.local) * kStateBytes,
-                    checkpoint_[d] == Checkpoints::kZero ? 0 : kStateBytes, kStateBytes);
+        const Checkpoints& from = args_.checkpoints[d];
+        copier.load(to.state(d).data, from.data + (checkpoint_[d] + strip.local) * from.bytes,
+                    checkpoint_[d] == Checkpoints::kZero ? 0 : from.bytes, kStateBytes);
       });
       load_steps(copier, to.steps, args_, batch, chunk_, strip);
     }

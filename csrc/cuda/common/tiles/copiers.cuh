@@ -25,7 +25,7 @@ class BulkCopier {
 
   template <typename T>
   __device__ __forceinline__ void load(Tile<T> to, const Rows& from, const Box& box) {
-    if (!from.data) return load(to.data, nullptr, 0, Tile<T>::kBytes);
+    if (box.column >= from.width) return load(to.data, nullptr, 0, Tile<T>::kBytes);
     ptx::load_box(to.data, from.map, corner(box).at, barrier_);
     bytes_ += Tile<T>::kBytes;
   }

@@ -80,13 +80,13 @@ struct HopperEngine {
   // Of the k-th 16 terms of the sum, which run across the stored rows or along them.
   template <bool kAcross, Layout kLayout, bool kTransposed>
   static __device__ __forceinline__ uint64_t descriptor(Tile<T, kLayout, kTransposed> tile, int k) {
-    constexpr int kBlock = 128, kEightRows = 1024;
     constexpr bool kSwizzled = kLayout == Layout::kSwizzled;
-    constexpr int kAdvance = kAcross ? 2 * kEightRows : (kSwizzled ? 32 : 2 * kBlock);
-    const uint32_t address = ptx::shared_address(tile.data);
-    const uint64_t first = kAcross && !kSwizzled
-                               ? ptx::matrix_descriptor(address, kEightRows, kBlock, false)
-                               : ptx::matrix_descriptor(address, kBlock, kEightRows, kSwizzled);
+    constexpr int kEightRows = kSwizzled ? 1024 : 128, kEightColumns = kSwizzled ? 16 : 1024;
+    constexpr int kAdvance = 2 * (kAcross ? kEightRows : kEightColumns);
+    constexpr int kLeading = kSwizzled ? 128 : kAdvance / 2;
+    constexpr int kStride = kAcross && !kSwizzled ? kEightColumns : kEightRows;
+    const uint64_t first =
+        ptx::matrix_descriptor(ptx::shared_address(tile.data), kLeading, kStride, kSwizzled);
     return first + (k * kAdvance >> 4);
   }
 };

@@ -1,5 +1,6 @@
 #include <cuda.h>
 
+#include "cuda/common/octet_tensor.cuh"
 #include "cuda/common/tiles/rows.cuh"
 #include "cuda/common/tiles/tile.cuh"
 
@@ -24,6 +25,9 @@ decltype(&cuTensorMapEncodeTiled) find_encoder() {
 // The engine clips a box only at the end of an axis, but a sequence may end anywhere. So time is
 // two axes of the same stride: one of 64 steps, which does the clipping, and one that says where
 // those 64 end. A box of n steps starts at 64 - n on the first.
+//
+// The map's base then lies before the tensor. For a box that has no element inside the map, the
+// engine reads the base, which may fault: no such box may be asked for.
 void encode(Rows& rows, const TensorView& view) {
   static const auto encoder = find_encoder();
   const auto size = [](int64_t value) { return static_cast<cuuint64_t>(value); };
@@ -48,13 +52,10 @@ void encode(Rows& rows, const TensorView& view) {
 
 bool has_whole_pieces(const TensorView& view) {
   const int last = view.rank - 1;
-  const int64_t bytes = element_bytes(view.dtype);
-  bool whole = view.size[last] > 0 && view.size[last] * bytes % kPieceBytes == 0 &&
-               view.stride[last] == 1 && reinterpret_cast<uintptr_t>(view.data) % kPieceBytes == 0;
+  bool whole = view.size[last] > 0 && has_whole_vectors(view);
   for (int axis = 0; axis < last; ++axis) {
-    const int64_t stride = view.stride[axis] * bytes;
-    whole &=
-        view.size[axis] == 1 || (stride > 0 && stride < kStrideLimit && stride % kPieceBytes == 0);
+    const int64_t stride = view.stride[axis] * element_bytes(view.dtype);
+    whole &= view.size[axis] == 1 || (stride > 0 && stride < kStrideLimit);
   }
   return whole;
 }

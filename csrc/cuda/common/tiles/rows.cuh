@@ -15,7 +15,7 @@ struct Rows {
   ptx::TensorMap map{};  // Only for the bulk copy engine.
   char* data = nullptr;
   int64_t batch_bytes = 0, step_bytes = 0, head_bytes = 0;
-  int width = 0;
+  int width = 0;  // It is zero for one that is absent.
 
   Rows() = default;
   // `view` has whole pieces. One that is absent reads as zero.

@@ -158,7 +158,9 @@ struct Fragment {
 // Neither has bank conflicts, read by rows or by columns. Tiles of float have one layout for both.
 enum class Layout {
   kSwizzled,  // Rows of 128 bytes with their 16-byte pieces permuted, as the copy engine writes.
-  kBlocked,   // Blocks of 8 x 8. Each is one register of a warp, so it can go straight to memory.
+  // Blocks of 8 x 8. Each is one register of a warp, so it can go straight to memory. They follow
+  // one another downwards, so the first columns are the first bytes.
+  kBlocked,
 };
 
 // It starts on a multiple of 1024 bytes. A transposed tile is the same memory, seen the other way.
@@ -185,8 +187,7 @@ struct Tile {
     } else if constexpr (kLayout == Layout::kSwizzled) {
       offset = ((row * 128 + (column * 2 ^ row % 8 * 16)) ^ columns * 2) + rows * 128;
     } else {
-      offset = row / 8 * 1024 + row % 8 * 16 + column / 8 * 128 + column % 8 * 2 + rows * 128 +
-               columns * 16;
+      offset = (row + rows) * 16 + column / 8 * 1024 + column % 8 * 2 + columns * 128;
     }
     return reinterpret_cast<Word*>(data + offset);
   }
@@ -223,8 +224,9 @@ struct Tile {
     return out;
   }
 
-  // With plain stores, so the tile may lie in global memory.
-  __device__ __forceinline__ void store(const Fragment<T>& in) const {
+  // With plain stores, so the tile may lie in global memory. A blocked one of 16 bits ends after
+  // the block that has column `width - 1`.
+  __device__ __forceinline__ void store(const Fragment<T>& in, int width = kSide) const {
     if constexpr (kIsFloat<T> && kTransposed) {
       unrolled<kValues>([&](int i) { *value(i) = in[i]; });
     } else if constexpr (kIsFloat<T>) {
@@ -239,6 +241,7 @@ struct Tile {
       });
     } else {
       unrolled<kValues / 2>([&](int i) {
+        if (i / 2 * 8 >= width) return;
         *at<uint32_t>(own_row(0), first_column(), i % 2 * 8, i / 2 * 8) = in.words[i];
       });
     }
