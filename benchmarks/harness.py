@@ -22,6 +22,7 @@ class Trial:
     errors: Callable[[], dict[str, tuple[float, float]]]
     # The same call with next to no work. On the CPU, the kernel's time is the difference.
     least: timing.Call | None = None
+    may_be_wrong: bool = False  # A peer with a known fault is timed anyway, beside its error.
 
 
 @dataclass
@@ -36,6 +37,7 @@ class Case:
     threads: int = 2  # On the CPU.
     shares: dict[str, float] = field(default_factory=dict)  # By direction: floor / time wanted.
     most_adds: float | None = None  # The wall time allowed, in calls of torch.add.
+    by_wall: bool = False  # Whether ratios are of wall times, as for a peer that is a Python loop.
 
 
 @dataclass
@@ -55,11 +57,12 @@ class Row:
     share_target: float | None = None
     adds: float | None = None
     most_adds: float | None = None
+    by_wall: bool | None = None
 
     @property
     def time_us(self) -> float:
         """What ratios are taken of."""
-        return self.wall_us if self.kernel_us is None else self.kernel_us
+        return self.wall_us if self.kernel_us is None or self.by_wall else self.kernel_us
 
 
 def outputs_and_gradients(
@@ -74,7 +77,7 @@ def _check(case: Case, trial: Trial) -> dict[str, float]:
     slack = 1 if trial.implementation == OURS else 100
     errors = trial.errors()
     for name, (error, bound) in errors.items():
-        if not error <= min(bound * slack, 0.1):
+        if not (error <= min(bound * slack, 0.1) or trial.may_be_wrong):
             raise SystemExit(f"{case.name}: {trial.implementation}'s {name} is off by {error:.2e}")
     return {name: float(f"{error:.3g}") for name, (error, _) in errors.items()}
 
@@ -97,11 +100,13 @@ def measure(operator: str, case: Case, seconds: float) -> Iterator[Row]:
             errors=errors,
             share_target=case.shares.get(trial.direction),
             most_adds=case.most_adds,
+            by_wall=case.by_wall or None,
         )
         if case.most_adds:
             row.adds = row.wall_us / timing.add_time(case.device, seconds)
         if case.device == "cuda":
-            row.kernel_us = timing.kernel_time(trial.call)
+            if trial.implementation == OURS or not case.by_wall:
+                row.kernel_us = timing.kernel_time(trial.call)
             row.peak_mib = timing.peak_mib(trial.call)
         elif trial.least:
             row.kernel_us = timing.time_beyond(trial.call, trial.least, seconds)

@@ -12,7 +12,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-DISTRIBUTIONS = ("mamba_ssm", "causal_conv1d", "transformers", "llama_cpp_python")
+DISTRIBUTIONS = ("mamba_ssm", "causal_conv1d", "lrnnx", "transformers", "llama_cpp_python")
 
 
 def versions() -> dict[str, str]:
@@ -33,12 +33,22 @@ def _optional(name: str) -> ModuleType | None:
         return None
 
 
-def mamba_ssm(module: str) -> ModuleType | None:
+def _without_init(package: str, module: str) -> ModuleType | None:
     """Skips the package's __init__, which imports all its models and what they depend on."""
-    spec = None if "mamba_ssm" in sys.modules else importlib.util.find_spec("mamba_ssm")
-    if spec is not None:
-        sys.modules["mamba_ssm"] = importlib.util.module_from_spec(spec)
-    return _optional(f"mamba_ssm.{module}") if "mamba_ssm" in sys.modules else None
+    if package not in sys.modules:
+        spec = importlib.util.find_spec(package.split(".")[0]) and importlib.util.find_spec(package)
+        if spec is None:
+            return None
+        sys.modules[package] = importlib.util.module_from_spec(spec)
+    return _optional(f"{package}.{module}")
+
+
+def mamba_ssm(module: str) -> ModuleType | None:
+    return _without_init("mamba_ssm", module)
+
+
+def lrnnx(module: str) -> ModuleType | None:
+    return _without_init("lrnnx.ops", module)
 
 
 def causal_conv1d() -> ModuleType | None:

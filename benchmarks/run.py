@@ -14,6 +14,7 @@ import peers
 import report
 import suite_chunk_scan
 import suite_layers
+import suite_linear_models
 import suite_selective_scan
 import suite_state_update
 import timing
@@ -27,6 +28,9 @@ SUITES = {
     "state_update": suite_state_update.cases,
     "causal_conv1d": suite_layers.conv_cases,
     "rms_norm": suite_layers.norm_cases,
+    "linear_scan": suite_linear_models.linear_cases,
+    "s5": suite_linear_models.s5_cases,
+    "gamma": suite_linear_models.gamma_cases,
 }
 
 

@@ -1,77 +1,17 @@
 """The cases of the convolution and the norm, and their peers' ways of running them."""
 
 import functools
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 from typing import Any
 
 import peers
-import timing
 import torch
-from harness import BOTH, FORWARD, OURS, Case, Trial, outputs_and_gradients
+from differentiable import Peer, Problem, case
+from harness import BOTH, FORWARD, Case
 from torch import Tensor
 
-import ssm_cuda
 from ssm_cuda import _testing
-from ssm_cuda._testing import Arguments, Results
-
-Layer = Callable[..., Tensor]
-
-
-@dataclass
-class Problem:
-    operator: str
-    make: Callable[..., Arguments]  # From a seed.
-    peers: Callable[[], Iterator[tuple[str, Layer]]]
-
-
-def _differentiated(layer: Layer, args: Arguments, incoming: Tensor) -> Callable[[], Results]:
-    leaves = {k: v.detach().requires_grad_() for k, v in args.items() if torch.is_tensor(v)}
-    return lambda: outputs_and_gradients(layer(**args | leaves), leaves, incoming)
-
-
-def _trials(problem: Problem) -> Iterator[Trial]:
-    args, incoming = problem.make(seed=0), problem.make(seed=1)["x"]
-    reference = getattr(ssm_cuda.reference, problem.operator)
-    exact = _differentiated(reference, _testing.in_float64(args), incoming.double())()
-
-    def errors(results: Results) -> dict[str, tuple[float, float]]:
-        return {
-            k: (_testing.relative_error(v, exact[k]), _testing.bound(k, v))
-            for k, v in results.items()
-        }
-
-    def trials_of(name: str, layer: Layer) -> Iterator[Trial]:
-        forward, both = functools.partial(layer, **args), _differentiated(layer, args, incoming)
-        yield Trial(name, FORWARD, forward, lambda: errors({"y": forward()}))
-        yield Trial(name, BOTH, both, lambda: errors(both()))
-
-    for name, layer in [(OURS, getattr(ssm_cuda, problem.operator)), *problem.peers()]:
-        yield from trials_of(name, layer)
-
-
-def _case(
-    name: str,
-    device: str,
-    words: str,
-    problem: Problem,
-    passes: tuple[int, int],
-    tensor_bytes: int,
-    **goals: Any,
-) -> Case:
-    """`passes` counts the large tensors that each direction reads or writes."""
-
-    def floor_us(direction: str) -> float:
-        return timing.floor_time(device, passes[direction == BOTH] * tensor_bytes)
-
-    return Case(
-        name,
-        device,
-        words,
-        floor_us,
-        functools.partial(_trials, problem),
-        **goals,
-    )
+from ssm_cuda._testing import Arguments
 
 
 def _dtype(device: str) -> torch.dtype:
@@ -92,15 +32,15 @@ def _conv_case(
         )
         return {k: v for k, v in args.items() if k != "initial_state"}
 
-    def others() -> Iterator[tuple[str, Layer]]:
+    def others() -> Iterator[Peer]:
         if device == "cpu":
-            yield "torch", _torch_conv
+            yield Peer("torch", _torch_conv)
         elif module := peers.causal_conv1d():
-            yield "causal_conv1d", module.causal_conv1d_fn
+            yield Peer("causal_conv1d", module.causal_conv1d_fn)
 
     words = f"{shape}, width 4, silu, {'channel-last' if channel_last else 'time-contiguous'}"
     size = shape[0] * shape[1] * shape[2] * _dtype(device).itemsize
-    return _case(name, device, words, Problem("causal_conv1d", make, others), (2, 5), size, **goals)
+    return case(name, device, words, Problem("causal_conv1d", make, others), (2, 5), size, **goals)
 
 
 def _torch_norm(x: Tensor, z: Tensor, weight: Tensor) -> Tensor:
@@ -112,17 +52,17 @@ def _norm_case(name: str, shape: tuple[int, int], device: str = "cuda", **goals:
         args = _testing.rms_norm_arguments(*shape, dtype=_dtype(device), device=device, seed=seed)
         return {k: args[k] for k in ("x", "z", "weight")}
 
-    def others() -> Iterator[tuple[str, Layer]]:
+    def others() -> Iterator[Peer]:
         if device == "cpu":
-            yield "torch", _torch_norm
+            yield Peer("torch", _torch_norm)
         elif module := peers.mamba_ssm("ops.triton.layernorm_gated"):
-            yield (
+            yield Peer(
                 "mamba_ssm",
                 functools.partial(module.rmsnorm_fn, bias=None, norm_before_gate=False),
             )
 
     size = shape[0] * shape[1] * _dtype(device).itemsize
-    return _case(
+    return case(
         name, device, f"{shape}, gated", Problem("rms_norm", make, others), (3, 8), size, **goals
     )
 

@@ -28,14 +28,23 @@ def below_autograd(operator: Callable[..., Any], *args: Any) -> Any:
         return operator(*args)
 
 
+def no_gradient(x: Tensor) -> Tensor:
+    """What a backward operator returns in place of one that is not wanted."""
+    return x.new_empty(0, dtype=torch.float32)
+
+
 def register(
     name: str,
     function: type[torch.autograd.Function],
     with_defaults: Callable[..., Any],
     places: Sequence[int],
+    helper: str | None = None,
 ) -> None:
-    """Gives an operator its autograd kernel, and its derivative the shapes of the gradients."""
-    operator = getattr(torch.ops.ssm_cuda, name).default
+    """Gives an operator its autograd kernel, and its derivative the shapes of the gradients.
+
+    If the operator is composed of others, the kernel is that of its `helper`.
+    """
+    operator = getattr(torch.ops.ssm_cuda, helper or name).default
 
     def kernel(*args: Any) -> Any:
         a = with_defaults(*args)
@@ -53,11 +62,11 @@ def register(
         return tuple(
             torch.empty_like(args[place])
             if args[place] is not None and args[-1] >> i & 1
-            else args[0].new_empty(0, dtype=torch.float32)
+            else no_gradient(args[0])
             for i, place in enumerate(places)
         )
 
-    _library.IMPLEMENTATIONS.impl(name, kernel, "Autograd")
+    _library.IMPLEMENTATIONS.impl(helper or name, kernel, "Autograd")
     torch.library.register_fake(f"ssm_cuda::_{name}_backward", gradient_shapes)
 
 

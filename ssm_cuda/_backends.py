@@ -93,8 +93,9 @@ def replacement(operator: str, arguments: Sequence[Any]) -> Operator | None:
     _require_known("SSM_CUDA_BACKEND", _active)
     if operator in _backends[_active]:
         return _backends[_active][operator]
-    dtypes = [v.dtype if isinstance(v, Tensor) else v for v in arguments]
-    wide = any(dtype is torch.float64 for dtype in dtypes)
+    # As in torch, the type of a tensor without axes does not count.
+    dtypes = [v.dtype if isinstance(v, Tensor) and v.dim() > 0 else v for v in arguments]
+    wide = any(dtype is torch.float64 or dtype is torch.complex128 for dtype in dtypes)
     if wide or not _library.has_kernels(arguments[0].device):
         return _backends["reference"][operator]
     return None

@@ -8,6 +8,7 @@ from typing_extensions import Unpack
 
 from . import _autograd, _backends, _library, _pools
 from ._checks import ALL_FLOATS, NATIVE_FLOATS, Checker
+from ._in_place import InPlace
 
 _NAME, _UPDATE_NAME = "causal_conv1d", "causal_conv1d_update"
 _ACTIVATIONS = (None, "silu")  # The operators take the index.
@@ -180,7 +181,7 @@ def _with_named_activation(a: _UpdateArguments) -> Any:
     return _UpdateArguments(*fields)
 
 
-_update = _pools.InPlace(_UPDATE_NAME, _UpdateArguments, _check_update, _with_named_activation)
+_update = InPlace(_UPDATE_NAME, _UpdateArguments, _check_update, _with_named_activation)
 
 
 def causal_conv1d_update(

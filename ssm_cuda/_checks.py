@@ -20,12 +20,22 @@ def _type_name(dtype: object) -> str:
     return repr(dtype).removeprefix("torch.")
 
 
+def _listed(names: Sequence[str]) -> str:
+    return f"{', '.join(names[:-1])} or {names[-1]}" if names[:-1] else names[0]
+
+
 class Checker:
     """The checks of one call. Each accepts None for a tensor, except `required`."""
 
-    def __init__(self, operator: str, floats: tuple[torch.dtype, ...]) -> None:
+    def __init__(self, operator: str, floats: tuple[torch.dtype, ...], x_name: str = "x") -> None:
         self.operator = operator
         self.floats = floats
+        self.x_name = x_name  # Of the input whose device is the call's.
+
+    @property
+    def complexes(self) -> tuple[torch.dtype, ...]:
+        wide = torch.float64 in self.floats
+        return (torch.complex64, torch.complex128) if wide else (torch.complex64,)
 
     def invalid(self, message: str) -> ValueError:
         return ValueError(f"{self.operator}: {message}")
@@ -51,10 +61,23 @@ class Checker:
         if not isinstance(value, _NUMBERS):
             raise self._mistyped(name, "a number", type(value).__name__)
 
+    def mode(self, name: str, value: Any, modes: Sequence[str]) -> int:
+        """The number that the operator takes for a mode's name, in any letter case."""
+        if not isinstance(value, str):
+            raise self._mistyped(name, "a str", type(value).__name__)
+        if value.lower() not in modes:
+            listed = _listed([f'"{mode}"' for mode in modes])
+            raise self.invalid(f"{name} must be {listed}, got {value!r}")
+        return modes.index(value.lower())
+
+    def mode_number(self, name: str, number: int, modes: Sequence[str]) -> None:
+        if not 0 <= number < len(modes):
+            listed = _listed([f"{i} ({mode})" for i, mode in enumerate(modes)])
+            raise self.invalid(f"{name} must be {listed}, got {number}")
+
     def dtype(self, name: str, dtype: Any, allowed: tuple[torch.dtype, ...]) -> None:
         if dtype is not None and dtype not in allowed:
-            names = [_type_name(each) for each in allowed]
-            listed = f"{', '.join(names[:-1])} or {names[-1]}" if names[:-1] else names[0]
+            listed = _listed([_type_name(each) for each in allowed])
             raise self._mistyped(name, listed, _type_name(dtype))
 
     def tensors(self, x: Tensor, dtypes: tuple[torch.dtype, ...], /, **tensors: Any) -> None:
@@ -70,10 +93,11 @@ class Checker:
                 raise self._mistyped(name, "a dense tensor", kind)
             self.dtype(name, tensor.dtype, dtypes)
             if tensor.device != device:
-                raise self.invalid(f"{name} must be on {device} like x, got {tensor.device}")
+                like = f"{device} like {self.x_name}"
+                raise self.invalid(f"{name} must be on {like}, got {tensor.device}")
 
     def floating(self, x: Tensor, **others: Any) -> None:
-        self.tensors(x, self.floats, x=x, **others)
+        self.tensors(x, self.floats, **{self.x_name: x}, **others)
 
     def rank(self, name: str, tensor: Tensor, axes: str, rank: int) -> None:
         if tensor.dim() != rank:

@@ -4,9 +4,11 @@ import functools
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
+
+_Kernel = TypeVar("_Kernel", bound=Callable[..., Any])
 
 _FOLDER = Path(__file__).resolve().parent
 _CPU_LIBRARY = _FOLDER / "libssm_cpu.so"
@@ -67,7 +69,22 @@ def call(operator: Callable[..., Any], *args: Any) -> Any:
     """The stable ABI cannot throw torch's own exception types, so the bindings use its words."""
     try:
         return operator(*args)
-    except RuntimeError as error:
-        if " out of memory. " in str(error) and not isinstance(error, torch.OutOfMemoryError):
-            raise torch.OutOfMemoryError(str(error)) from None
+    except torch.OutOfMemoryError:
         raise
+    except RuntimeError as error:
+        if " out of memory. " in str(error):
+            raise torch.OutOfMemoryError(str(error)) from None
+        if "can't allocate memory" in str(error):  # From one of torch's own operators.
+            raise torch.OutOfMemoryError(f"CPU out of memory. {error}") from None
+        raise
+
+
+def implement(name: str) -> Callable[[_Kernel], _Kernel]:
+    """Makes a Python function an operator's kernel on the CPU and on CUDA."""
+
+    def register(kernel: _Kernel) -> _Kernel:
+        for device in ("CPU", "CUDA"):
+            IMPLEMENTATIONS.impl(name, kernel, device)
+        return kernel
+
+    return register

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from . import _chunk_scan, _pools, _selective_scan
 from ._checks import Checker
+from ._in_place import InPlace
 
 
 class _Arguments(NamedTuple):
@@ -51,8 +52,8 @@ def _check_chunk(check: Checker, a: _Arguments) -> int:
     return a.x.shape[1]
 
 
-_selective = _pools.InPlace("selective_scan_update", _Arguments, _check_selective)
-_chunk = _pools.InPlace("chunk_scan_update", _Arguments, _check_chunk)
+_selective = InPlace("selective_scan_update", _Arguments, _check_selective)
+_chunk = InPlace("chunk_scan_update", _Arguments, _check_chunk)
 
 
 def selective_scan_update(

@@ -11,7 +11,10 @@ from ._backends import use_backend
 from ._causal_conv1d import causal_conv1d, causal_conv1d_update
 from ._chunk_scan import chunk_scan
 from ._chunk_stages import chunk_readout, chunk_states
+from ._gamma import gamma_scan, gamma_update
+from ._linear_scan import linear_scan
 from ._rms_norm import rms_norm
+from ._s5 import s5_scan, s5_update
 from ._scan_updates import chunk_scan_update, selective_scan_update
 from ._selective_scan import selective_scan
 from ._state_update import state_update
@@ -86,6 +89,45 @@ def _step_calls(dtype: torch.dtype, device: torch.device) -> dict[str, _testing.
     }
 
 
+def _linear_calls(dtype: torch.dtype, device: torch.device) -> dict[str, _testing.Arguments]:
+    make = functools.partial(_testing.linear_scan_arguments, dtype=dtype, device=device)
+    turning = make(2, 150, 20, fixed=True, dtype=torch.complex64)["a"]
+    return {
+        "plain": make(2, 300, 40),
+        "complex, reversed": make(2, 150, 20) | {"a": turning, "reverse": True},
+    }
+
+
+def _s5_calls(*leading: int) -> Callable[..., Any]:
+    return lambda dtype, device: {
+        kind: _testing.s5_arguments(
+            *leading,
+            24,
+            modes=40,
+            discretization=kind,
+            fixed=kind == "bilinear",
+            dtype=dtype,
+            device=device,
+        )
+        for kind in ("bilinear", "zoh", "dirac")
+    }
+
+
+def _gamma_calls(*leading: int) -> Callable[..., Any]:
+    return lambda dtype, device: {
+        kind: _testing.gamma_arguments(
+            *leading, 9, hidden=hidden, discretization=kind, dtype=dtype, device=device
+        )
+        for kind, hidden in (("euler", 40), ("bilinear", 7), ("zoh", 16))
+    }
+
+
+def _in_place(calls: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda dtype, device: {
+        label: _testing.for_pool(arguments) for label, arguments in calls(dtype, device).items()
+    }
+
+
 def _in_a_pool(calls: Callable[..., Any]) -> Callable[..., Any]:
     return lambda dtype, device: {
         label: _testing.for_pool(calls(dtype, device)[label]) for label in ("plain", "packed")
@@ -104,6 +146,11 @@ _OPERATORS: list[tuple[Callable[..., Any], ...]] = [
     (selective_scan_update, reference.selective_scan_update, _in_a_pool(_selective_scan_calls)),
     (chunk_scan_update, reference.chunk_scan_update, _in_a_pool(_chunk_scan_calls)),
     (causal_conv1d_update, reference.causal_conv1d_update, _in_a_pool(_conv_calls)),
+    (linear_scan, reference.linear_scan, _linear_calls),
+    (s5_scan, reference.s5_scan, _s5_calls(2, 150)),
+    (s5_update, reference.s5_update, _in_place(_s5_calls(3))),
+    (gamma_scan, reference.gamma_scan, _gamma_calls(2, 75)),
+    (gamma_update, reference.gamma_update, _in_place(_gamma_calls(3))),
 ]
 
 

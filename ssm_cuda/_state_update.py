@@ -7,6 +7,7 @@ from torch import Tensor
 
 from . import _pools
 from ._checks import Checker
+from ._in_place import InPlace
 
 
 class _Arguments(NamedTuple):
@@ -101,7 +102,7 @@ def _check(check: Checker, a: _Arguments) -> int:
     return 0
 
 
-_update = _pools.InPlace("state_update", _Arguments, _check)
+_update = InPlace("state_update", _Arguments, _check)
 
 
 def state_update(

@@ -123,6 +123,22 @@ def each_kernel(request):
         yield device
 
 
+@pytest.fixture(
+    params=[f"cpu-{isa}" for isa in _library.CPU_ISAS] + [f"cuda-{tiles}" for tiles in (0, 1, 3)]
+)
+def each_group(request):
+    """Each instruction set, and on a GPU each size of a group of tiles. Zero is the plan's own."""
+    device, choice = request.param.split("-")
+    if device == "cuda":
+        require_gpu()
+        torch.ops.ssm_cuda._force_group_tiles(int(choice))
+        yield device
+        torch.ops.ssm_cuda._force_group_tiles(0)
+        return
+    with instruction_set(choice):
+        yield device
+
+
 def pytest_terminal_summary(terminalreporter):
     terminalreporter.write_line(
         f"torch {torch.__version__}, GPU: "

@@ -66,8 +66,9 @@ def _on_cpu(reference, device):
 
 
 def assert_matches_float64(scan, reference, arguments, incoming=None):
-    if arguments["x"].numel() < 2**20:
-        reference = _on_cpu(reference, arguments["x"].device)
+    x = _testing.input_of(arguments)
+    if x.numel() < 2**20:
+        reference = _on_cpu(reference, x.device)
     with poisoned_allocations():
         _assert_within(_testing.errors_against_float64(scan, reference, arguments, incoming))
 
@@ -101,7 +102,7 @@ def swap_inner_axes(tensor):
 
 def _inside(tensor, lead, trail):
     """A view into wider rows, whose other elements are NaN or an impossible index."""
-    filler = torch.nan if tensor.is_floating_point() else -(2**30)
+    filler = torch.nan if _testing.is_floating(tensor) else -(2**30)
     rows = tensor.new_full((*tensor.shape[:-1], lead + tensor.shape[-1] + trail), filler)
     return rows[..., lead : lead + tensor.shape[-1]].copy_(tensor)
 
@@ -135,5 +136,9 @@ def seq_idx_of(length, starts, device):
 
 def in_layout(arguments, layout, names=None):
     """Moves the named tensors, or all of them."""
-    chosen = [k for k, v in arguments.items() if torch.is_tensor(v) and k in (names or arguments)]
+    chosen = [
+        k
+        for k, v in arguments.items()
+        if torch.is_tensor(v) and v.dim() and k in (names or arguments)
+    ]
     return arguments | {name: LAYOUTS[layout](arguments[name]) for name in chosen}

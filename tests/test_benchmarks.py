@@ -14,6 +14,9 @@ from support import ROOT, run_python
         ("state_update", "step-cpu-mamba2"),
         ("causal_conv1d", "conv-cpu-channel-last"),
         ("rms_norm", "norm-cpu"),
+        ("linear_scan", "linear-cpu"),
+        ("s5", "s5-cpu"),
+        ("gamma", "gamma-cpu"),
     ],
 )
 def test_run_writes_its_table_and_json(tmp_path, operator, case):

@@ -104,3 +104,12 @@ def test_unusable_files(tmp_path):
     (tmp_path / "short").write_text("abc")
     with pytest.raises(SystemExit, match="has 3 bytes, and --length 8 needs 90"):
         train_text.load_text(tmp_path / "short", 8)
+
+
+def test_both_layers_fit_the_oscillator(tmp_path, device):
+    pytest.importorskip("matplotlib")
+    script = ROOT / "examples" / "fit_oscillator.py"
+    result = run_python(script, "--device", device, "--output", tmp_path / "fit.png")
+    errors = [float(text) for text in re.findall(r"held-out error ([\d.]+)%", result.stdout)]
+    assert len(errors) == 2 and max(errors) < 5, result.stdout + result.stderr
+    assert (tmp_path / "fit.png").read_bytes().startswith(b"\x89PNG")

@@ -4,8 +4,11 @@
 #include "cpu/causal_conv1d/launch.h"
 #include "cpu/chunk_scan/launch.h"
 #include "cpu/common/isa.h"
+#include "cpu/gamma/launch.h"
+#include "cpu/linear_scan/launch.h"
 #include "cpu/pool/launch.h"
 #include "cpu/rms_norm/launch.h"
+#include "cpu/s5/launch.h"
 #include "cpu/selective_scan/launch.h"
 #include "cpu/state_update/launch.h"
 #include "cuda/chunk_scan/plan.h"
@@ -13,7 +16,10 @@
 #include "ops/causal_conv1d.h"
 #include "ops/chunk_scan.h"
 #include "ops/chunk_stages.h"
+#include "ops/gamma.h"
+#include "ops/linear_scan.h"
 #include "ops/rms_norm.h"
+#include "ops/s5.h"
 #include "ops/scan_updates.h"
 #include "ops/selective_scan.h"
 #include "ops/state_update.h"
@@ -25,8 +31,11 @@ namespace {
 namespace cpu_kernels {
 using namespace cpu::causal_conv1d;
 using namespace cpu::chunk_scan;
+using namespace cpu::gamma;
+using namespace cpu::linear_scan;
 using namespace cpu::pool;
 using namespace cpu::rms_norm;
+using namespace cpu::s5;
 using namespace cpu::selective_scan;
 using namespace cpu::state_update;
 }  // namespace cpu_kernels
@@ -108,6 +117,9 @@ STABLE_TORCH_LIBRARY_IMPL(ssm_cuda, CPU, m) {
   ScanUpdate<ChunkScanUpdate, CpuDevice>::implement(m);
   CausalConv1d<CpuDevice>::implement(m);
   RmsNorm<CpuDevice>::implement(m);
+  LinearScan<CpuDevice>::implement(m);
+  S5<CpuDevice>::implement(m);
+  Gamma<CpuDevice>::implement_step(m);
 }
 
 STABLE_TORCH_LIBRARY_IMPL(ssm_cuda, CompositeExplicitAutograd, m) {

@@ -7,14 +7,20 @@
 
 #include "cuda/causal_conv1d/launch.h"
 #include "cuda/chunk_scan/launch.h"
+#include "cuda/gamma/launch.h"
+#include "cuda/linear_scan/launch.h"
 #include "cuda/pool/launch.h"
 #include "cuda/rms_norm/launch.h"
+#include "cuda/s5/launch.h"
 #include "cuda/selective_scan/launch.h"
 #include "cuda/state_update/launch.h"
 #include "ops/causal_conv1d.h"
 #include "ops/chunk_scan.h"
 #include "ops/chunk_stages.h"
+#include "ops/gamma.h"
+#include "ops/linear_scan.h"
 #include "ops/rms_norm.h"
+#include "ops/s5.h"
 #include "ops/scan_updates.h"
 #include "ops/selective_scan.h"
 #include "ops/state_update.h"
@@ -23,11 +29,13 @@ namespace ssm::ops {
 namespace {
 
 // Zero leaves the choice to the plan. It is not per thread, as autograd has threads of its own.
-std::atomic<int64_t> forced_segments{0}, forced_relay_blocks{0};
+std::atomic<int64_t> forced_segments{0}, forced_relay_blocks{0}, forced_group_tiles{0};
 
 void force_segments(int64_t segments, int64_t relay_blocks) {
   forced_segments = segments, forced_relay_blocks = relay_blocks;
 }
+
+void force_group_tiles(int64_t tiles) { forced_group_tiles = tiles; }
 
 std::mutex forced_chunk_mutex;
 cuda::chunk_scan::Forced forced_chunk_plan;
@@ -53,8 +61,10 @@ cuda::StreamHandle current_stream(int32_t device) {
 // The operators whose plan cannot be forced. Their functions are told apart by the params.
 namespace plain_kernels {
 using namespace cuda::causal_conv1d;
+using namespace cuda::gamma;
 using namespace cuda::pool;
 using namespace cuda::rms_norm;
+using namespace cuda::s5;
 using namespace cuda::state_update;
 }  // namespace plain_kernels
 
@@ -84,6 +94,20 @@ struct SelectiveScanDevice : CudaDevice, CopiesStates {
     if (segments > 0) plan.relay_blocks = forced_relay_blocks;
     call.with_workspace(kernels::workspace_bytes(params, plan), [&](void* memory) {
       kernels::run(params, plan, memory, current_stream(x.get_device_index()));
+    });
+  }
+};
+
+struct AffineScanDevice {
+  template <typename Params>
+  static void run(const Call& call, const Tensor& x, const Params& params) {
+    using namespace cuda::linear_scan;
+    using namespace cuda::s5;
+    const torch::stable::accelerator::DeviceGuard guard(x.get_device_index());
+    cuda::affine::Plan plan = cuda::affine::plan(params.shape, cuda::current_device());
+    if (const int64_t tiles = forced_group_tiles; tiles > 0) plan.group_tiles = tiles;
+    call.with_workspace(workspace_bytes(params, plan), [&](void* memory) {
+      scan(params, plan, memory, current_stream(x.get_device_index()));
     });
   }
 };
@@ -134,10 +158,15 @@ STABLE_TORCH_LIBRARY_IMPL(ssm_cuda, CUDA, m) {
   ScanUpdate<ChunkScanUpdate, CudaDevice, ChunkScanDevice>::implement(m);
   CausalConv1d<CudaDevice>::implement(m);
   RmsNorm<CudaDevice>::implement(m);
+  LinearScan<AffineScanDevice>::implement(m);
+  S5<CudaDevice, AffineScanDevice>::implement(m);
+  Gamma<CudaDevice>::implement_step(m);
+  Gamma<CudaDevice>::implement_recurrence(m);
 }
 
 STABLE_TORCH_LIBRARY_IMPL(ssm_cuda, CompositeExplicitAutograd, m) {
   m.impl("_force_segments", TORCH_BOX(&force_segments));
+  m.impl("_force_group_tiles", TORCH_BOX(&force_group_tiles));
   m.impl("_force_chunk_plan", TORCH_BOX(&force_chunk_plan));
 }
 

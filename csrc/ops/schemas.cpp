@@ -18,6 +18,19 @@
 #define SSM_SCAN_GRADIENTS                                   \
   "Tensor grad_y, Tensor? grad_final_state, int wanted) -> " \
   "(Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)"
+#define SSM_S5_RECURRENCE_ARGUMENTS                                                             \
+  "Tensor Bx, Tensor dt, Tensor A, Tensor? deltaA, int discretization, Tensor? initial_state, " \
+  "Tensor? seq_idx, bool reverse"
+#define SSM_S5_ARGUMENTS                                                                     \
+  "Tensor x, Tensor dt, Tensor A, Tensor B, Tensor C, Tensor? D=None, Tensor? deltaA=None, " \
+  "int discretization=0, bool conj_sym=True"
+#define SSM_S5_SCAN_ARGUMENTS                                                      \
+  "Tensor x, Tensor dt, Tensor A, Tensor B, Tensor C, Tensor? D, Tensor? deltaA, " \
+  "int discretization, bool conj_sym, Tensor? initial_state, Tensor? seq_idx, bool reverse"
+#define SSM_GAMMA_ARGUMENTS \
+  "Tensor u, Tensor A, Tensor B, Tensor C, Tensor? dt=None, Tensor? D=None, int discretization=0"
+#define SSM_DISCRETE_GAMMA_ARGUMENTS \
+  "Tensor u, Tensor M, Tensor G, Tensor C, Tensor? D, Tensor? initial_state"
 
 // `out` is required, but an argument that follows those with defaults must have one.
 #define SSM_DEFINE_UPDATE(name, slots)                                            \
@@ -77,7 +90,41 @@ STABLE_TORCH_LIBRARY(ssm_cuda, m) {
       "bool norm_before_gate, SymInt? group_size, Tensor? residual, Tensor grad_y, "
       "Tensor? grad_sum, int wanted) -> (Tensor, Tensor, Tensor, Tensor, Tensor)");
 
+  m.def(
+      "linear_scan(Tensor a, Tensor b, Tensor? initial_state=None, Tensor? seq_idx=None, "
+      "bool reverse=False) -> Tensor");
+  m.def(
+      "_linear_scan_backward(Tensor a, Tensor b, Tensor? initial_state, Tensor? seq_idx, "
+      "bool reverse, Tensor? h, Tensor grad_h, int wanted) -> (Tensor, Tensor, Tensor)");
+
+  // Python puts the scans of S5 and Gamma together, from recurrences and matrix products.
+  m.def("s5_update(Tensor(a!) state, " SSM_S5_ARGUMENTS ") -> Tensor");
+  m.def("s5_scan(" SSM_S5_ARGUMENTS
+        ", Tensor? initial_state=None, Tensor? seq_idx=None, bool reverse=False) -> "
+        "(Tensor, Tensor)");
+  m.def("_s5_scan_forward(" SSM_S5_SCAN_ARGUMENTS ") -> (Tensor, Tensor, Tensor, Tensor)");
+  m.def("_s5_scan_backward(" SSM_S5_SCAN_ARGUMENTS
+        ", Tensor Bx, Tensor h, Tensor grad_y, Tensor? grad_final_state, int wanted) -> "
+        "(Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)");
+  m.def("_s5_recurrence(Tensor(a!) h, " SSM_S5_RECURRENCE_ARGUMENTS ") -> Tensor");
+  m.def("_s5_recurrence_backward(Tensor(a!) grad_h, Tensor h, " SSM_S5_RECURRENCE_ARGUMENTS
+        ", Tensor? grad_final_state, int wanted) -> (Tensor, Tensor, Tensor, Tensor)");
+
+  m.def("gamma_matrix(SymInt hidden) -> Tensor");
+  m.def("gamma_update(Tensor(a!) state, " SSM_GAMMA_ARGUMENTS ") -> Tensor");
+  m.def("gamma_scan(" SSM_GAMMA_ARGUMENTS ", Tensor? initial_state=None) -> (Tensor, Tensor)");
+  m.def("_gamma_scan(" SSM_DISCRETE_GAMMA_ARGUMENTS ") -> (Tensor, Tensor, Tensor)");
+  m.def("_gamma_scan_backward(" SSM_DISCRETE_GAMMA_ARGUMENTS
+        ", Tensor h, Tensor grad_y, Tensor? grad_final_state, int wanted) -> "
+        "(Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)");
+  m.def("_gamma_recurrence(Tensor(a!) h, Tensor M, bool reverse) -> ()");
+  m.def("_gamma_exponential(Tensor Z, Tensor? direction) -> (Tensor, Tensor)");
+  m.def(
+      "_gamma_euler_step(Tensor(a!) state, Tensor u, Tensor A, Tensor B, Tensor C, Tensor? dt, "
+      "Tensor? D, float plain_dt) -> Tensor");
+
   // For tests and tuning.
+  m.def("_force_group_tiles(int tiles) -> ()");
   m.def("_cpu_isa() -> (int, int)");
   m.def("_set_cpu_isa(int isa) -> ()");
   m.def("_force_segments(int segments, int relay_blocks=0) -> ()");

@@ -39,13 +39,15 @@ DType dtype_of(ScalarType type) {
     case ScalarType::Int: return DType::kInt32;
     case ScalarType::Long: return DType::kInt64;
     case ScalarType::Bool: return DType::kBool;
+    case ScalarType::ComplexFloat: return DType::kComplex64;
     case ScalarType::Double: return DType::kFloat64;
     default: return DType::kOther;
   }
 }
 
-Call::Call(const char* op, const Tensor& x) : op_(op), check_(op) {
-  require("x", x);
+Call::Call(const char* op, const Tensor& x, const char* x_name)
+    : op_(op), x_name_(x_name), check_(op) {
+  require(x_name, x);
   device_type_ = device_type_of(x), device_index_ = x.get_device_index();
 }
 
@@ -58,7 +60,7 @@ TensorView Call::view(const char* name, const Tensor& tensor) const {
   const int32_t type = device_type_of(tensor), index = tensor.get_device_index();
   if (type != device_type_ || index != device_index_) {
     check_.fail(std::string(name) + " must be on " + device_text(device_type_, device_index_) +
-                " like x, got " + device_text(type, index));
+                " like " + x_name_ + ", got " + device_text(type, index));
   }
   TensorView view;
   // New results are written through this pointer too. They share memory with nothing.

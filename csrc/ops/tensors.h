@@ -41,7 +41,7 @@ class Stack {
 // The device of one operator call: views its arguments, and allocates its results.
 class Call {
  public:
-  Call(const char* op, const Tensor& x);
+  Call(const char* op, const Tensor& x, const char* x_name = "x");
 
   const Checker& check() const { return check_; }
 
@@ -91,7 +91,7 @@ class Call {
                   int64_t elements) const;
   [[noreturn]] void out_of_memory(int64_t elements) const;
 
-  const char* op_;
+  const char *op_, *x_name_;
   Checker check_;
   int32_t device_type_, device_index_;
 };

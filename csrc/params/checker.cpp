@@ -8,8 +8,8 @@ namespace ssm {
 namespace {
 
 const char* dtype_text(DType dtype) {
-  constexpr const char* kNames[] = {"float32", "float16", "bfloat16", "int32",
-                                    "int64",   "bool",    "float64",  "another type"};
+  constexpr const char* kNames[] = {"float32", "float16",   "bfloat16", "int32",       "int64",
+                                    "bool",    "complex64", "float64",  "another type"};
   return kNames[static_cast<int>(dtype)];
 }
 
@@ -49,6 +49,17 @@ void Checker::floating(const ScanInputs& in) const {
   floating("z", in.z);
   floating("dt_bias", in.dt_bias);
   floating("initial_state", in.initial_state);
+}
+
+void Checker::complex(const char* name, const TensorView& tensor) const {
+  if (!tensor.present() || tensor.is_complex()) return;
+  fail(std::string(name) + " must be complex64, got " + dtype_text(tensor.dtype));
+}
+
+void Checker::floating_or_complex(const char* name, const TensorView& tensor) const {
+  if (!tensor.present() || tensor.is_complex() || tensor.dtype <= DType::kBFloat16) return;
+  fail(std::string(name) + " must be float32, float16, bfloat16 or complex64, got " +
+       dtype_text(tensor.dtype));
 }
 
 void Checker::integer(const char* name, const TensorView& tensor) const {

@@ -20,6 +20,8 @@ class Checker {
 
   // Each of these accepts a tensor that is absent. `axes` names the expected axes in the message.
   void floating(const char* name, const TensorView& tensor) const;
+  void complex(const char* name, const TensorView& tensor) const;
+  void floating_or_complex(const char* name, const TensorView& tensor) const;
   void integer(const char* name, const TensorView& tensor) const;
   void boolean(const char* name, const TensorView& tensor) const;
   void rank(const char* name, const TensorView& tensor, const char* axes, int rank) const;

@@ -1,11 +1,7 @@
-// Minimax polynomials that the CPU and the CUDA kernels share. T is float or a vector of floats.
+// Polynomials that the CPU and the CUDA kernels share. T is float or a vector of floats.
 #pragma once
 
-#ifdef __CUDACC__
-#define SSM_POLYNOMIAL __device__ __forceinline__
-#else
-#define SSM_POLYNOMIAL static inline __attribute__((always_inline))
-#endif
+#include "params/inline.h"
 
 namespace ssm {
 
@@ -14,7 +10,7 @@ inline constexpr float kLn2 = 0.693147181f;
 
 // log(1 + e) / e for e in [0, 1], within 2e-7. A logarithm of 1 + e would lose a small e.
 template <typename T>
-SSM_POLYNOMIAL T log1p_ratio(T e) {
+SSM_IN_KERNEL T log1p_ratio(T e) {
   T p = e * -0.00853917934f + 0.0440895297f;
   p = p * e - 0.107681565f;
   p = p * e + 0.177452311f;
@@ -26,12 +22,42 @@ SSM_POLYNOMIAL T log1p_ratio(T e) {
 
 // 2^f for f in [-1/2, 1/2], within 1e-7, and exactly 1 at 0.
 template <typename T>
-SSM_POLYNOMIAL T exp2_fraction(T f) {
+SSM_IN_KERNEL T exp2_fraction(T f) {
   T p = f * 0.00132647273f + 0.00967151299f;
   p = p * f + 0.0555073358f;
   p = p * f + 0.240222424f;
   p = p * f + 0.693147004f;
   return p * f + 1.0f;
+}
+
+// exp(x) - 1 for |x| up to 0.35, within 2e-8 of its value.
+template <typename T>
+SSM_IN_KERNEL T expm1_series(T x) {
+  T p = x * (1.0f / 5040) + 1.0f / 720;
+  p = p * x + 1.0f / 120;
+  p = p * x + 1.0f / 24;
+  p = p * x + 1.0f / 6;
+  p = p * x + 0.5f;
+  return p * (x * x) + x;
+}
+
+// sin(x) and cos(x) - 1 for |x| up to pi / 4, within 2e-9.
+template <typename T>
+SSM_IN_KERNEL T sin_series(T x) {
+  const T square = x * x;
+  T p = square * (1.0f / 362880) - 1.0f / 5040;
+  p = p * square + 1.0f / 120;
+  p = p * square - 1.0f / 6;
+  return p * (square * x) + x;
+}
+
+template <typename T>
+SSM_IN_KERNEL T cosm1_series(T x) {
+  const T square = x * x;
+  T p = square * (-1.0f / 3628800) + 1.0f / 40320;
+  p = p * square - 1.0f / 720;
+  p = p * square + 1.0f / 24;
+  return (p * square - 0.5f) * square;
 }
 
 }  // namespace ssm

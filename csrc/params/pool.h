@@ -2,12 +2,7 @@
 #pragma once
 
 #include "params/checker.h"
-
-#ifdef __CUDACC__
-#define SSM_ANY_DEVICE __host__ __device__ __forceinline__
-#else
-#define SSM_ANY_DEVICE inline
-#endif
+#include "params/inline.h"
 
 namespace ssm {
 

@@ -1,4 +1,4 @@
-// Arguments that every selective recurrence has.
+// Arguments that the recurrences share.
 #pragma once
 
 #include "params/tensor.h"
@@ -24,6 +24,11 @@ struct Sequences {
   int64_t state_rows(int64_t batch) const {
     return cu_seqlens.present() ? cu_seqlens.size[0] - 1 : batch;
   }
+};
+
+// Of a recurrence that has one number of state for each channel.
+struct StepShape {
+  int64_t batch, length, dim;
 };
 
 // The shapes are each operator's own. An optional tensor may be absent.

@@ -13,7 +13,8 @@ enum class DType : int32_t {
   kInt32,
   kInt64,
   kBool,
-  kFloat64,  // No kernel takes this or the next.
+  kComplex64,
+  kFloat64,
   kOther
 };
 
@@ -27,10 +28,11 @@ struct TensorView {
   int64_t stride[kMaxRank] = {};  // In elements.
 
   bool present() const { return rank >= 0; }
+  bool is_complex() const { return present() && dtype == DType::kComplex64; }
 };
 
 inline int64_t element_bytes(DType dtype) {
-  if (dtype == DType::kInt64) return 8;
+  if (dtype == DType::kInt64 || dtype == DType::kComplex64) return 8;
   return dtype == DType::kFloat16 || dtype == DType::kBFloat16 ? 2 : 4;
 }
 
@@ -62,6 +64,22 @@ inline TensorView unflatten(TensorView view, int axis, int64_t blocks) {
   view = unsqueeze(view, axis);
   view.size[axis] = blocks, view.size[axis + 1] /= blocks;
   view.stride[axis] = view.size[axis + 1] * view.stride[axis + 1];
+  return view;
+}
+
+// The same elements as real numbers, with a new first axis for their one or two parts.
+inline TensorView parts_of(TensorView view) {
+  const bool is_complex = view.is_complex();
+  view = unsqueeze(view, 0);
+  if (!is_complex) return view;
+  for (int64_t& stride : view.stride) stride *= 2;
+  view.dtype = DType::kFloat32, view.size[0] = 2, view.stride[0] = 1;
+  return view;
+}
+
+// With leading axes of stride 0, up to this rank.
+inline TensorView with_leading_axes(TensorView view, int rank) {
+  while (view.present() && view.rank < rank) view = unsqueeze(view, 0);
   return view;
 }
 

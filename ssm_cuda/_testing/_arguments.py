@@ -122,7 +122,13 @@ def state_update_arguments(
 def for_pool(arguments: Arguments, state_dtype: torch.dtype = torch.float32) -> Arguments:
     """The arguments of an operator's in-place form."""
     others = {name: v for name, v in arguments.items() if name != "initial_state"}
-    return {"state": arguments["initial_state"].to(state_dtype)} | others
+    state = arguments["initial_state"]
+    return {"state": state if state.is_complex() else state.to(state_dtype)} | others
+
+
+def input_of(arguments: Arguments) -> Tensor:
+    """The argument that the output is shaped like."""
+    return next(arguments[name] for name in "xub" if name in arguments)
 
 
 def causal_conv1d_arguments(
@@ -160,3 +166,87 @@ def rms_norm_arguments(
     _, normal = _random(device, seed)
     activations = {name: normal(*shape, dtype=dtype) for name in ("x", "z", "residual")}
     return activations | {"weight": normal(shape[-1]), "bias": normal(shape[-1])}
+
+
+def linear_scan_arguments(
+    batch: int,
+    length: int,
+    dim: int,
+    *,
+    fixed: bool = False,
+    dtype: torch.dtype = torch.float32,
+    device: torch.device | str = "cpu",
+    seed: int = 0,
+) -> Arguments:
+    """|a| is in 0.8..1. With `fixed` it is (dim,)."""
+    generator, _ = _random(device, seed)
+    wide = dtype if dtype.is_complex else torch.float32
+
+    def normal(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator, device=device, dtype=wide)
+
+    shape = (dim,) if fixed else (batch, length, dim)
+    a = 1 - 0.2 * torch.rand(shape, generator=generator, device=device) ** 3
+    return {
+        "a": (a * normal(*shape).sgn() if dtype.is_complex else a).to(dtype),
+        "b": normal(batch, length, dim).to(dtype),
+        "initial_state": normal(batch, dim),
+    }
+
+
+def s5_arguments(
+    *shape: int,
+    modes: int,
+    discretization: str = "zoh",
+    fixed: bool = False,
+    dtype: torch.dtype = torch.float32,
+    device: torch.device | str = "cpu",
+    seed: int = 0,
+) -> Arguments:
+    """`shape` is that of x. dt is in 0.001..0.1, and with `fixed` it is (P,)."""
+    generator, normal = _random(device, seed)
+    features = shape[-1]
+
+    def uniform(*sizes: int) -> Tensor:
+        return torch.rand(sizes, generator=generator, device=device)
+
+    def complex_normal(*sizes: int) -> Tensor:
+        return torch.view_as_complex(normal(*sizes, 2) / max(2 * sizes[-1], 1) ** 0.5).clone()
+
+    return {
+        "x": normal(*shape, dtype=dtype),
+        "dt": 0.1 ** (1 + 2 * uniform(*(() if fixed else shape[:-1]), modes)),
+        "A": torch.complex(-0.2 - uniform(modes), 200 * uniform(modes) ** 3),
+        "B": complex_normal(modes, features),
+        "C": complex_normal(features, modes),
+        "D": 0.1 * normal(features),
+        "discretization": discretization,
+        "initial_state": complex_normal(shape[0], modes),
+    }
+
+
+def gamma_arguments(
+    *shape: int,
+    hidden: int,
+    discretization: str = "euler",
+    dtype: torch.dtype = torch.float32,
+    device: torch.device | str = "cpu",
+    seed: int = 0,
+) -> Arguments:
+    """`shape` is that of u. A is dense, and its eigenvalues lie within about 0.9 of -1."""
+    _, normal = _random(device, seed)
+    features = shape[-1]
+
+    def matrix(rows: int, columns: int) -> Tensor:
+        return normal(rows, columns) / max(columns, 1) ** 0.5
+
+    return {
+        "u": normal(*shape, dtype=dtype),
+        "A": 0.9 * matrix(hidden, hidden).tanh() - torch.eye(hidden, device=device),
+        "B": matrix(hidden, features),
+        "C": matrix(features, hidden),
+        "dt": torch.full((), 0.1, device=device),
+        "D": 0.1 * normal(features),
+        "discretization": discretization,
+        "initial_state": normal(shape[0], hidden),
+    }

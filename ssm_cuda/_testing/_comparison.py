@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ._arguments import Arguments
+from ._arguments import Arguments, input_of
 
 Results = dict[str, Tensor]
 
@@ -27,33 +27,37 @@ OUTPUTS = ("y", "final_state", "states", "dA_cumsum", "sum", "state")
 
 def operand_type(arguments: Arguments) -> torch.dtype:
     """On a GPU, the chunk scan rounds the operands of its products to its activations' type."""
-    x = arguments["x"]
+    x = input_of(arguments)
     types = {arguments[name].dtype for name in "xBCz" if arguments.get(name) is not None}
     in_chunks = x.dim() == 4 and "weight" not in arguments
     return x.dtype if x.is_cuda and in_chunks and len(types) == 1 else torch.float32
 
 
 def bound(name: str, result: Tensor, operands: torch.dtype = torch.float32) -> float:
-    bounds = max(BOUNDS[result.dtype], BOUNDS[operands])
+    bounds = max(BOUNDS[result.dtype.to_real()], BOUNDS[operands])
     return bounds.output if name in OUTPUTS else bounds.gradient
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.cdouble() if tensor.is_complex() else tensor.double()
 
 
 def relative_error(result: Tensor, exact: Tensor) -> float:
     """‖result - exact‖ / ‖exact‖. It is infinite if the result has a NaN or the wrong shape."""
     if result.shape != exact.shape:
         return float("inf")
-    difference = (result.double() - exact.double()).norm()
+    difference = (_widened(result) - _widened(exact)).norm()
     if difference == 0:
         return 0.0
-    return float((difference / exact.double().norm()).nan_to_num(torch.inf, torch.inf))
+    return float((difference / _widened(exact).norm()).nan_to_num(torch.inf, torch.inf))
 
 
 def is_floating(value: object) -> bool:
-    return isinstance(value, Tensor) and value.is_floating_point()
+    return isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
 
 
 def in_float64(arguments: Arguments) -> Arguments:
-    exact = {name: v.double() if is_floating(v) else v for name, v in arguments.items()}
+    exact = {name: _widened(v) if is_floating(v) else v for name, v in arguments.items()}
     exact.pop("out_dtype", None)
     return exact
 
@@ -61,7 +65,7 @@ def in_float64(arguments: Arguments) -> Arguments:
 def _outputs(operator: Callable[..., Any], arguments: Arguments) -> Results:
     if "chunk_size" in arguments:
         return dict(zip(("states", "dA_cumsum", "final_state"), operator(**arguments), strict=True))
-    if "dA_cumsum" in arguments:
+    if "dA_cumsum" in arguments or "b" in arguments:
         return {"y": operator(**arguments)}
     if "weight" in arguments and "activation" not in arguments:
         results = operator(**arguments)
@@ -81,7 +85,7 @@ def differentiate(
     leaves = {name: v.detach().requires_grad_() for name, v in arguments.items() if is_floating(v)}
     outputs = _outputs(scan, arguments | leaves)
     if incoming is None:
-        generator = torch.Generator(arguments["x"].device).manual_seed(1)
+        generator = torch.Generator(input_of(arguments).device).manual_seed(1)
         incoming = {
             name: torch.empty_like(output).normal_(generator=generator)
             for name, output in outputs.items()

@@ -47,6 +47,13 @@ SSM_INLINE Vec at_most(Vec value, float high) { return value > high ? splat(high
 
 SSM_INLINE Vec abs(Vec x) { return bit_cast<Vec>(bit_cast<Bits>(x) & 0x7fffffffu); }
 
+// To the nearest integer. A float of 2^23 or more is one already.
+SSM_INLINE Vec round(Vec x) {
+  const Vec rounder =
+      bit_cast<Vec>((bit_cast<Bits>(x) & 0x80000000u) | bit_cast<Bits>(splat(0x1p23f)));
+  return abs(x) < 0x1p23f ? (x + rounder) - rounder : x;
+}
+
 // Adding this to x in [-127, 128] rounds it to an integer, and leaves in the low bits the exponent
 // field of that power of two. The two limits give the fields of zero and of infinity.
 inline constexpr float kExp2Rounder = 0x1.8p23f + 127;

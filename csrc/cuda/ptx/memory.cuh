@@ -102,6 +102,17 @@ __device__ __forceinline__ int load_acquire(const int* flag) {
   return value;
 }
 
+// A word between blocks, which orders nothing else.
+__device__ __forceinline__ void store_relaxed(uint32_t* word, uint32_t value) {
+  asm volatile("st.relaxed.gpu.global.b32 [%0], %1;" ::"l"(word), "r"(value) : "memory");
+}
+
+__device__ __forceinline__ uint32_t load_relaxed(const uint32_t* word) {
+  uint32_t value;
+  asm volatile("ld.relaxed.gpu.global.b32 %0, [%1];" : "=r"(value) : "l"(word) : "memory");
+  return value;
+}
+
 // A load that stays where it is written. A read-only one may be moved up across a barrier, whose
 // wait for asynchronous copies then waits for it as well.
 __device__ __forceinline__ uint4 load(const uint4* address) {

@@ -28,4 +28,11 @@ __device__ __forceinline__ void mma(float* d, const uint32_t* a, uint32_t b0, ui
 #undef SSM_MMA
 }
 
+// d (8 x 8) += a (8 x 4) * b (4 x 8).
+__device__ __forceinline__ void mma(double (&d)[2], double a, double b) {
+  asm("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0, %1}, {%2}, {%3}, {%0, %1};"
+      : "+d"(d[0]), "+d"(d[1])
+      : "d"(a), "d"(b));
+}
+
 }  // namespace ssm::cuda::ptx

@@ -1,0 +1,163 @@
+// How each thread learns the state that enters its segment, in the one pass that reads the inputs.
+//
+// A stretch of steps maps a state h to factor * h + offset. Every tile posts its map as soon as it
+// has it, and the last tile of a group posts the state that leaves the group. A tile starts from
+// the state that enters its group, and applies the maps of the group's earlier tiles. So only
+// groups wait for each other in a chain, and the order of the arithmetic never depends on timing.
+// A block waits only for blocks that the GPU started earlier.
+//
+// Maps are composed in double precision. If a decay near 1 is the same at every step, the rounding
+// of its products would be the same in every segment, and add up.
+#pragma once
+
+#include "cuda/common/affine/segment.cuh"
+#include "params/complex.h"
+
+namespace ssm::cuda::affine {
+
+template <typename T>
+using Wide = decltype(in_double(T{}));
+
+template <typename T>
+__device__ __forceinline__ bool is_zero(T a) {
+  return a == 0;
+}
+
+template <typename T>
+__device__ __forceinline__ bool is_zero(Complex<T> a) {
+  return a.re == 0 && a.im == 0;
+}
+
+template <typename T>
+struct Map {
+  Wide<T> factor{1.0};
+  T offset{};
+  int cuts = false;  // Whether a sequence starts in it. Not even a NaN then passes.
+
+  // The factor can overflow where no step does, and must then leave a zero alone. A step that is
+  // not finite still shows in the offset.
+  __device__ __forceinline__ T operator()(T h) const {
+    if (cuts || is_zero(h)) return offset;
+    return in_float(multiply_add(factor, in_double(h), in_double(offset)));
+  }
+
+  __device__ __forceinline__ Map then(const Map& next) const {
+    return {is_zero(factor) ? factor : next.factor * factor, next(offset), cuts | next.cuts};
+  }
+};
+
+// One letter for each row and column, written once. Every word shows for itself that it has come,
+// so no fence is needed.
+template <typename Letter>
+class Mailboxes {
+  static constexpr int kWords = sizeof(Letter) / sizeof(uint32_t);
+  static constexpr uint32_t kEmpty = 0xffffffff;
+
+ public:
+  Mailboxes(int64_t rows, int64_t columns, Workspace& workspace)
+      : words_(workspace.take<uint32_t>(rows * kWords * columns)), columns_(columns), rows_(rows) {}
+
+  char* begin() const { return reinterpret_cast<char*>(words_); }
+  char* end() const { return reinterpret_cast<char*>(words_ + rows_ * kWords * columns_); }
+
+  // A word that looks empty is part of a NaN, or the last bits of a double.
+  __device__ __forceinline__ void post(int64_t row, int64_t column, const Letter& letter) const {
+    uint32_t words[kWords];
+    memcpy(words, &letter, sizeof(words));
+#pragma unroll
+    for (int i = 0; i < kWords; ++i)
+      ptx::store_relaxed(at(row, i, column), min(words[i], kEmpty - 1));
+  }
+
+  __device__ __forceinline__ Letter await(int64_t row, int64_t column) const {
+    uint32_t words[kWords], largest;
+    do {
+#pragma unroll
+      for (int i = 0; i < kWords; ++i) words[i] = ptx::load_relaxed(at(row, i, column));
+      largest = 0;
+#pragma unroll
+      for (uint32_t word : words) largest = max(largest, word);
+    } while (largest == kEmpty);
+    Letter letter;
+    memcpy(&letter, words, sizeof(words));
+    return letter;
+  }
+
+ private:
+  __device__ __forceinline__ uint32_t* at(int64_t row, int word, int64_t column) const {
+    return words_ + (row * kWords + word) * columns_ + column;
+  }
+
+  uint32_t* words_;
+  int64_t columns_, rows_;
+};
+
+template <typename T>
+class Exchange {
+ public:
+  Exchange(const Grid& grid, const Plan& plan, Workspace& workspace)
+      : tiles_(grid.tiles),
+        group_tiles_(plan.group_tiles),
+        by_group_(plan.group_tiles),
+        states_((grid.tiles - 1) / group_tiles_, grid.columns, workspace),
+        maps_(group_tiles_ > 1 ? grid.tiles - 1 : 0, grid.columns, workspace) {}
+
+  void empty_the_mail(StreamHandle stream) const {
+    if (tiles_ == 1) return;
+    check(cudaMemsetAsync(states_.begin(), 0xff, maps_.end() - states_.begin(),
+                          static_cast<cudaStream_t>(stream)));
+  }
+
+  // The whole block calls it. initial() gives the state before the first tile.
+  template <int kSteps, typename Initial>
+  __device__ __forceinline__ T entering(const Segment<kSteps>& s, const Map<T>& own,
+                                        Initial initial) const {
+    __shared__ Map<T> segments[kSegments][kColumns], earlier[kSegments][kColumns];
+    __shared__ T states[kSegments][kColumns];
+    const int warp = threadIdx.x / kColumns, lane = threadIdx.x % kColumns;
+    unsigned group = s.tile;
+    const int rank = by_group_.take(group);
+    const bool has_next = s.has_column && s.tile + 1 < tiles_,
+               ends_group = rank + 1 == group_tiles_;
+
+    segments[warp][lane] = own;
+    __syncthreads();
+    if (warp == kSegments - 1 && has_next && !ends_group) {
+      Map<T> whole = segments[0][lane];
+#pragma unroll 1
+      for (int i = 1; i < kSegments; ++i) whole = whole.then(segments[i][lane]);
+      maps_.post(s.tile, s.column, whole);
+    }
+
+    // The warps share out the earlier tiles.
+    const int share = (rank + kSegments - 1) / kSegments;
+    if (warp * share < rank && s.has_column) {
+      Map<T> part;
+#pragma unroll 1
+      for (int i = warp * share; i < min((warp + 1) * share, rank); ++i) {
+        part = part.then(maps_.await(s.tile - rank + i, s.column));
+      }
+      earlier[warp][lane] = part;
+    }
+    if (rank > 0) __syncthreads();
+
+    if (warp == 0 && s.has_column) {
+      T h = group == 0 ? initial() : states_.await(group - 1, s.column);
+#pragma unroll 1
+      for (int i = 0; i * share < rank; ++i) h = earlier[i][lane](h);
+#pragma unroll 2
+      for (int i = 0; i < kSegments; ++i) states[i][lane] = h, h = segments[i][lane](h);
+      if (has_next && ends_group) states_.post(group, s.column, h);
+    }
+    __syncthreads();
+    return s.has_column ? states[warp][lane] : T{};
+  }
+
+ private:
+  int64_t tiles_, group_tiles_;
+  Divisor by_group_;
+  Mailboxes<T> states_;
+  Mailboxes<Map<T>> maps_;
+};
+
+}  // namespace ssm::cuda::affine

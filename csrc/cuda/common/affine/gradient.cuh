@@ -1,0 +1,63 @@
+// The gradient of a tensor that is given for each step, or else is (dim,). Each tile then leaves
+// its sums, and they are added in a fixed order.
+#pragma once
+
+#include "cuda/common/affine/series.cuh"
+#include "cuda/common/parameter_sums.cuh"
+
+namespace ssm::cuda::affine {
+
+class StepGradient {
+ public:
+  StepGradient(const TensorView& gradient, const Grid& grid, Workspace& workspace)
+      : steps_(gradient.rank == 1 ? TensorView{} : gradient),
+        sums_(gradient.rank == 1, grid.tiles * grid.shape.batch, gradient.is_complex() ? 2 : 1, 0,
+              grid.shape.dim, workspace),
+        batch_(grid.shape.batch) {}
+
+  // The whole block calls these two. The terms of steps that do not exist are ignored.
+  template <typename T, int kSteps>
+  __device__ __forceinline__ void store(Values<T, kSteps>& terms, const Segment<kSteps>& s) const {
+    if (!sums_.terms) return terms.store(steps_, s);
+    T sum{};
+#pragma unroll
+    for (int i = 0; i < kSteps; ++i) sum = s.has(i) ? sum + terms[i] : sum;
+    store_sum(sum, s);
+  }
+
+  template <typename T, int kSteps>
+  __device__ __forceinline__ void store_sum(T sum, const Segment<kSteps>& s) const {
+    __shared__ T parts[kSegments][kColumns];
+    if (!sums_.terms) return;
+    const int warp = threadIdx.x / kColumns, lane = threadIdx.x % kColumns;
+    parts[warp][lane] = sum;
+    __syncthreads();
+    if (warp == 0 && s.has_column) {
+#pragma unroll
+      for (int i = 1; i < kSegments; ++i) sum = sum + parts[i][lane];
+      put(sum, s.tile * batch_ + s.batch, s.channel);
+    }
+    __syncthreads();
+  }
+
+  // After the scan.
+  void finish(const TensorView& gradient, StreamHandle stream) const {
+    if (gradient.rank == 1) sums_.finish(parts_of(gradient), {}, stream);
+  }
+
+ private:
+  __device__ __forceinline__ void put(float sum, int64_t part, int64_t channel) const {
+    sums_.row(part, 0)[channel] = sum;
+  }
+
+  __device__ __forceinline__ void put(Complex<float> sum, int64_t part, int64_t channel) const {
+    put(sum.re, part, channel);
+    if (sums_.rows == 2) sums_.row(part, 1)[channel] = sum.im;
+  }
+
+  Series steps_;
+  ParameterSums sums_;
+  int64_t batch_;
+};
+
+}  // namespace ssm::cuda::affine

@@ -1,0 +1,207 @@
+// h_t += M h_(t-1), in chunks that double in length.
+//
+// Going up, the last step of each chunk of 2d steps takes M^d times the last step of the chunk's
+// first half. It then holds the chunk's own sum. The few longest chunks pass their states on in
+// order. Going down, the middle step of each chunk takes M^d times the state that enters the chunk.
+// That is two products for each step, in about 2 log2(length) launches.
+//
+// A launch on the way up also squares its power, in other blocks. The powers are kept in double
+// precision and rounded once, so a state passes through only a few roundings however old it is.
+#include "cuda/common/divisor.cuh"
+#include "cuda/gamma/launch.h"
+#include "cuda/gamma/products.cuh"
+
+namespace ssm::cuda::gamma {
+namespace {
+
+constexpr int64_t kLongestChunks = 4;
+
+// Each is (side, side), padded with zeros.
+struct Power {
+  double *wide, *transposed;
+  float* rounded;
+
+  // get(row, column) gives the elements of one tile.
+  template <typename Get>
+  __device__ __forceinline__ void store(int64_t side, int64_t first_row, int64_t first_column,
+                                        Get get) const {
+    const int lane = threadIdx.x % kWarpSize;
+#pragma unroll
+    for (int i = threadIdx.x / kWarpSize; i < kSide; i += kWarps) {
+      const double value = get(i, lane);
+      const int64_t at = (first_row + i) * side + first_column + lane;
+      wide[at] = value, rounded[at] = static_cast<float>(value);
+      transposed[(first_column + i) * side + first_row + lane] = get(lane, i);
+    }
+  }
+};
+
+struct Powers {
+  int64_t side;
+  int count = 1;
+  double* wide;  // For two powers in turn.
+  float* rounded;
+
+  Powers(const RecurrenceParams& p, Workspace& workspace)
+      : side(ceil_div(p.h.size[2], kSide) * kSide) {
+    while (p.h.size[1] >> (count - 1) > kLongestChunks) ++count;
+    wide = workspace.take<double>(4 * side * side);
+    rounded = workspace.take<float>(count * side * side);
+  }
+
+  // M to the power 2^level.
+  Power operator[](int level) const {
+    double* own = wide + level % 2 * 2 * side * side;
+    return {own, own + side * side, rounded + level * side * side};
+  }
+
+  int64_t tiles() const { return side / kSide * (side / kSide); }
+};
+
+struct FirstArgs {
+  TensorView M;
+  Power power;
+  int64_t side;
+};
+
+__global__ void __launch_bounds__(kThreads)
+    first_power_kernel(const __grid_constant__ FirstArgs args) {
+  const int64_t across = args.side / kSide;
+  const int64_t first_row = blockIdx.x / across * kSide, first_column = blockIdx.x % across * kSide;
+  const TensorView& M = args.M;
+  args.power.store(args.side, first_row, first_column, [&](int i, int j) {
+    const int64_t row = first_row + i, column = first_column + j;
+    const bool exists = row < M.size[0] && column < M.size[1];
+    return exists ? __ldg(static_cast<const double*>(M.data) + row * M.stride[0] +
+                          column * M.stride[1])
+                  : 0.0;
+  });
+}
+
+// Its rows are some evenly spaced steps of every batch row. Each takes the power times a source.
+struct LevelArgs {
+  float* first;                      // The first row.
+  int64_t batch_stride, row_stride;  // In floats, as is the next.
+  int64_t source_offset;
+  int64_t batch_rows, rows;
+  int64_t hidden, side;
+  Divisor by_tiles_across;
+  Power power, square;
+  int64_t square_tiles;  // The first blocks have these.
+};
+
+__device__ __forceinline__ void square(const LevelArgs& args, Parts<double>& parts, unsigned tile) {
+  const int64_t first_column = args.by_tiles_across.take(tile) * kSide,
+                first_row = int64_t{tile} * kSide;
+  multiply(parts, args.power.wide + first_row * args.side,
+           args.power.transposed + first_column * args.side, args.side);
+  args.square.store(args.side, first_row, first_column,
+                    [&](int i, int j) { return parts.sum(i, j); });
+}
+
+template <bool kAligned>
+__device__ __forceinline__ void pass_on(const LevelArgs& args, Parts<float>& parts, unsigned tile) {
+  const int64_t first_column = args.by_tiles_across.take(tile) * kSide,
+                first_row = int64_t{tile} * kSide;
+  const int lane = threadIdx.x % kWarpSize, warp = threadIdx.x / kWarpSize;
+
+  // Each lane finds one row. Those past the end repeat the last.
+  const int64_t own = min(first_row + lane, args.rows - 1), batch = own / args.batch_rows;
+  const int64_t own_offset =
+      batch * args.batch_stride + (own - batch * args.batch_rows) * args.row_stride;
+  const auto row = [&](int i) { return args.first + __shfl_sync(kAllLanes, own_offset, i); };
+
+  const int64_t column = first_column + lane;
+  const auto exists = [&](int i) { return first_row + i < args.rows && column < args.hidden; };
+  float old[kSide / kWarps];
+#pragma unroll
+  for (int i = 0; i < kSide / kWarps; ++i) {
+    const float* at = row(i * kWarps + warp) + column;
+    old[i] = exists(i * kWarps + warp) ? *at : 0.0f;
+  }
+
+  const float* sources[kLaneRows];
+#pragma unroll
+  for (int i = 0; i < kLaneRows; ++i) sources[i] = row(lane_row(i)) + args.source_offset;
+  const auto source = [&](int i, int64_t k) {
+    if constexpr (kAligned) {
+      return k < args.hidden ? *reinterpret_cast<const float4*>(sources[i] + k) : float4{};
+    } else {
+      const auto one = [&](int j) { return k + j < args.hidden ? sources[i][k + j] : 0.0f; };
+      return float4{one(0), one(1), one(2), one(3)};
+    }
+  };
+  multiply(parts, source, args.power.rounded + first_column * args.side, args.side);
+
+#pragma unroll
+  for (int i = 0; i < kSide / kWarps; ++i) {
+    float* at = row(i * kWarps + warp) + column;
+    if (exists(i * kWarps + warp)) *at = old[i] + parts.sum(i * kWarps + warp, lane);
+  }
+}
+
+template <bool kAligned>
+__global__ void __launch_bounds__(kThreads, 3)
+    level_kernel(const __grid_constant__ LevelArgs args) {
+  __shared__ union {
+    Parts<double> wide;
+    Parts<float> rounded;
+  } parts;
+  if (blockIdx.x < args.square_tiles) return square(args, parts.wide, blockIdx.x);
+  pass_on<kAligned>(args, parts.rounded, blockIdx.x - args.square_tiles);
+}
+
+// Steps first, first + pace, ... below `end` each take the state 2^level steps before them.
+void run_level(const RecurrenceParams& p, const Powers& powers, int level, int64_t first,
+               int64_t pace, int64_t end, bool squares, StreamHandle stream) {
+  const int64_t length = p.h.size[1], hidden = p.h.size[2], step = p.reverse ? -hidden : hidden;
+  const int64_t batch_rows = first < end ? ceil_div(end - first, pace) : 0,
+                rows = p.h.size[0] * batch_rows;
+  const int64_t across = powers.side / kSide;
+  const LevelArgs args{
+      static_cast<float*>(p.h.data) + (p.reverse ? length - 1 - first : first) * hidden,
+      length * hidden,
+      pace * step,
+      -step * (int64_t{1} << level),
+      batch_rows,
+      rows,
+      hidden,
+      powers.side,
+      Divisor(across),
+      powers[level],
+      powers[level + squares],
+      squares ? powers.tiles() : 0};
+  const bool aligned =
+      hidden % 4 == 0 && reinterpret_cast<uintptr_t>(p.h.data) % sizeof(float4) == 0;
+  launch(aligned ? level_kernel<true> : level_kernel<false>,
+         {args.square_tiles + ceil_div(rows, kSide) * across, kThreads}, stream, args);
+}
+
+}  // namespace
+
+int64_t workspace_bytes(const RecurrenceParams& p) {
+  return Workspace::measure([&](Workspace& w) { Powers(p, w); });
+}
+
+void run(const RecurrenceParams& p, void* memory, StreamHandle stream) {
+  const int64_t length = p.h.size[1];
+  if (p.h.size[0] == 0 || length < 2) return;
+  Workspace workspace(memory);
+  const Powers powers(p, workspace);
+  launch(first_power_kernel, {powers.tiles(), kThreads}, stream,
+         FirstArgs{p.M, powers[0], powers.side});
+
+  const int top = powers.count - 1;
+  const auto steps = [](int level) { return int64_t{1} << level; };
+  for (int level = 0; level < top; ++level) {
+    run_level(p, powers, level, 2 * steps(level) - 1, 2 * steps(level), length, true, stream);
+  }
+  for (int64_t last = 2 * steps(top) - 1; last < length; last += steps(top)) {
+    run_level(p, powers, top, last, 1, last + 1, false, stream);
+  }
+  for (int level = top - 1; level >= 0; --level) {
+    run_level(p, powers, level, 3 * steps(level) - 1, 2 * steps(level), length, false, stream);
+  }
+}
+
+}  // namespace ssm::cuda::gamma

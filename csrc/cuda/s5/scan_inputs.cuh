@@ -1,0 +1,55 @@
+// What both passes of S5's scan read.
+#pragma once
+
+#include "cuda/common/affine/scan.cuh"
+#include "cuda/s5/launch.h"
+#include "cuda/s5/modes.cuh"
+
+namespace ssm::cuda::s5 {
+
+inline constexpr int kSegmentSteps = 8;
+using Segment = affine::Segment<kSegmentSteps>;
+
+template <typename T>
+using Values = affine::Values<T, kSegmentSteps>;
+
+struct InputArgs {
+  affine::Series Bx, dt, deltaA;
+  ComplexElements<2> initial_state;
+  StepOptions options;
+  Mode* modes;  // They take work in double precision, which a small kernel does once.
+
+  InputArgs(const ssm::s5::ScanInputs& in, const StepShape& shape, Workspace& workspace)
+      : Bx(in.Bx),
+        dt(in.dynamics.dt),
+        deltaA(in.dynamics.deltaA),
+        initial_state(in.initial_state),
+        options(in.dynamics),
+        modes(workspace.take<Mode>(shape.dim)) {}
+
+  void find_modes(const ssm::s5::Dynamics& dynamics, StreamHandle stream) const;
+};
+
+struct Inputs {
+  Values<Number> Bx;
+  Values<float> dt, deltaA;
+  Mode mode;
+
+  __device__ __forceinline__ void fetch(const InputArgs& args, const Segment& s) {
+    dt.fetch(args.dt, s);
+    if (args.options.has_deltaA) deltaA.fetch(args.deltaA, s);
+    Bx.fetch<true>(args.Bx, s);
+    mode = args.modes[s.channel];
+  }
+
+  __device__ __forceinline__ void unpack(const InputArgs& args, const Segment& s) {
+    dt.unpack(args.dt, s);
+    if (args.options.has_deltaA) deltaA.unpack(args.deltaA, s);
+  }
+};
+
+__device__ __forceinline__ Complex<double> in_double(const ssm::s5::Decay<float>& decay) {
+  return ssm::in_double(decay.large) + ssm::in_double(decay.small);
+}
+
+}  // namespace ssm::cuda::s5

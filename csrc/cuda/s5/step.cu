@@ -1,0 +1,58 @@
+// S5's step, in two kernels. In the first each element of the state has one thread, which reads
+// and writes it. The second only reads the state.
+#include "cuda/common/row_dots.cuh"
+#include "cuda/s5/launch.h"
+#include "cuda/s5/modes.cuh"
+
+namespace ssm::cuda::s5 {
+namespace {
+
+// The sums are the real and imaginary parts of B @ x.
+struct Advance {
+  ComplexElements<2> state;
+  Elements<2> dt, deltaA;
+  Modes modes;
+  StepOptions options;
+  Discretization kind;
+
+  __device__ __forceinline__ void operator()(float sum, int64_t batch, int64_t row,
+                                             bool exists) const {
+    const Number Bx{sum, __shfl_down_sync(kAllLanes, sum, 1)};
+    if (!exists || row % 2) return;
+    if (kind == Discretization::kBilinear)
+      return step<Discretization::kBilinear>(Bx, batch, row / 2);
+    if (kind == Discretization::kZoh) return step<Discretization::kZoh>(Bx, batch, row / 2);
+    step<Discretization::kDirac>(Bx, batch, row / 2);
+  }
+
+  template <Discretization kKind>
+  __device__ __forceinline__ void step(Number Bx, int64_t batch, int64_t mode) const {
+    const Number h = state.load(batch, mode);
+    const float own_dt = dt.load(batch, mode), own_deltaA = deltaA.load(batch, mode);
+    const Step<kKind> step(modes[mode], options, own_dt, own_deltaA);
+    state.store(step.decay.apply(h, step.input(Bx)), batch, mode);
+  }
+};
+
+}  // namespace
+
+void run(const UpdateParams& p, void*, StreamHandle stream) {
+  using row_dots::Operand;
+  using row_dots::Term;
+  const ssm::s5::Dynamics& d = p.dynamics;
+  const Advance advance{ComplexElements<2>(p.state),
+                        Elements<2>(with_leading_axes(d.dt, 2)),
+                        Elements<2>(with_leading_axes(d.deltaA, 2)),
+                        Modes(d),
+                        StepOptions(d),
+                        d.discretization};
+  const Term input{Operand(p.B, Operand::kRows), p.x, p.features()};
+  row_dots::run({{input}, 2 * p.modes(), p.batch()}, advance, stream);
+
+  const Term real_part{p.C, p.state, 2 * p.modes(), p.output_scale(), -p.output_scale()};
+  const Term skip = p.D.rank == 2 ? Term{p.D, p.x, p.features()} : Term{};
+  row_dots::run({{real_part, skip}, p.features(), p.batch()},
+                row_dots::Readout(p.x, p.D.rank == 1 ? p.D : TensorView{}, p.y), stream);
+}
+
+}  // namespace ssm::cuda::s5

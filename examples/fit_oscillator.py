@@ -1,0 +1,129 @@
+"""Fits an S5 layer and a Gamma layer to the response of a damped oscillator, and plots them.
+
+The S5 layer gets irregular samples, and the time between them as its dt.
+"""
+
+import argparse
+import importlib.util
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+import ssm_cuda
+
+FREQUENCY, DAMPING = 2.0, 0.15
+MEAN_GAP, LENGTH, BATCH = 0.1, 200, 16
+
+
+class Samples(NamedTuple):
+    """Each is (batch, length, 1). The force is constant during the gap before its sample."""
+
+    gaps: Tensor
+    force: Tensor
+    position: Tensor
+
+
+def simulate(irregular: bool, device: str) -> Samples:
+    """The exact solution of x'' = FREQUENCY^2 (force - x) - 2 DAMPING FREQUENCY x', from rest."""
+    gaps = torch.full((BATCH, LENGTH, 1), MEAN_GAP)
+    if irregular:
+        gaps.exponential_(1 / MEAN_GAP)
+    force = torch.randn(BATCH, LENGTH // 25, 1).repeat_interleave(25, 1)
+    motion = torch.tensor([[0, 1], [-(FREQUENCY**2), -2 * DAMPING * FREQUENCY]])
+    state, positions = torch.zeros(BATCH, 2, 1), []
+    for t, transition in enumerate((gaps[..., None] * motion).matrix_exp().unbind(1)):
+        rest = force[:, t, None] * torch.tensor([[1], [0]])
+        state = rest + transition @ (state - rest)
+        positions.append(state[:, 0])
+    return Samples(*(t.to(device) for t in (gaps, force, torch.stack(positions, 1))))
+
+
+class S5(nn.Module):
+    def __init__(self, modes: int = 4) -> None:
+        super().__init__()
+        self.log_damping = nn.Parameter(torch.zeros(modes))
+        self.frequency = nn.Parameter(torch.linspace(1, 5, modes))
+        self.B = nn.Parameter(torch.ones(modes, 1, dtype=torch.complex64))
+        self.C = nn.Parameter(torch.zeros(1, modes, dtype=torch.complex64))
+
+    def forward(self, gaps: Tensor, force: Tensor) -> Tensor:
+        A = torch.complex(-self.log_damping.exp(), self.frequency)
+        dt = gaps.expand(-1, -1, len(A))
+        return ssm_cuda.s5_scan(force, dt, A, self.B, self.C, discretization="zoh")
+
+
+class Gamma(nn.Module):
+    """Its matrix stays fixed: a chain of low-pass filters, whose speed is learnt."""
+
+    A: Tensor
+
+    def __init__(self, hidden: int = 32) -> None:
+        super().__init__()
+        self.register_buffer("A", ssm_cuda.gamma_matrix(hidden))
+        self.log_dt = nn.Parameter(torch.tensor(-1.0))
+        self.B = nn.Parameter(torch.eye(hidden, 1))
+        self.C = nn.Parameter(torch.zeros(1, hidden))
+
+    def forward(self, gaps: Tensor, force: Tensor) -> Tensor:
+        dt = self.log_dt.exp()
+        return ssm_cuda.gamma_scan(force, self.A, self.B, self.C, dt, discretization="bilinear")
+
+
+def fit(layer: nn.Module, samples: Samples, steps: int) -> None:
+    optimizer = torch.optim.Adam(layer.parameters(), lr=0.03)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
+    for _ in range(steps):
+        optimizer.zero_grad()
+        nn.functional.mse_loss(layer(samples.gaps, samples.force), samples.position).backward()
+        optimizer.step()
+        schedule.step()
+
+
+def plot(fits: dict[str, tuple[Samples, Tensor]], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(9, 5.5), layout="constrained")
+    for axes, (name, (samples, fitted)) in zip(
+        figure.subplots(len(fits)), fits.items(), strict=True
+    ):
+        gaps, force, position, first = (t[0, :, 0].cpu() for t in (*samples, fitted))
+        times = gaps.cumsum(0)
+        axes.step(times, force, color="0.75", label="force")
+        axes.plot(times, position, label="oscillator")
+        axes.plot(times, first, ".", markersize=4, label="fit")
+        axes.set(title=name, xlabel="time")
+    figure.axes[0].legend(ncols=3)
+    figure.savefig(path, dpi=110)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--output", type=Path, default=Path("oscillator.png"))
+    parser.add_argument("--steps", type=int, default=500)
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    options = parser.parse_args()
+    if importlib.util.find_spec("matplotlib") is None:
+        parser.error("the plot needs matplotlib: pip install matplotlib")
+    if not options.output.parent.is_dir():
+        parser.error(f"there is no folder {options.output.parent}")
+
+    torch.manual_seed(0)
+    fits = {}
+    for name, layer, irregular in (
+        ("S5, irregular samples", S5(), True),
+        ("Gamma", Gamma(), False),
+    ):
+        training, held_out = (simulate(irregular, options.device) for _ in range(2))
+        fit(layer.to(options.device), training, options.steps)
+        fitted = layer(held_out.gaps, held_out.force).detach()
+        error = (fitted - held_out.position).norm() / held_out.position.norm()
+        print(f"{name}: held-out error {error:.2%}")
+        fits[name] = held_out, fitted
+    plot(fits, options.output)
+    print(f"saved {options.output}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,101 @@
+"""Gamma's h_t = M h_(t-1) + G u_t, from A, B and dt. Nothing here synchronises a GPU.
+
+M is in float64, since a state that decays slowly goes through it thousands of times.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _library
+
+NAMES = ("euler", "bilinear", "zoh")  # The operators take the index.
+EULER, BILINEAR, ZOH = range(3)
+DEFAULT_DT = 0.1
+
+_SERIES_TERMS = 5
+_SERIES_NORM = 2.0**-6  # Up to this norm, what those terms leave out is below 1e-12.
+# A GPU cannot choose the number by the norm without a synchronisation.
+_GPU_DOUBLINGS = 32
+# Only the last ones work on M itself. Before, M - I keeps the digits that I would hide.
+_LAST_DOUBLINGS = 8
+
+_exponential_operator = torch.ops.ssm_cuda._gamma_exponential.default
+
+
+def discretize(A: Tensor, B: Tensor, dt: Tensor | None, kind: int) -> tuple[Tensor, Tensor]:
+    """M, and G in float32. Autograd follows this function."""
+    step = DEFAULT_DT if dt is None else dt
+    Z = A.double() * step
+    if kind == EULER:
+        Z.diagonal().add_(1)
+        return Z, B.float() * step
+    if kind == ZOH:
+        M, X = _exponential_operator(Z, None)
+    else:
+        identity = torch.eye(A.shape[0], dtype=Z.dtype, device=Z.device)
+        X = torch.linalg.inv_ex(identity - Z / 2).inverse
+        M = 2 * X - identity
+    return M, (X @ (B.double() * step)).float()
+
+
+def _multiply_add(term: Tensor, factor: float, left: Tensor, right: Tensor) -> Tensor:
+    """factor * term + left @ right. The first axis has a matrix, and perhaps its derivative."""
+    result = torch.baddbmm(term, left[:1].expand_as(left), right, beta=factor)
+    if len(left) == 2:
+        result[1].addmm_(left[1], right[0])
+    return result
+
+
+def exponential(Z: Tensor, doublings: int) -> tuple[Tensor, Tensor]:
+    """exp(Z) and its mean over exp(s Z) for s in [0, 1], from a series and by doubling s."""
+    hidden, fraction = Z.shape[1], 2.0**-doublings
+    identity = torch.zeros_like(Z)
+    identity[0].diagonal().fill_(1)
+    series = identity
+    for k in range(_SERIES_TERMS, 1, -1):
+        series = _multiply_add(identity, 1, Z * (fraction / k), series)
+    integral = series * fraction
+    both = torch.cat([_multiply_add(integral, 0, Z, integral), integral], 2)
+    for _ in range(doublings - _LAST_DOUBLINGS):
+        both = _multiply_add(both, 2, both[..., :hidden], both)
+    both[..., :hidden] += identity
+    for _ in range(min(doublings, _LAST_DOUBLINGS)):
+        earlier, both = both, _multiply_add(both, 0, both[..., :hidden], both)
+        both[..., hidden:] += earlier[..., hidden:]
+    return both[..., :hidden], both[..., hidden:]
+
+
+@_library.implement("_gamma_exponential")
+def _exponential(Z: Tensor, direction: Tensor | None) -> tuple[Tensor, ...]:
+    """With a direction, the derivatives of the two results along it."""
+    doublings = _GPU_DOUBLINGS
+    if Z.is_cpu:
+        norm = float(Z.abs().sum(1).max()) if Z.numel() else 0.0
+        doublings = max(math.frexp(norm / _SERIES_NORM)[1], 0)
+    stacked = Z[None] if direction is None else torch.stack([Z, direction])
+    return tuple(
+        Z.new_empty(Z.shape).copy_(result[-1]) for result in exponential(stacked, doublings)
+    )
+
+
+@torch.library.register_fake("ssm_cuda::_gamma_exponential")
+def _exponential_shapes(Z: Tensor, direction: Tensor | None) -> tuple[Tensor, Tensor]:
+    return Z.new_empty(Z.shape), Z.new_empty(Z.shape)
+
+
+def _save(ctx: Any, inputs: tuple[Tensor, None], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(inputs[0], output[1])
+
+
+def _exponential_gradient(ctx: Any, grad_M: Tensor, grad_X: Tensor) -> tuple[Tensor, None]:
+    """M = I + X Z. The adjoint of the derivative of X at Z is its derivative at Z.T."""
+    Z, X = ctx.saved_tensors
+    return X.T @ grad_M + _exponential_operator(Z.T, grad_X + grad_M @ Z.T)[1], None
+
+
+torch.library.register_autograd(
+    "ssm_cuda::_gamma_exponential", _exponential_gradient, setup_context=_save
+)

@@ -1,0 +1,144 @@
+"""The two passes of Gamma's scan once it is discrete, as the operator `_gamma_scan`:
+
+h_t = M h_(t-1) + G u_t          y_t = C h_t + D * u_t
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import _autograd, _library
+from ._projections import operand, outer_sum, product, read_out, shaped_like, skip_gradient
+
+_NAME = "gamma_scan"
+_GRADIENT_PLACES = range(6)
+# Longer chunks would each cost one more square of a matrix, to save a few small products.
+_LONGEST_CHUNKS = 32
+_ops = torch.ops.ssm_cuda
+
+
+class _Arguments(NamedTuple):
+    u: Tensor
+    M: Tensor
+    G: Tensor
+    C: Tensor
+    D: Tensor | None
+    initial_state: Tensor | None
+
+
+def _recurrence_on_cpu(h: Tensor, M: Tensor, reverse: bool) -> None:
+    """h_t += M h_(t-1), in the order that csrc/cuda/gamma/recurrence.cu explains."""
+    length = h.shape[1]
+
+    def pass_on(power: Tensor, distance: int, steps: range) -> None:
+        def rows(back: int) -> Tensor:
+            first = length - 1 - steps[-1] + back if reverse else steps[0] - back
+            return h[:, first :: steps.step][:, : len(steps)]
+
+        if steps:
+            rows(0).add_(product(rows(distance).contiguous(), power))
+
+    powers = [M.T.float()]
+    while length >> (len(powers) - 1) > _LONGEST_CHUNKS:
+        M = M @ M
+        powers.append(M.T.float())
+    *levels, (longest, top) = [(2**level, power) for level, power in enumerate(powers)]
+    for half, power in levels:
+        pass_on(power, half, range(2 * half - 1, length, 2 * half))
+    for last in range(2 * longest - 1, length, longest):
+        pass_on(top, longest, range(last, last + 1))
+    for half, power in reversed(levels):
+        pass_on(power, half, range(3 * half - 1, length, 2 * half))
+
+
+_library.IMPLEMENTATIONS.impl("_gamma_recurrence", _recurrence_on_cpu, "CPU")
+
+
+@_library.implement("_gamma_scan")
+def _forward(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """y, the final state and every state."""
+    a = _Arguments(*args)
+    u = operand(a.u)
+    h = product(u, a.G.T)
+    batch, length, hidden = h.shape
+    if a.initial_state is not None and length > 0:
+        h[:, 0].addmm_(a.initial_state.float(), a.M.float().T)
+    _ops._gamma_recurrence.default(h, a.M, False)
+    last = h[:, -1] if length > 0 else a.initial_state
+    final_state = (
+        h.new_zeros(batch, hidden) if last is None else h.new_empty(batch, hidden).copy_(last)
+    )
+    return read_out(a.u, h, a.C.float().T, a.D, u), final_state, h
+
+
+@_library.implement("_gamma_scan_backward")
+def _backward(*args: Any) -> tuple[Tensor, ...]:
+    a, (h, grad_y, grad_final_state, mask) = _Arguments(*args[:-4]), args[-4:]
+    wanted = {name for i, name in enumerate(a._fields) if mask >> i & 1}
+    grad_y, length = operand(grad_y), h.shape[1]
+    u = operand(a.u) if wanted & {"G", "D"} else a.u
+    grads = {}
+    if "C" in wanted:
+        grads["C"] = shaped_like(a.C, outer_sum(grad_y, h))
+    if "D" in wanted and a.D is not None:
+        grads["D"] = skip_gradient(a.D, grad_y, u)
+    if wanted - {"C", "D"}:
+        grad_h = product(grad_y, a.C.float())
+        if grad_final_state is not None:
+            grad_h[:, -1:].add_(grad_final_state[:, None])
+        _ops._gamma_recurrence.default(grad_h, a.M.T, True)
+        if "u" in wanted:
+            grads["u"] = read_out(a.u, grad_h, a.G, a.D, grad_y)
+        if "G" in wanted:
+            grads["G"] = shaped_like(a.G, outer_sum(grad_h, u))
+        if "initial_state" in wanted and a.initial_state is not None:
+            gradient = product(grad_h[:, :1], a.M.float())[:, 0] if length > 0 else grad_final_state
+            grads["initial_state"] = (
+                torch.zeros_like(a.initial_state)
+                if gradient is None
+                else shaped_like(a.initial_state, gradient)
+            )
+        if "M" in wanted:
+            grads["M"] = shaped_like(a.M, _transition_gradient(grad_h, h, a.initial_state))
+    return tuple(grads[name] if name in grads else _autograd.no_gradient(a.u) for name in a._fields)
+
+
+def _transition_gradient(grad_h: Tensor, h: Tensor, initial_state: Tensor | None) -> Tensor:
+    """The sum of outer(grad_h_t, h_(t-1)). It clears the first step of grad_h."""
+    first, from_initial = grad_h[:, :1], None
+    if initial_state is not None and h.shape[1] > 0:
+        from_initial = outer_sum(first, initial_state[:, None].float())
+    # The batch rows can then lie end to end in one product.
+    first.zero_()
+    total = outer_sum(grad_h.flatten(0, 1)[None, 1:], h.flatten(0, 1)[None, :-1])
+    return total if from_initial is None else total.add_(from_initial)
+
+
+@torch.library.register_fake("ssm_cuda::_gamma_scan")
+def _output_shapes(u: Tensor, M: Tensor, *others: Any) -> tuple[Tensor, Tensor, Tensor]:
+    h = u.new_empty(*u.shape[:2], M.shape[0], dtype=torch.float32)
+    return torch.empty_like(u), h.new_empty(u.shape[0], M.shape[0]), h
+
+
+class GammaScan(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *args: Any) -> tuple[Tensor, Tensor, Tensor]:
+        y, final_state, h = _autograd.below_autograd(_ops._gamma_scan.default, *args)
+        _autograd.save_inputs(ctx, *args, h)
+        ctx.mark_non_differentiable(h)
+        return y, final_state, h
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: Tensor | None) -> Any:
+        return _autograd.gradients_of_pair(_NAME, ctx, _GRADIENT_PLACES, *incoming[:2])
+
+
+_autograd.register(_NAME, GammaScan, _Arguments, _GRADIENT_PLACES, helper="_gamma_scan")
+
+
+def scan(
+    u: Tensor, M: Tensor, G: Tensor, C: Tensor, D: Tensor | None, initial_state: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    y, final_state, _ = _ops._gamma_scan.default(u, M, G, C, D, initial_state)
+    return y, final_state

@@ -1,0 +1,151 @@
+"""What the Python sides of the in-place operators share.
+
+`a` is an operator's arguments as a named tuple, which begins with the state and the input.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.compiler import is_compiling
+
+from . import _backends, _library, _pools
+from ._checks import ALL_FLOATS, NATIVE_FLOATS, Checker
+
+# Checks the arguments, and returns the length that `cu_seqlens` must reach.
+Check = Callable[[Checker, Any], int]
+
+_OPTION_TYPES = {"pad_index": int, "dt_softplus": bool, "conj_sym": bool}
+_FIRST_KEYWORDS = ("dt_limit", "state_indices", "discretization")
+
+
+def _check_out(check: Checker, x: Tensor, out: Tensor | None) -> None:
+    if out is not None:
+        check.tensors(x, (x.dtype,), out=out)
+        check.shape_of_x("out", out, x)
+        check.writable("out", out)
+
+
+class InPlace:
+    """One operator. Calling it is its Python function's whole work."""
+
+    def __init__(
+        self,
+        name: str,
+        arguments: Any,
+        check: Check,
+        for_backend: Callable[[Any], Any] | None = None,
+    ) -> None:
+        self.name, self.arguments = name, arguments
+        self.check, self.for_backend = check, for_backend
+        overloads = getattr(torch.ops.ssm_cuda, name)
+        self.operator, self.into = overloads.default, getattr(overloads, "out", None)
+        fields = arguments._fields
+        self.typed = [(i, _OPTION_TYPES[f]) for i, f in enumerate(fields) if f in _OPTION_TYPES]
+        self.positional = next(i for i, field in enumerate(fields) if field in _FIRST_KEYWORDS)
+        self.has_limit, self.has_slots = "dt_limit" in fields, "state_indices" in fields
+        torch.library.register_fake(self.operator)(self._output_shape)
+        if self.into is not None:
+            torch.library.register_fake(self.into)(self._no_output)
+
+    def __call__(self, args: Sequence[Any], out: Tensor | None = None) -> Tensor:
+        # The binding checks everything too, and changes nothing when it refuses. Checking here
+        # first would cost more than the step. Whatever it refuses gets a second look below.
+        native = not is_compiling() and _backends.get_backend() == "native"
+        if native and self._has_plain_options(args) and not _tracks(*args, out):
+            try:
+                return self._run(args, out)
+            except (RuntimeError, TypeError, ValueError):
+                pass
+        return self._check_and_run(self.arguments(*args), out)
+
+    def _has_plain_options(self, args: Sequence[Any]) -> bool:
+        """torch would turn almost anything into a bool or a number."""
+        for place, kind in self.typed:
+            if type(args[place]) is not kind:
+                return False
+        limit = args[self.positional] if self.has_limit else None
+        return limit is None or _is_plain_limit(limit)
+
+    def _run(self, args: Sequence[Any], out: Tensor | None) -> Tensor:
+        if out is None:
+            y: Tensor = self.operator(*args)
+        else:
+            self.into(*args, y := out)  # type: ignore[misc]  # Only then is there an `out`.
+        # The stable ABI does not do it. Compiled code does.
+        if not is_compiling():
+            torch.autograd.graph.increment_version((args[0],) if out is None else (args[0], out))
+        return y
+
+    def _check_and_run(self, a: Any, out: Tensor | None) -> Tensor:
+        check = Checker(self.name, ALL_FLOATS, a._fields[1])
+        length = self.check(check, a)
+        _check_out(check, a[1], out)
+        for name, value in (*zip(a._fields, a, strict=True), ("out", out)):
+            if isinstance(value, Tensor) and _has_derivative(value):
+                raise RuntimeError(
+                    f"{self.name}: it works in place and has no derivative, but {name} requires "
+                    "a gradient. Call it under torch.no_grad()."
+                )
+        function = _backends.replacement(self.name, a)
+        if function is None:
+            y: Tensor = _library.call(self._run, a, out)
+            return y
+        if self.has_slots:
+            check.offsets(getattr(a, "cu_seqlens", None), length)
+            _pools.check_routes(check, a)
+        a = a if self.for_backend is None else self.for_backend(a)
+        keywords = {field: getattr(a, field) for field in a._fields[self.positional :]}
+        if self.into is not None:
+            keywords["out"] = out
+        y = function(*a[: self.positional], **keywords)
+        return y
+
+    def _output_shape(self, *args: Any) -> Tensor:
+        a = self.arguments(*args)
+        self.check(Checker(self.name, NATIVE_FLOATS, a._fields[1]), a)
+        _pin_offset(a.state)
+        return torch.empty_like(a[1])
+
+    def _no_output(self, *args: Any) -> None:
+        check, count = Checker(self.name, NATIVE_FLOATS), len(self.arguments._fields)
+        a, out = self.arguments(*args[:count]), args[count] if len(args) > count else None
+        self.check(check, a)
+        check.required(out=out)
+        _check_out(check, a.x, out)
+        _pin_offset(a.state)
+        _pin_offset(out)
+
+
+def _pin_offset(written: Any) -> None:
+    """Inductor takes the offset of a view that an operator writes for zero if it is symbolic."""
+    offset = written.storage_offset()
+    if isinstance(offset, torch.SymInt):
+        for symbol in offset.node.expr.free_symbols:
+            offset.node.shape_env.evaluate_expr(symbol)
+
+
+def _is_plain_limit(limit: Any) -> bool:
+    plain = (float, int)
+    return (
+        type(limit) in (tuple, list)
+        and len(limit) == 2
+        and type(limit[0]) in plain
+        and type(limit[1]) in plain
+        and limit[0] <= limit[1]
+    )
+
+
+def _tracks(*args: Any) -> bool:
+    """Whether autograd may be following one of them."""
+    if forward_ad._current_level >= 0:
+        return True
+    return torch.is_grad_enabled() and torch._C._any_requires_grad(*args)  # type: ignore[attr-defined]
+
+
+def _has_derivative(tensor: Tensor) -> bool:
+    if torch.is_grad_enabled() and tensor.requires_grad:
+        return True
+    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None

@@ -1,0 +1,57 @@
+"""The matrix products around the recurrences of S5 and Gamma, in float32.
+
+Activations are `(batch, length, width)`. The products are made in place, which autocast leaves
+alone. These functions run inside operators, and are never traced.
+"""
+
+import torch
+from torch import Tensor
+
+
+def operand(x: Tensor) -> Tensor:
+    """In float32, and with an axis that a matrix product can read in place."""
+    x = x.float()
+    return x if 1 in x.stride()[1:] else x.contiguous()
+
+
+def add_product(out: Tensor, x: Tensor, weight: Tensor, scale: int = 1, keep: bool = True) -> None:
+    """out += scale * x @ weight. Unless `keep`, what `out` held is ignored."""
+    if x.is_contiguous() and out.is_contiguous():
+        out.flatten(0, 1).addmm_(x.flatten(0, 1), weight, beta=int(keep), alpha=scale)
+    else:
+        out.baddbmm_(x, weight.expand(len(x), -1, -1), beta=int(keep), alpha=scale)
+
+
+def product(x: Tensor, weight: Tensor, scale: int = 1) -> Tensor:
+    """It is contiguous."""
+    out = x.new_empty(*x.shape[:2], weight.shape[1])
+    add_product(out, x, weight, scale, keep=False)
+    return out
+
+
+def outer_sum(left: Tensor, right: Tensor, scale: int = 1) -> Tensor:
+    """The sum over batch and steps of scale * outer(left, right)."""
+    out = left.new_empty(left.shape[2], right.shape[2])
+    return out.addmm_(left.flatten(0, 1).T, right.flatten(0, 1), beta=0, alpha=scale)
+
+
+def read_out(
+    like: Tensor, h: Tensor, weight: Tensor, D: Tensor | None, x: Tensor, scale: int = 1
+) -> Tensor:
+    """scale * h @ weight + D x, with the type and memory order of `like`."""
+    out = torch.empty_like(like, dtype=torch.float32)
+    if D is not None and D.dim() == 1:
+        torch.mul(x, D, out=out)
+    elif D is not None:
+        add_product(out, x, D.float().T, keep=False)
+    add_product(out, h, weight, scale, keep=D is not None)
+    return out.to(like.dtype)
+
+
+def skip_gradient(D: Tensor, grad_y: Tensor, x: Tensor) -> Tensor:
+    return shaped_like(D, (grad_y * x).sum((0, 1)) if D.dim() == 1 else outer_sum(grad_y, x))
+
+
+def shaped_like(tensor: Tensor, gradient: Tensor) -> Tensor:
+    """With the tensor's type and memory order."""
+    return torch.empty_like(tensor).copy_(gradient)

@@ -1,0 +1,23 @@
+import torch
+from torch import Tensor
+
+from ._recurrence import complex_dtype, compute_dtype, recurrence
+
+
+def linear_scan(
+    a: Tensor,
+    b: Tensor,
+    *,
+    initial_state: Tensor | None = None,
+    seq_idx: Tensor | None = None,
+    reverse: bool = False,
+) -> Tensor:
+    """See `ssm_cuda.linear_scan`."""
+    dtype = compute_dtype(a, b, initial_state)
+    if initial_state is None:
+        initial_state = b.new_zeros(b.shape[0], b.shape[2])
+    if a.is_complex() or b.is_complex() or initial_state.is_complex():
+        dtype = complex_dtype(dtype)
+    decay = a.to(dtype).expand(b.shape)
+    h, _ = recurrence(decay, b.to(dtype), initial_state.to(dtype), seq_idx, None, reverse)
+    return torch.empty_like(b, dtype=dtype if dtype.is_complex else b.dtype).copy_(h)
