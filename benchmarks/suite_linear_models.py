@@ -73,7 +73,7 @@ def _s5_peers(device: str) -> Iterator[Peer]:
 
         def along_time(args: Arguments) -> Arguments:
             """Its input is complex."""
-            args = args | {"x": args["x"].cfloat()}
+            args = args | {"x": args["x"].to(torch.complex64)}
             return args | {k: args[k].mT.contiguous().mT for k in ("x", "dt", "y")}
 
         def scan(x: Tensor, dt: Tensor, **others: Any) -> Tensor:

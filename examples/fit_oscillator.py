@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 import ssm_cuda
 
-FREQUENCY, DAMPING = 2.0, 0.15
+FREQUENCY, DAMPING = 2.0, 0.2
 MEAN_GAP, LENGTH, BATCH = 0.1, 200, 16
 
 
@@ -59,7 +59,7 @@ class Gamma(nn.Module):
 
     A: Tensor
 
-    def __init__(self, hidden: int = 32) -> None:
+    def __init__(self, hidden: int = 64) -> None:
         super().__init__()
         self.register_buffer("A", ssm_cuda.gamma_matrix(hidden))
         self.log_dt = nn.Parameter(torch.tensor(-1.0))

@@ -4,6 +4,7 @@ from typing import Any, Literal, NamedTuple, TypedDict, overload
 
 import torch
 from torch import Tensor
+from torch._subclasses.functional_tensor import FunctionalTensorMode
 from typing_extensions import Unpack
 
 from . import _autograd, _backends, _library, _s5_passes
@@ -213,6 +214,29 @@ def _with_named_discretization(a: _UpdateArguments) -> Any:
 
 
 _update = InPlace(_UPDATE_NAME, _UpdateArguments, _check_update, _with_named_discretization)
+
+
+@_library.implement("_s5_step")
+def _step(state: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
+    state = state.clone()
+    return _update.operator(state, *others), state
+
+
+@torch.library.register_fake("ssm_cuda::_s5_step")
+def _step_shapes(*args: Any) -> tuple[Tensor, Tensor]:
+    a = _UpdateArguments(*args)
+    _check_update(Checker(_UPDATE_NAME, NATIVE_FLOATS), a)
+    return torch.empty_like(a.x), torch.empty_like(a.state)
+
+
+@torch.library.register_torch_dispatch("ssm_cuda::s5_update", FunctionalTensorMode)
+def _traced_update(mode: Any, operator: Any, types: Any, args: Any, kwargs: Any) -> Tensor:
+    """Inductor cannot compile an operator that both writes a tensor and takes a complex one."""
+    with mode:
+        y: Tensor
+        y, state = _ops._s5_step.default(*args, **kwargs)
+        args[0].copy_(state)
+    return y
 
 
 def s5_update(

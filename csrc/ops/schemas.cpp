@@ -99,6 +99,7 @@ STABLE_TORCH_LIBRARY(ssm_cuda, m) {
 
   // Python puts the scans of S5 and Gamma together, from recurrences and matrix products.
   m.def("s5_update(Tensor(a!) state, " SSM_S5_ARGUMENTS ") -> Tensor");
+  m.def("_s5_step(Tensor state, " SSM_S5_ARGUMENTS ") -> (Tensor, Tensor)");
   m.def("s5_scan(" SSM_S5_ARGUMENTS
         ", Tensor? initial_state=None, Tensor? seq_idx=None, bool reverse=False) -> "
         "(Tensor, Tensor)");

@@ -132,9 +132,11 @@ class Step {
 
   static SSM_IN_KERNEL Transition transition(const Mode<T>& mode, T step) {
     if constexpr (kKind == Discretization::kBilinear) {
-      const C z = scaled(mode.A, step), below = shifted(scaled(z, -0.5f), 1.0f);
-      const C r = scaled(conjugate(below), Math::reciprocal(inner(below, below)));
-      return {shifted(scaled(z, 0.5f), 1.0f) * r, z * r, r * r, r};
+      // Squaring 1 - Re(z) / 2 after it is rounded would drop Re(z)^2 / 4 at every step.
+      const C z = scaled(mode.A, step), half = scaled(z, 0.5f);
+      const T norm = 1.0f + (half.im * half.im + half.re * (half.re - 2.0f));
+      const C r = scaled(C{1.0f - half.re, half.im}, Math::reciprocal(norm));
+      return {shifted(r + r, -1.0f), z * r, r * r, r};
     } else {
       const T x = step * mode.A.re;
       const auto is_small = Math::abs(x) < 0.35f;

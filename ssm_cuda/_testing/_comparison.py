@@ -39,7 +39,7 @@ def bound(name: str, result: Tensor, operands: torch.dtype = torch.float32) -> f
 
 
 def _widened(tensor: Tensor) -> Tensor:
-    return tensor.cdouble() if tensor.is_complex() else tensor.double()
+    return tensor.to(torch.complex128 if tensor.is_complex() else torch.float64)
 
 
 def relative_error(result: Tensor, exact: Tensor) -> float:

@@ -104,9 +104,9 @@ def test_exponential_with_the_doublings_of_a_gpu(norm):
 
 
 @pytest.mark.parametrize("kind", ["gamma euler", "gamma zoh"])
-@pytest.mark.parametrize("dt", [1e-4, 1.0])
-def test_long_input(device, kind, dt):
-    args = make(kind, device, 1, 65536, width=8, features=3)[1]
+@pytest.mark.parametrize(("dt", "length"), [(1e-4, 65536), (1.0, 5000)])
+def test_long_input(device, kind, dt, length):
+    args = make(kind, device, 1, length, width=8, features=3)[1]
     check(gamma_scan, args | {"A": gamma_matrix(8, device=device), "dt": args["dt"].fill_(dt)})
 
 

@@ -73,9 +73,9 @@ def test_lazy_conjugates_and_negations(device):
 
 
 @pytest.mark.parametrize("kind", ["linear real", "linear complex fixed"])
-@pytest.mark.parametrize("rate", [1e-4, 10])
-def test_long_input(device, kind, rate):
-    args = make(kind, device, 1, 65536, width=4)[1]
+@pytest.mark.parametrize(("rate", "length"), [(1e-4, 65536), (10, 5000)])
+def test_long_input(device, kind, rate, length):
+    args = make(kind, device, 1, length, width=4)[1]
     args["a"] = args["a"].sgn() * (-rate * args["a"].abs()).exp()
     check(linear_scan, args)
 

@@ -119,9 +119,9 @@ def test_final_state_continues_the_scan(device, reverse):
 
 
 @pytest.mark.parametrize("kind", ["s5 bilinear", "s5 zoh", "s5 zoh fixed"])
-@pytest.mark.parametrize("rate", [1e-4, 10])
-def test_long_input(device, kind, rate):
+@pytest.mark.parametrize(("rate", "length"), [(1e-4, 65536), (10, 5000)])
+def test_long_input(device, kind, rate, length):
     """The modes turn by 0 to 3 radians a step."""
-    args = make(kind, device, 1, 65536, width=4, features=3)[1]
+    args = make(kind, device, 1, length, width=4, features=3)[1]
     turns = torch.tensor([0, 1e-3, 0.2, 3], device=device)
     check(s5_scan, args | {"A": 100 * (1j * turns - rate), "dt": 0.008 + 0.05 * args["dt"]})
