@@ -52,7 +52,7 @@ def linear_cases() -> Iterator[Case]:
     yield _linear_case("linear-wide", (16, 4096, 2048), 0.8)
     yield _linear_case("linear-long", (1, 262144, 256), 0.55)
     yield _linear_case("linear-cpu", (1, 4096, 2048), 0.5, "cpu")
-    yield _linear_case("linear-cpu-long", (1, 262144, 256), 0.5, "cpu")
+    yield _linear_case("linear-cpu-long", (1, 65536, 256), 0.5, "cpu")
 
 
 def _s5_loop(

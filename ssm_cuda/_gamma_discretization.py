@@ -17,8 +17,6 @@ DEFAULT_DT = 0.1
 
 _SERIES_TERMS = 5
 _SERIES_NORM = 2.0**-6  # Up to this norm, what those terms leave out is below 1e-12.
-# A GPU cannot choose the number by the norm without a synchronisation.
-_GPU_DOUBLINGS = 32
 # Only the last ones work on M itself. Before, M - I keeps the digits that I would hide.
 _LAST_DOUBLINGS = 8
 
@@ -49,7 +47,7 @@ def _multiply_add(term: Tensor, factor: float, left: Tensor, right: Tensor) -> T
     return result
 
 
-def exponential(Z: Tensor, doublings: int) -> tuple[Tensor, Tensor]:
+def _by_doubling(Z: Tensor, doublings: int) -> tuple[Tensor, Tensor]:
     """exp(Z) and its mean over exp(s Z) for s in [0, 1], from a series and by doubling s."""
     hidden, fraction = Z.shape[1], 2.0**-doublings
     identity = torch.zeros_like(Z)
@@ -68,22 +66,20 @@ def exponential(Z: Tensor, doublings: int) -> tuple[Tensor, Tensor]:
     return both[..., :hidden], both[..., hidden:]
 
 
-@_library.implement("_gamma_exponential")
-def _exponential(Z: Tensor, direction: Tensor | None) -> tuple[Tensor, ...]:
+def _exponential_on_cpu(Z: Tensor, direction: Tensor | None) -> tuple[Tensor, ...]:
     """With a direction, the derivatives of the two results along it."""
-    doublings = _GPU_DOUBLINGS
-    if Z.is_cpu:
-        norm = float(Z.abs().sum(1).max()) if Z.numel() else 0.0
-        doublings = max(math.frexp(norm / _SERIES_NORM)[1], 0)
+    norm = float(Z.abs().sum(1).max()) if Z.numel() else 0.0
+    doublings = max(math.frexp(norm / _SERIES_NORM)[1], 0)
     stacked = Z[None] if direction is None else torch.stack([Z, direction])
-    return tuple(
-        Z.new_empty(Z.shape).copy_(result[-1]) for result in exponential(stacked, doublings)
-    )
+    return tuple(torch.empty_like(Z).copy_(each[-1]) for each in _by_doubling(stacked, doublings))
+
+
+_library.IMPLEMENTATIONS.impl("_gamma_exponential", _exponential_on_cpu, "CPU")
 
 
 @torch.library.register_fake("ssm_cuda::_gamma_exponential")
 def _exponential_shapes(Z: Tensor, direction: Tensor | None) -> tuple[Tensor, Tensor]:
-    return Z.new_empty(Z.shape), Z.new_empty(Z.shape)
+    return torch.empty_like(Z), torch.empty_like(Z)
 
 
 def _save(ctx: Any, inputs: tuple[Tensor, None], output: tuple[Tensor, Tensor]) -> None:

@@ -161,7 +161,7 @@ STABLE_TORCH_LIBRARY_IMPL(ssm_cuda, CUDA, m) {
   LinearScan<AffineScanDevice>::implement(m);
   S5<CudaDevice, AffineScanDevice>::implement(m);
   Gamma<CudaDevice>::implement_step(m);
-  Gamma<CudaDevice>::implement_recurrence(m);
+  Gamma<CudaDevice>::implement_products(m);
 }
 
 STABLE_TORCH_LIBRARY_IMPL(ssm_cuda, CompositeExplicitAutograd, m) {

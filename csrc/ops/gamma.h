@@ -13,7 +13,9 @@ class Gamma {
     library.impl("_gamma_euler_step", &boxed_step);
   }
 
-  static void implement_recurrence(torch::stable::detail::StableLibrary& library) {
+  // On the CPU, Python makes these of torch's matrix products.
+  static void implement_products(torch::stable::detail::StableLibrary& library) {
+    library.impl("_gamma_exponential", &boxed_exponential);
     library.impl("_gamma_recurrence", &boxed_recurrence);
   }
 
@@ -35,6 +37,19 @@ class Gamma {
     params.y = call.view("y", y);
     Device::run(call, u, params);
     stack.give(y);
+  }
+
+  static void boxed_exponential(StableIValue* values, uint64_t, uint64_t) {
+    Stack stack(values);
+    const auto Z = stack.next<Tensor>();
+    const auto direction = stack.next<OptionalTensor>();
+    const Call call(gamma::kScanName, Z, "Z");
+    const Tensor M = call.empty_like(Z), X = call.empty_like(Z);
+    const gamma::ExponentialParams params{call.view("Z", Z), call.view("direction", direction),
+                                          call.view("M", M), call.view("X", X)};
+    gamma::check(params);
+    Device::run(call, Z, params);
+    stack.give(M), stack.give(X);
   }
 
   static void boxed_recurrence(StableIValue* values, uint64_t, uint64_t) {

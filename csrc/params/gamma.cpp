@@ -2,6 +2,16 @@
 
 namespace ssm::gamma {
 
+void check(const ExponentialParams& p) {
+  const Checker check(kScanName);
+  for (const auto& [name, matrix] : {std::pair{"Z", &p.Z}, {"direction", &p.direction}}) {
+    check.shape(name, *matrix, "(hidden, hidden)", {p.Z.size[0], p.Z.size[0]});
+    if (matrix->present() && matrix->dtype != DType::kFloat64) {
+      check.fail(std::string(name) + " must be float64");
+    }
+  }
+}
+
 void check(const RecurrenceParams& p) {
   const Checker check(kScanName);
   check.rank("h", p.h, "(batch, length, hidden)", 3);

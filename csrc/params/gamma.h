@@ -9,6 +9,12 @@ namespace ssm::gamma {
 inline constexpr const char* kScanName = "gamma_scan";
 inline constexpr const char* kUpdateName = "gamma_update";
 
+// M = exp(Z), and X is the mean of exp(s Z) over s in [0, 1]. With a direction, they are instead
+// the derivatives of these along it. All are (hidden, hidden), float64.
+struct ExponentialParams {
+  TensorView Z, direction, M, X;
+};
+
 // h_t += M h_(t-1), in place and in order, or with `reverse` h_t += M h_(t+1).
 //
 // h  (batch, length, hidden), contiguous float32
@@ -44,6 +50,7 @@ struct UpdateParams {
 };
 
 // These throw unless the inputs fit together. They read no tensor's memory.
+void check(const ExponentialParams& params);
 void check(const RecurrenceParams& params);
 void check(const UpdateParams& params);
 

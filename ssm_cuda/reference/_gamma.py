@@ -11,7 +11,9 @@ def _discretize(Z: Tensor, discretization: str) -> tuple[Tensor, Tensor]:
     if discretization == "bilinear":
         X = torch.linalg.inv_ex(identity - Z / 2).inverse
         return X @ (identity + Z / 2), X
-    both = torch.nn.functional.pad(torch.cat([Z, identity], 1), (0, 0, 0, hidden)).matrix_exp()
+    both = torch.nn.functional.pad(torch.cat([Z, identity], 1), (0, 0, 0, hidden))
+    # In float32 the derivative of matrix_exp loses half its digits.
+    both = (both if Z.is_mps else both.double()).matrix_exp().to(Z.dtype)
     return both[:hidden, :hidden], both[:hidden, hidden:]
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from model_support import DENSE, check, make, make_step
 
-from ssm_cuda import _gamma_discretization, gamma_matrix, gamma_scan, gamma_update, reference
+from ssm_cuda import gamma_matrix, gamma_scan, gamma_update, reference
 from ssm_cuda._testing import differentiate, relative_error
 
 each_discretization = pytest.mark.parametrize("kind", DENSE)
@@ -94,13 +94,23 @@ def test_every_form_of_dt(device, kind):
         assert function(**args | {"dt": wide}).dtype == torch.float32
 
 
-@pytest.mark.parametrize("norm", [1e-9, 0.1, 30, 1e5])
-def test_exponential_with_the_doublings_of_a_gpu(norm):
-    A = make("gamma zoh", "cpu", 1, 1)[1]["A"].double()
-    Z = norm * (A - A.T) + min(norm, 1) * A
-    M, X = _gamma_discretization.exponential(Z[None], _gamma_discretization._GPU_DOUBLINGS)
-    exact = reference._gamma._discretize(Z, "zoh")
-    assert relative_error(M[0], exact[0]) < 1e-9 and relative_error(X[0], exact[1]) < 1e-9
+@pytest.mark.sanitize
+@pytest.mark.parametrize("norm", [1e-9, 0.1, 0.7, 1.5, 30, 1e4])
+@pytest.mark.parametrize("hidden", [5, 70, 330])
+def test_exponential_and_its_derivative(device, norm, hidden):
+    A = make("gamma zoh", device, 1, 1, width=hidden)[1]["A"].double()
+    Z = (norm * (A - A.T) / hidden**0.5 + min(norm, 1) * A).T
+    exact = torch.func.jvp(lambda Z: reference._gamma._discretize(Z, "zoh"), (Z.cpu(),), (A.cpu(),))
+    for direction, pair in zip((None, A), exact, strict=True):
+        results = torch.ops.ssm_cuda._gamma_exponential(Z, direction)
+        assert max(map(relative_error, (r.cpu() for r in results), pair)) < 1e-8
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+def test_matrix_that_is_not_finite(device, value):
+    args = make("gamma zoh", device, 1, 3)[1]
+    args["A"][3, 4] = value
+    assert gamma_scan(**args).isnan().all()
 
 
 @pytest.mark.parametrize("kind", ["gamma euler", "gamma zoh"])

@@ -7,6 +7,8 @@
 // waits for memory about once.
 #pragma once
 
+#include <algorithm>
+
 #include "cuda/common/elements.cuh"
 #include "cuda/common/math.cuh"
 
@@ -132,10 +134,12 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
 
 template <typename Finish>
 void run(const Problem& problem, const Finish& finish, StreamHandle stream) {
-  constexpr int64_t kFewTiles = 384;
+  // The longer the rows, the more tiles are few.
+  const int64_t few_tiles =
+      std::max<int64_t>(384, 2 * (problem.terms[0].columns + problem.terms[1].columns));
   const int64_t row_tiles = ceil_div(problem.rows, kRows);
   const int64_t tiles = row_tiles * ceil_div(problem.vectors, kVectors);
-  const int tile_warps = tiles <= kFewTiles ? kWarps : 1;
+  const int tile_warps = tiles <= few_tiles ? kWarps : 1;
   launch(kernel<Finish>, {ceil_div(tiles * tile_warps, kWarps), kWarps * kWarpSize}, stream,
          Args<Finish>{problem, finish, row_tiles, tile_warps});
 }

@@ -6,12 +6,15 @@
 
 namespace ssm::cuda::gamma {
 
+using ssm::gamma::ExponentialParams;
 using ssm::gamma::RecurrenceParams;
 using ssm::gamma::UpdateParams;
 
+int64_t workspace_bytes(const ExponentialParams& params);
 int64_t workspace_bytes(const RecurrenceParams& params);
 int64_t workspace_bytes(const UpdateParams& params);
 
+void run(const ExponentialParams& params, void* workspace, StreamHandle stream);
 void run(const RecurrenceParams& params, void* workspace, StreamHandle stream);
 void run(const UpdateParams& params, void* workspace, StreamHandle stream);
 

@@ -18,11 +18,11 @@ struct Plan {
   int64_t group_tiles;
 };
 
-// A group is about the tiles of the same columns that the GPU works on at one time.
+// The chain of groups keeps up with memory if each link is about a block for every multiprocessor.
 inline Plan plan(const StepShape& s, const Device& device) {
-  constexpr int64_t kResidentBlocks = 2, kMostGroupTiles = 32;
+  constexpr int64_t kMostGroupTiles = 32;
   const int64_t strips = std::max<int64_t>(ceil_div(s.batch * s.dim, kColumns), 1);
-  return {std::min(ceil_div(kResidentBlocks * device.multiprocessors, strips), kMostGroupTiles)};
+  return {std::clamp<int64_t>((device.multiprocessors + strips / 2) / strips, 1, kMostGroupTiles)};
 }
 
 }  // namespace ssm::cuda::affine
