@@ -13,8 +13,6 @@ from ._projections import operand, outer_sum, product, read_out, shaped_like, sk
 
 _NAME = "gamma_scan"
 _GRADIENT_PLACES = range(6)
-# Longer chunks would each cost one more square of a matrix, to save a few small products.
-_LONGEST_CHUNKS = 32
 _ops = torch.ops.ssm_cuda
 
 
@@ -25,34 +23,6 @@ class _Arguments(NamedTuple):
     C: Tensor
     D: Tensor | None
     initial_state: Tensor | None
-
-
-def _recurrence_on_cpu(h: Tensor, M: Tensor, reverse: bool) -> None:
-    """h_t += M h_(t-1), in the order that csrc/cuda/gamma/recurrence.cu explains."""
-    length = h.shape[1]
-
-    def pass_on(power: Tensor, distance: int, steps: range) -> None:
-        def rows(back: int) -> Tensor:
-            first = length - 1 - steps[-1] + back if reverse else steps[0] - back
-            return h[:, first :: steps.step][:, : len(steps)]
-
-        if steps:
-            rows(0).add_(product(rows(distance).contiguous(), power))
-
-    powers = [M.T.float()]
-    while length >> (len(powers) - 1) > _LONGEST_CHUNKS:
-        M = M @ M
-        powers.append(M.T.float())
-    *levels, (longest, top) = [(2**level, power) for level, power in enumerate(powers)]
-    for half, power in levels:
-        pass_on(power, half, range(2 * half - 1, length, 2 * half))
-    for last in range(2 * longest - 1, length, longest):
-        pass_on(top, longest, range(last, last + 1))
-    for half, power in reversed(levels):
-        pass_on(power, half, range(3 * half - 1, length, 2 * half))
-
-
-_library.IMPLEMENTATIONS.impl("_gamma_recurrence", _recurrence_on_cpu, "CPU")
 
 
 @_library.implement("_gamma_scan")

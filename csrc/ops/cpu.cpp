@@ -119,7 +119,7 @@ STABLE_TORCH_LIBRARY_IMPL(ssm_cuda, CPU, m) {
   RmsNorm<CpuDevice>::implement(m);
   LinearScan<CpuDevice>::implement(m);
   S5<CpuDevice>::implement(m);
-  Gamma<CpuDevice>::implement_step(m);
+  Gamma<CpuDevice>::implement(m);
 }
 
 STABLE_TORCH_LIBRARY_IMPL(ssm_cuda, CompositeExplicitAutograd, m) {

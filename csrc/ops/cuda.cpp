@@ -160,8 +160,8 @@ STABLE_TORCH_LIBRARY_IMPL(ssm_cuda, CUDA, m) {
   RmsNorm<CudaDevice>::implement(m);
   LinearScan<AffineScanDevice>::implement(m);
   S5<CudaDevice, AffineScanDevice>::implement(m);
-  Gamma<CudaDevice>::implement_step(m);
-  Gamma<CudaDevice>::implement_products(m);
+  Gamma<CudaDevice>::implement(m);
+  Gamma<CudaDevice>::implement_exponential(m);
 }
 
 STABLE_TORCH_LIBRARY_IMPL(ssm_cuda, CompositeExplicitAutograd, m) {

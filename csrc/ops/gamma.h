@@ -9,14 +9,14 @@ namespace ssm::ops {
 template <typename Device>
 class Gamma {
  public:
-  static void implement_step(torch::stable::detail::StableLibrary& library) {
+  static void implement(torch::stable::detail::StableLibrary& library) {
     library.impl("_gamma_euler_step", &boxed_step);
+    library.impl("_gamma_recurrence", &boxed_recurrence);
   }
 
-  // On the CPU, Python makes these of torch's matrix products.
-  static void implement_products(torch::stable::detail::StableLibrary& library) {
+  // On the CPU, Python makes it of torch's matrix products.
+  static void implement_exponential(torch::stable::detail::StableLibrary& library) {
     library.impl("_gamma_exponential", &boxed_exponential);
-    library.impl("_gamma_recurrence", &boxed_recurrence);
   }
 
  private:

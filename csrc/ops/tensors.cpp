@@ -1,5 +1,7 @@
 #include "ops/tensors.h"
 
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <cmath>
 #include <functional>
@@ -27,6 +29,22 @@ bool has_falling_strides(const Tensor& tensor) {
   const auto strides = tensor.strides();
   return !strides.empty() && strides.back() > 0 &&
          std::adjacent_find(strides.begin(), strides.end(), std::less_equal<>()) == strides.end();
+}
+
+// The C library maps large blocks anew each time, and faulting in their small pages would take
+// longer than a kernel that is bound by memory.
+Tensor in_huge_pages(Tensor tensor) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kHugePage = 2 << 20, kLarge = 32 << 20;
+  const uintptr_t bytes = tensor.numel() * tensor.element_size();
+  if (bytes >= kLarge && tensor.is_cpu()) {
+    const auto begin = reinterpret_cast<uintptr_t>(tensor.const_data_ptr());
+    const uintptr_t first = (begin + kHugePage - 1) / kHugePage * kHugePage;
+    madvise(reinterpret_cast<void*>(first), (begin + bytes - first) / kHugePage * kHugePage,
+            MADV_HUGEPAGE);
+  }
+#endif
+  return tensor;
 }
 
 }  // namespace
@@ -108,7 +126,7 @@ Tensor Call::allocate(const int64_t* sizes, const int64_t* strides, int64_t rank
                                device_index_, &handle) != AOTI_TORCH_SUCCESS) {
     out_of_memory(elements);
   }
-  return Tensor(handle);
+  return in_huge_pages(Tensor(handle));
 }
 
 Tensor Call::empty_like(const Tensor& tensor, std::optional<ScalarType> dtype) const {
@@ -127,7 +145,7 @@ Tensor Call::empty_like(const Tensor& tensor, std::optional<ScalarType> dtype) c
       AOTI_TORCH_SUCCESS) {
     out_of_memory(tensor.numel());
   }
-  return to<Tensor>(stack[0]);
+  return in_huge_pages(to<Tensor>(stack[0]));
 }
 
 std::vector<Tensor> Call::new_gradients(

@@ -64,11 +64,11 @@ def test_matrix():
 @pytest.mark.sanitize
 @each_discretization
 @pytest.mark.parametrize("matrix", ["jordan", "zero", "nilpotent", "rotation", "growing"])
-def test_any_matrix(device, kind, matrix):
-    args = make(kind, device, 2, 300, width=34)[1]
+def test_any_matrix(each_kernel, kind, matrix):
+    args = make(kind, each_kernel, 2, 300, width=34)[1]
     A = args["A"]
     matrices = {
-        "jordan": gamma_matrix(34, device=device),
+        "jordan": gamma_matrix(34, device=each_kernel),
         "zero": 0 * A,
         "nilpotent": A.triu(1),
         "rotation": A - A.T,

@@ -2,6 +2,16 @@
 
 namespace ssm::cpu::gamma {
 
+int64_t workspace_bytes(const RecurrenceParams& params, int) {
+  return Workspace::measure([&](Workspace& w) { Powers(params, w); });
+}
+
+void run(const RecurrenceParams& params, int threads, void* memory) {
+  if (!params.has_work()) return;
+  Workspace workspace(memory);
+  SSM_FOR_ACTIVE_ISA(gamma_recurrence)(params, Powers(params, workspace), threads);
+}
+
 int plan(const UpdateParams& p, int threads) {
   return useful_threads(p.batch() * p.hidden() * (p.hidden() + 2 * p.features()), threads);
 }

@@ -6,24 +6,26 @@
 namespace ssm::cpu::SSM_CPU_ISA {
 
 // A matrix whose rows are whole vectors. A column is one vector wide.
-struct VectorMatrix {
-  Vec* data;
+template <typename V>
+struct VectorMatrixOf {
+  V* data;
   int64_t columns;
 
-  Vec* operator[](int64_t row) const { return data + row * columns; }
+  V* operator[](int64_t row) const { return data + row * columns; }
 };
 
 // A matrix that is read an element at a time, so that any strides will do.
-struct ScalarMatrix {
-  const float* data;
+template <typename T>
+struct ScalarMatrixOf {
+  const T* data;
   int64_t row_stride, column_stride;
 
-  ScalarMatrix(const float* data, int64_t row_stride, int64_t column_stride)
+  ScalarMatrixOf(const T* data, int64_t row_stride, int64_t column_stride)
       : data(data), row_stride(row_stride), column_stride(column_stride) {}
-  ScalarMatrix(VectorMatrix m)
-      : ScalarMatrix(reinterpret_cast<const float*>(m.data), m.columns * kLanes, 1) {}
+  ScalarMatrixOf(VectorMatrixOf<Vec> m)
+      : ScalarMatrixOf(reinterpret_cast<const float*>(m.data), m.columns * kLanes, 1) {}
 
-  ScalarMatrix transposed() const { return {data, column_stride, row_stride}; }
+  ScalarMatrixOf transposed() const { return {data, column_stride, row_stride}; }
 };
 
 // The part of the left factor that is not zero. The zeros must be there: only some are skipped.
@@ -33,9 +35,11 @@ struct NoTick {
   void operator()() const {}
 };
 
-struct Product {
-  ScalarMatrix left;
-  VectorMatrix right;
+// V is a vector of T.
+template <typename T, typename V>
+struct ProductOf {
+  ScalarMatrixOf<T> left;
+  VectorMatrixOf<V> right;
   int64_t rows, depth, columns;
   Part part = Part::kAll;
 
@@ -53,11 +57,13 @@ struct Product {
  private:
   // Out of line and by value, so that the strides stay in registers.
   template <int kRows, int kColumns, typename Take, typename Tick>
-  __attribute__((noinline)) static int64_t panels(Product p, int64_t column, Take take, Tick tick) {
+  __attribute__((noinline)) static int64_t panels(ProductOf p, int64_t column, Take take,
+                                                  Tick tick) {
     for (; column + kColumns <= p.columns; column += kColumns) {
       int64_t row = 0;
-      for (; row + kRows <= p.rows; row += kRows) p.block<kRows, kColumns>(row, column, take, tick);
-      for (; row < p.rows; ++row) p.block<1, kColumns>(row, column, take, tick);
+      for (; row + kRows <= p.rows; row += kRows)
+        p.template block<kRows, kColumns>(row, column, take, tick);
+      for (; row < p.rows; ++row) p.template block<1, kColumns>(row, column, take, tick);
     }
     return column;
   }
@@ -65,9 +71,9 @@ struct Product {
   template <int kRows, int kColumns, typename Take, typename Tick>
   SSM_INLINE void block(int64_t row, int64_t column, Take& take, Tick& tick) const {
     const int64_t begin = part == Part::kUpper ? row : 0;
-    const float* a = left.data + row * left.row_stride + begin * left.column_stride;
-    const Vec* b = right[begin] + column;
-    Vec sums[kRows][kColumns] = {};
+    const T* a = left.data + row * left.row_stride + begin * left.column_stride;
+    const V* b = right[begin] + column;
+    V sums[kRows][kColumns] = {};
     const auto add_term = [&]() __attribute__((always_inline)) {
 #pragma GCC unroll 8
       for (int r = 0; r < kRows; ++r) {
@@ -86,5 +92,9 @@ struct Product {
     }
   }
 };
+
+using VectorMatrix = VectorMatrixOf<Vec>;
+using ScalarMatrix = ScalarMatrixOf<float>;
+using Product = ProductOf<float, Vec>;
 
 }  // namespace ssm::cpu::SSM_CPU_ISA

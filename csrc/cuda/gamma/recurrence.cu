@@ -1,12 +1,5 @@
-// h_t += M h_(t-1), in chunks that double in length.
-//
-// Going up, the last step of each chunk of 2d steps takes M^d times the last step of the chunk's
-// first half. It then holds the chunk's own sum. The few longest chunks pass their states on in
-// order. Going down, the middle step of each chunk takes M^d times the state that enters the chunk.
-// That is two products for each step, in about 2 log2(length) launches.
-//
-// A launch on the way up also squares its power, in other blocks. The powers are kept in double
-// precision and rounded once, so a state passes through only a few roundings however old it is.
+// h_t += M h_(t-1), with a launch for each level of params/gamma.h. One on the way up also squares
+// its power, in other blocks.
 #include "cuda/common/divisor.cuh"
 #include "cuda/gamma/launch.h"
 #include "cuda/gamma/products.cuh"
@@ -38,13 +31,12 @@ struct Power {
 
 struct Powers {
   int64_t side;
-  int count = 1;
+  int count;
   double* wide;  // For two powers in turn.
   float* rounded;
 
   Powers(const RecurrenceParams& p, Workspace& workspace)
-      : side(ceil_div(p.h.size[2], kSide) * kSide) {
-    while (p.h.size[1] >> (count - 1) > kLongestChunks) ++count;
+      : side(ceil_div(p.h.size[2], kSide) * kSide), count(p.count_powers(kLongestChunks)) {
     wide = workspace.take<double>(4 * side * side);
     rounded = workspace.take<float>(count * side * side);
   }
@@ -151,26 +143,22 @@ __global__ void __launch_bounds__(kThreads, 3)
   pass_on<kAligned>(args, parts.rounded, blockIdx.x - args.square_tiles);
 }
 
-// Steps first, first + pace, ... below `end` each take the state 2^level steps before them.
-void run_level(const RecurrenceParams& p, const Powers& powers, int level, int64_t first,
-               int64_t pace, int64_t end, bool squares, StreamHandle stream) {
-  const int64_t length = p.h.size[1], hidden = p.h.size[2], step = p.reverse ? -hidden : hidden;
-  const int64_t batch_rows = first < end ? ceil_div(end - first, pace) : 0,
-                rows = p.h.size[0] * batch_rows;
-  const int64_t across = powers.side / kSide;
-  const LevelArgs args{
-      static_cast<float*>(p.h.data) + (p.reverse ? length - 1 - first : first) * hidden,
-      length * hidden,
-      pace * step,
-      -step * (int64_t{1} << level),
-      batch_rows,
-      rows,
-      hidden,
-      powers.side,
-      Divisor(across),
-      powers[level],
-      powers[level + squares],
-      squares ? powers.tiles() : 0};
+void run_level(const RecurrenceParams& p, const Powers& powers, const ssm::gamma::Level& level,
+               StreamHandle stream) {
+  const int64_t hidden = p.h.size[2], rows = p.h.size[0] * level.steps,
+                across = powers.side / kSide;
+  const LevelArgs args{level.first,
+                       p.h.size[1] * hidden,
+                       level.stride,
+                       level.source_offset,
+                       level.steps,
+                       rows,
+                       hidden,
+                       powers.side,
+                       Divisor(across),
+                       powers[level.power],
+                       powers[level.power + level.is_rising],
+                       level.is_rising ? powers.tiles() : 0};
   const bool aligned =
       hidden % 4 == 0 && reinterpret_cast<uintptr_t>(p.h.data) % sizeof(float4) == 0;
   launch(aligned ? level_kernel<true> : level_kernel<false>,
@@ -184,24 +172,12 @@ int64_t workspace_bytes(const RecurrenceParams& p) {
 }
 
 void run(const RecurrenceParams& p, void* memory, StreamHandle stream) {
-  const int64_t length = p.h.size[1];
-  if (p.h.size[0] == 0 || length < 2) return;
+  if (!p.has_work()) return;
   Workspace workspace(memory);
   const Powers powers(p, workspace);
   launch(first_power_kernel, {powers.tiles(), kThreads}, stream,
          FirstArgs{p.M, powers[0], powers.side});
-
-  const int top = powers.count - 1;
-  const auto steps = [](int level) { return int64_t{1} << level; };
-  for (int level = 0; level < top; ++level) {
-    run_level(p, powers, level, 2 * steps(level) - 1, 2 * steps(level), length, true, stream);
-  }
-  for (int64_t last = 2 * steps(top) - 1; last < length; last += steps(top)) {
-    run_level(p, powers, top, last, 1, last + 1, false, stream);
-  }
-  for (int level = top - 1; level >= 0; --level) {
-    run_level(p, powers, level, 3 * steps(level) - 1, 2 * steps(level), length, false, stream);
-  }
+  p.for_each_level(powers.count, [&](const auto& level) { run_level(p, powers, level, stream); });
 }
 
 }  // namespace ssm::cuda::gamma
