@@ -27,13 +27,12 @@ def discretize(A: Tensor, B: Tensor, dt: Tensor | None, kind: int) -> tuple[Tens
     """M, and G in float32. Autograd follows this function."""
     step = DEFAULT_DT if dt is None else dt
     Z = A.double() * step
-    if kind == EULER:
-        Z.diagonal().add_(1)
-        return Z, B.float() * step
     if kind == ZOH:
         M, X = _exponential_operator(Z, None)
     else:
         identity = torch.eye(A.shape[0], dtype=Z.dtype, device=Z.device)
+        if kind == EULER:
+            return identity + Z, B.float() * step
         X = torch.linalg.inv_ex(identity - Z / 2).inverse
         M = 2 * X - identity
     return M, (X @ (B.double() * step)).float()

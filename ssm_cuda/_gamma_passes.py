@@ -64,11 +64,8 @@ def _backward(*args: Any) -> tuple[Tensor, ...]:
             grads["G"] = shaped_like(a.G, outer_sum(grad_h, u))
         if "initial_state" in wanted and a.initial_state is not None:
             gradient = product(grad_h[:, :1], a.M.float())[:, 0] if length > 0 else grad_final_state
-            grads["initial_state"] = (
-                torch.zeros_like(a.initial_state)
-                if gradient is None
-                else shaped_like(a.initial_state, gradient)
-            )
+            result = torch.empty_like(a.initial_state)
+            grads["initial_state"] = result.zero_() if gradient is None else result.copy_(gradient)
         if "M" in wanted:
             grads["M"] = shaped_like(a.M, _transition_gradient(grad_h, h, a.initial_state))
     return tuple(grads[name] if name in grads else _autograd.no_gradient(a.u) for name in a._fields)

@@ -19,6 +19,7 @@ Check = Callable[[Checker, Any], int]
 
 _OPTION_TYPES = {"pad_index": int, "dt_softplus": bool, "conj_sym": bool}
 _FIRST_KEYWORDS = ("dt_limit", "state_indices", "discretization")
+_AFTER_FLOATS = ("dt_softplus", "activation", "discretization")
 
 
 def _check_out(check: Checker, x: Tensor, out: Tensor | None) -> None:
@@ -45,6 +46,7 @@ class InPlace:
         fields = arguments._fields
         self.typed = [(i, _OPTION_TYPES[f]) for i, f in enumerate(fields) if f in _OPTION_TYPES]
         self.positional = next(i for i, field in enumerate(fields) if field in _FIRST_KEYWORDS)
+        self.floats = next(i for i, field in enumerate(fields) if field in _AFTER_FLOATS)
         self.has_limit, self.has_slots = "dt_limit" in fields, "state_indices" in fields
         torch.library.register_fake(self.operator)(self._output_shape)
         if self.into is not None:
@@ -54,7 +56,7 @@ class InPlace:
         # The binding checks everything too, and changes nothing when it refuses. Checking here
         # first would cost more than the step. Whatever it refuses gets a second look below.
         native = not is_compiling() and _backends.get_backend() == "native"
-        if native and self._has_plain_options(args) and not _tracks(*args, out):
+        if native and self._has_plain_options(args) and not _tracks(out, *args[: self.floats]):
             try:
                 return self._run(args, out)
             except (RuntimeError, TypeError, ValueError):
@@ -138,11 +140,14 @@ def _is_plain_limit(limit: Any) -> bool:
     )
 
 
-def _tracks(*args: Any) -> bool:
+def _tracks(*tensors: Any) -> bool:
     """Whether autograd may be following one of them."""
     if forward_ad._current_level >= 0:
         return True
-    return torch.is_grad_enabled() and torch._C._any_requires_grad(*args)  # type: ignore[attr-defined]
+    # torch takes several times longer over a None than over a tensor.
+    return torch.is_grad_enabled() and torch._C._any_requires_grad(  # type: ignore[attr-defined]
+        *[tensor for tensor in tensors if tensor is not None]
+    )
 
 
 def _has_derivative(tensor: Tensor) -> bool:

@@ -53,5 +53,10 @@ def skip_gradient(D: Tensor, grad_y: Tensor, x: Tensor) -> Tensor:
 
 
 def shaped_like(tensor: Tensor, gradient: Tensor) -> Tensor:
-    """With the tensor's type and memory order."""
+    """With the tensor's type and memory order. It may be `gradient` itself."""
+    if (gradient.dtype, gradient.stride()) == (
+        tensor.dtype,
+        tensor.stride(),
+    ) and gradient._base is None:
+        return gradient
     return torch.empty_like(tensor).copy_(gradient)
