@@ -38,13 +38,9 @@ def register(
     function: type[torch.autograd.Function],
     with_defaults: Callable[..., Any],
     places: Sequence[int],
-    helper: str | None = None,
 ) -> None:
-    """Gives an operator its autograd kernel, and its derivative the shapes of the gradients.
-
-    If the operator is composed of others, the kernel is that of its `helper`.
-    """
-    operator = getattr(torch.ops.ssm_cuda, helper or name).default
+    """Gives an operator its autograd kernel, and its derivative the shapes of the gradients."""
+    operator = getattr(torch.ops.ssm_cuda, name).default
 
     def kernel(*args: Any) -> Any:
         a = with_defaults(*args)
@@ -66,7 +62,7 @@ def register(
             for i, place in enumerate(places)
         )
 
-    _library.IMPLEMENTATIONS.impl(helper or name, kernel, "Autograd")
+    _library.IMPLEMENTATIONS.impl(name, kernel, "Autograd")
     torch.library.register_fake(f"ssm_cuda::_{name}_backward", gradient_shapes)
 
 

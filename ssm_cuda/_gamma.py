@@ -6,26 +6,14 @@ import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
-from . import _backends, _gamma_passes, _library
+from . import _autograd, _backends, _gamma_passes, _library
 from ._checks import ALL_FLOATS, NATIVE_FLOATS, Checker
 from ._gamma_discretization import DEFAULT_DT, EULER, NAMES, discretize
+from ._gamma_passes import Arguments
 from ._in_place import InPlace
 
 _NAME, _UPDATE_NAME = "gamma_scan", "gamma_update"
 _ops = torch.ops.ssm_cuda
-
-
-class _Arguments(NamedTuple):
-    """Those of torch.ops.ssm_cuda.gamma_scan."""
-
-    u: Tensor
-    A: Tensor
-    B: Tensor
-    C: Tensor
-    dt: Tensor | None = None
-    D: Tensor | None = None
-    discretization: int = EULER
-    initial_state: Tensor | None = None
 
 
 class _UpdateArguments(NamedTuple):
@@ -57,7 +45,7 @@ def _check_dt(check: Checker, dt: Tensor | None, u: Tensor) -> None:
         check.rank("dt", dt, "()", 0)
 
 
-def _check_model(check: Checker, a: _Arguments | _UpdateArguments, axes: str, rank: int) -> None:
+def _check_model(check: Checker, a: Arguments | _UpdateArguments, axes: str, rank: int) -> None:
     check.required(u=a.u, A=a.A, B=a.B, C=a.C)
     check.floating(a.u, A=a.A, B=a.B, C=a.C, D=a.D)
     check.mode_number("discretization", a.discretization, NAMES)
@@ -71,7 +59,7 @@ def _check_model(check: Checker, a: _Arguments | _UpdateArguments, axes: str, ra
     _check_dt(check, a.dt, a.u)
 
 
-def _check(check: Checker, a: _Arguments) -> None:
+def _check(check: Checker, a: Arguments) -> None:
     _check_model(check, a, "(batch, length, features)", 3)
     check.tensors(a.u, check.floats, initial_state=a.initial_state)
     check.shape("initial_state", a.initial_state, "(batch, hidden)", a.u.shape[0], a.A.shape[0])
@@ -139,7 +127,7 @@ def gamma_scan(  # type: ignore[misc]  # _Options names the keywords once for th
     check = Checker(_NAME, ALL_FLOATS, "u")
     check.flags(return_final_state=return_final_state)
     number = check.mode("discretization", discretization, NAMES)
-    a = _Arguments(u, A, B, C, _dt_tensor(check, dt, u), D, number, initial_state)
+    a = Arguments(u, A, B, C, _dt_tensor(check, dt, u), D, number, initial_state)
     _check(check, a)
     function = _backends.replacement(_NAME, a)
     if function is not None:
@@ -152,14 +140,49 @@ def gamma_scan(  # type: ignore[misc]  # _Options names the keywords once for th
     return (y, final_state) if return_final_state else y
 
 
-def _scan(*args: Any) -> tuple[Tensor, Tensor]:
-    a = _Arguments(*args)
+def _checked(*args: Any) -> Arguments:
+    a = Arguments(*args)
     _check(Checker(_NAME, NATIVE_FLOATS, "u"), a)
-    M, G = discretize(a.A, a.B, a.dt, a.discretization)
-    return _gamma_passes.scan(a.u, M, G, a.C, a.D, a.initial_state)
+    return a
 
 
-_library.IMPLEMENTATIONS.impl(_NAME, _scan, "CompositeImplicitAutograd")
+@_library.implement("gamma_scan")
+def _scan(*args: Any) -> tuple[Tensor, ...]:
+    return _scan_and_keep(*args)[:2]
+
+
+@_library.implement("_gamma_scan_forward")
+def _scan_and_keep(*args: Any) -> tuple[Tensor, ...]:
+    return _gamma_passes.forward(_checked(*args))
+
+
+@torch.library.register_fake("ssm_cuda::gamma_scan")
+def _output_shapes(*args: Any) -> tuple[Tensor, ...]:
+    return _forward_shapes(*args)[:2]
+
+
+@torch.library.register_fake("ssm_cuda::_gamma_scan_forward")
+def _forward_shapes(*args: Any) -> tuple[Tensor, ...]:
+    a = _checked(*args)
+    h = a.u.new_empty(*a.u.shape[:2], a.A.shape[0], dtype=torch.float32)
+    M, X = (h.new_empty(a.A.shape, dtype=torch.float64) for _ in range(2))
+    final_state = h.new_empty(h.shape[0], h.shape[2])
+    return torch.empty_like(a.u), final_state, h, M, h.new_empty(a.B.shape), X
+
+
+class GammaScan(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *args: Any) -> tuple[Tensor, Tensor]:
+        y, final_state, *kept = _ops._gamma_scan_forward.default(*args)
+        _autograd.save_inputs(ctx, *args, *kept)
+        return y, final_state
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: Tensor | None) -> Any:
+        return _autograd.gradients_of_pair(_NAME, ctx, _gamma_passes.GRADIENT_PLACES, *incoming)
+
+
+_autograd.register(_NAME, GammaScan, Arguments, _gamma_passes.GRADIENT_PLACES)
 
 
 def _check_update(check: Checker, a: _UpdateArguments) -> int:
@@ -183,7 +206,7 @@ def _step(*args: Any) -> Tensor:
         return y
     _check_update(check, a)
     with torch.no_grad():
-        M, G = discretize(a.A, a.B, a.dt, a.discretization)
+        M, G, _ = discretize(a.A, a.B, a.dt, a.discretization)
         u = a.u.double()
         h = a.state.double() @ M.T + u @ G.double().T
         out = h @ a.C.double().T

@@ -4,7 +4,7 @@ M is in float64, since a state that decays slowly goes through it thousands of t
 """
 
 import math
-from typing import Any
+from collections.abc import Collection
 
 import torch
 from torch import Tensor
@@ -23,19 +23,49 @@ _LAST_DOUBLINGS = 8
 _exponential_operator = torch.ops.ssm_cuda._gamma_exponential.default
 
 
-def discretize(A: Tensor, B: Tensor, dt: Tensor | None, kind: int) -> tuple[Tensor, Tensor]:
-    """M, and G in float32. Autograd follows this function."""
+def discretize(A: Tensor, B: Tensor, dt: Tensor | None, kind: int) -> tuple[Tensor, Tensor, Tensor]:
+    """M, G in float32, and the X of G = dt X B. Euler's X is I."""
     step = DEFAULT_DT if dt is None else dt
     Z = A.double() * step
     if kind == ZOH:
         M, X = _exponential_operator(Z, None)
     else:
-        identity = torch.eye(A.shape[0], dtype=Z.dtype, device=Z.device)
+        X = torch.eye(A.shape[0], dtype=Z.dtype, device=Z.device)
         if kind == EULER:
-            return identity + Z, B.float() * step
-        X = torch.linalg.inv_ex(identity - Z / 2).inverse
+            return Z.add_(X), B.float() * step, X
+        identity, X = X, torch.linalg.inv_ex(X - Z / 2).inverse
         M = 2 * X - identity
-    return M, (X @ (B.double() * step)).float()
+    return M, (X @ (B.double() * step)).float(), X
+
+
+def gradients(
+    A: Tensor, B: Tensor, dt: Tensor | None, kind: int, X: Tensor,
+    grad_M: Tensor | None, grad_G: Tensor, wanted: Collection[str],
+) -> dict[str, Tensor]:  # fmt: skip
+    """Those of A, B and dt that are wanted. Only that of B needs no `grad_M`."""
+    step = DEFAULT_DT if dt is None else dt
+    by_Z, by_input = grad_M, grad_G  # The gradients of dt A and of dt B.
+    if kind != EULER:
+        by_input = X.T @ grad_G.double()
+        if grad_M is not None:
+            by_M, by_X = grad_M.double(), grad_G.double() @ (B.double().T * step)
+            by_Z = _through_matrices(A.double() * step, kind, X, by_M, by_X)
+    grads = {}
+    if "B" in wanted:
+        grads["B"] = torch.mul(by_input, step, out=torch.empty_like(B))
+    if "A" in wanted and by_Z is not None:
+        grads["A"] = torch.mul(by_Z, step, out=torch.empty_like(A))
+    if "dt" in wanted and by_Z is not None and dt is not None:
+        grads["dt"] = ((by_Z * A.double()).sum() + (by_input * B.double()).sum()).to(dt)
+    return grads
+
+
+def _through_matrices(Z: Tensor, kind: int, X: Tensor, grad_M: Tensor, grad_X: Tensor) -> Tensor:
+    if kind == BILINEAR:
+        return X.T @ (grad_M + grad_X / 2) @ X.T
+    # M = I + X Z. The adjoint of the derivative of X at Z is its derivative at Z.T.
+    through_X: Tensor = _exponential_operator(Z.T, grad_X + grad_M @ Z.T)[1]
+    return X.T @ grad_M + through_X
 
 
 def _multiply_add(term: Tensor, factor: float, left: Tensor, right: Tensor) -> Tensor:
@@ -74,23 +104,3 @@ def _exponential_on_cpu(Z: Tensor, direction: Tensor | None) -> tuple[Tensor, ..
 
 
 _library.IMPLEMENTATIONS.impl("_gamma_exponential", _exponential_on_cpu, "CPU")
-
-
-@torch.library.register_fake("ssm_cuda::_gamma_exponential")
-def _exponential_shapes(Z: Tensor, direction: Tensor | None) -> tuple[Tensor, Tensor]:
-    return torch.empty_like(Z), torch.empty_like(Z)
-
-
-def _save(ctx: Any, inputs: tuple[Tensor, None], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(inputs[0], output[1])
-
-
-def _exponential_gradient(ctx: Any, grad_M: Tensor, grad_X: Tensor) -> tuple[Tensor, None]:
-    """M = I + X Z. The adjoint of the derivative of X at Z is its derivative at Z.T."""
-    Z, X = ctx.saved_tensors
-    return X.T @ grad_M + _exponential_operator(Z.T, grad_X + grad_M @ Z.T)[1], None
-
-
-torch.library.register_autograd(
-    "ssm_cuda::_gamma_exponential", _exponential_gradient, setup_context=_save
-)

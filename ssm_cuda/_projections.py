@@ -30,9 +30,9 @@ def product(x: Tensor, weight: Tensor, scale: int = 1) -> Tensor:
 
 
 def outer_sum(left: Tensor, right: Tensor, scale: int = 1) -> Tensor:
-    """The sum over batch and steps of scale * outer(left, right)."""
-    out = left.new_empty(left.shape[2], right.shape[2])
-    return out.addmm_(left.flatten(0, 1).T, right.flatten(0, 1), beta=0, alpha=scale)
+    """The sum over the leading axes of scale * outer(left, right)."""
+    out = left.new_empty(left.shape[-1], right.shape[-1])
+    return out.addmm_(left.flatten(0, -2).T, right.flatten(0, -2), beta=0, alpha=scale)
 
 
 def read_out(

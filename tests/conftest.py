@@ -44,6 +44,12 @@ def fresh_compile_cache(tmp_path_factory):
         yield
 
 
+def pytest_itemcollected(item):
+    """`-k cuda` also chooses the tests that run on a GPU alone."""
+    if "cuda" in item.fixturenames:
+        item.extra_keyword_matches.add("cuda")
+
+
 def require_gpu():
     if not torch.cuda.is_available():
         pytest.skip("no CUDA GPU here")

@@ -29,8 +29,9 @@
   "int discretization, bool conj_sym, Tensor? initial_state, Tensor? seq_idx, bool reverse"
 #define SSM_GAMMA_ARGUMENTS \
   "Tensor u, Tensor A, Tensor B, Tensor C, Tensor? dt=None, Tensor? D=None, int discretization=0"
-#define SSM_DISCRETE_GAMMA_ARGUMENTS \
-  "Tensor u, Tensor M, Tensor G, Tensor C, Tensor? D, Tensor? initial_state"
+#define SSM_GAMMA_SCAN_ARGUMENTS                                                        \
+  "Tensor u, Tensor A, Tensor B, Tensor C, Tensor? dt, Tensor? D, int discretization, " \
+  "Tensor? initial_state"
 
 // `out` is required, but an argument that follows those with defaults must have one.
 #define SSM_DEFINE_UPDATE(name, slots)                                            \
@@ -114,10 +115,11 @@ STABLE_TORCH_LIBRARY(ssm_cuda, m) {
   m.def("gamma_matrix(SymInt hidden) -> Tensor");
   m.def("gamma_update(Tensor(a!) state, " SSM_GAMMA_ARGUMENTS ") -> Tensor");
   m.def("gamma_scan(" SSM_GAMMA_ARGUMENTS ", Tensor? initial_state=None) -> (Tensor, Tensor)");
-  m.def("_gamma_scan(" SSM_DISCRETE_GAMMA_ARGUMENTS ") -> (Tensor, Tensor, Tensor)");
-  m.def("_gamma_scan_backward(" SSM_DISCRETE_GAMMA_ARGUMENTS
-        ", Tensor h, Tensor grad_y, Tensor? grad_final_state, int wanted) -> "
-        "(Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)");
+  m.def("_gamma_scan_forward(" SSM_GAMMA_SCAN_ARGUMENTS
+        ") -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)");
+  m.def("_gamma_scan_backward(" SSM_GAMMA_SCAN_ARGUMENTS
+        ", Tensor h, Tensor M, Tensor G, Tensor X, Tensor grad_y, Tensor? grad_final_state, "
+        "int wanted) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)");
   m.def("_gamma_recurrence(Tensor(a!) h, Tensor M, bool reverse) -> ()");
   m.def("_gamma_exponential(Tensor Z, Tensor? direction) -> (Tensor, Tensor)");
   m.def(
