@@ -114,6 +114,9 @@ class Checker:
             raise self.invalid(f"{name} must have the shape of x, {expected}, got {got}")
 
     def writable(self, name: str, tensor: Tensor) -> None:
+        # Dynamo cannot ask. It goes on to the operator, which does.
+        if not torch.compiler.is_dynamo_compiling() and (tensor.is_conj() or tensor.is_neg()):
+            raise self.invalid(f"{name} is written, so it must not be a lazy conjugate or negation")
         for axis in range(tensor.dim()):
             if tensor.stride(axis) == 0 and tensor.shape[axis] > 1 and tensor.numel() > 0:
                 raise self.invalid(

@@ -34,8 +34,11 @@ def _dt_tensor(check: Checker, dt: float | Tensor, u: Any) -> Tensor:
     if isinstance(dt, Tensor):
         return dt
     check.number("dt", dt)
-    on_gpu = torch.compiler.is_compiling() and isinstance(u, Tensor) and u.is_cuda
-    return torch.full((), dt, dtype=torch.float64, device=u.device if on_gpu else "cpu")
+    if not torch.compiler.is_compiling():
+        return torch.full((), dt, dtype=torch.float64, device="cpu")
+    # `full` would make a graph for each value.
+    device = u.device if isinstance(u, Tensor) and u.is_cuda else "cpu"
+    return torch.ones((), dtype=torch.float64, device=device) * dt
 
 
 def _check_dt(check: Checker, dt: Tensor | None, u: Tensor) -> None:
@@ -211,6 +214,7 @@ def _step(*args: Any) -> Tensor:
         h = a.state.double() @ M.T + u @ G.double().T
         out = h @ a.C.double().T
         y = torch.empty_like(a.u).copy_(out if a.D is None else out + a.D * u)
+    with torch.inference_mode():  # Like a kernel, it writes a state from either mode.
         a.state.copy_(h)
     return y
 

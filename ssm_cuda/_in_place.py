@@ -4,6 +4,9 @@
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
@@ -19,6 +22,7 @@ Check = Callable[[Checker, Any], int]
 
 _OPTION_TYPES = {"pad_index": int, "dt_softplus": bool, "conj_sym": bool}
 _FIRST_KEYWORDS = ("dt_limit", "state_indices", "discretization")
+_LAZY_KEYS = ("Conjugate", "Negative")
 _AFTER_FLOATS = ("dt_softplus", "activation", "discretization")
 
 
@@ -51,6 +55,9 @@ class InPlace:
         torch.library.register_fake(self.operator)(self._output_shape)
         if self.into is not None:
             torch.library.register_fake(self.into)(self._no_output)
+        # torch's own handling of lazy inputs fails an internal assertion if one is written.
+        for operator, key in product(filter(None, (self.operator, self.into)), _LAZY_KEYS):
+            _library.IMPLEMENTATIONS.impl(operator, partial(self._resolve, operator), key)
 
     def __call__(self, args: Sequence[Any], out: Tensor | None = None) -> Tensor:
         # The binding checks everything too, and changes nothing when it refuses. Checking here
@@ -102,8 +109,19 @@ class InPlace:
         keywords = {field: getattr(a, field) for field in a._fields[self.positional :]}
         if self.into is not None:
             keywords["out"] = out
-        y = function(*a[: self.positional], **keywords)
+        # Outside that mode torch would write a tensor that was made in it, and then raise.
+        written = [t for t in (a.state, out) if t is not None and not is_compiling()]
+        with torch.inference_mode() if any(t.is_inference() for t in written) else nullcontext():
+            y = function(*a[: self.positional], **keywords)
         return y
+
+    def _resolve(self, operator: Callable[..., Any], *args: Any) -> Any:
+        check = Checker(self.name, NATIVE_FLOATS)
+        written = args[0], *args[len(self.arguments._fields) :]
+        for name, tensor in zip(("state", "out"), written, strict=False):
+            check.writable(name, tensor)
+        plain = (v.resolve_conj().resolve_neg() if isinstance(v, Tensor) else v for v in args)
+        return operator(*plain)
 
     def _output_shape(self, *args: Any) -> Tensor:
         a = self.arguments(*args)

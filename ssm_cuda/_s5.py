@@ -203,8 +203,6 @@ def _check_update(check: Checker, a: _UpdateArguments) -> int:
     check.tensors(a.x, check.complexes, state=a.state)
     check.shape("state", a.state, "(batch, P)", a.x.shape[0], a.A.shape[0])
     check.writable("state", a.state)
-    if not torch.compiler.is_compiling() and a.state.is_conj():
-        raise check.invalid("state is written, so it must not be a lazy conjugate")
     return 0
 
 

@@ -44,6 +44,14 @@ def fresh_compile_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(autouse=True)
+def spare_gpu_memory():
+    """Processes that run tests side by side would each keep the memory of their largest."""
+    yield
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 2**30:
+        torch.cuda.empty_cache()
+
+
 def pytest_itemcollected(item):
     """`-k cuda` also chooses the tests that run on a GPU alone."""
     if "cuda" in item.fixturenames:

@@ -120,7 +120,11 @@ def test_refused_step_leaves_the_state(device, name):
     assert torch.equal(args["state"], before)
 
 
-def test_state_that_is_a_lazy_conjugate():
-    update, args = call_of("s5_update")
-    with pytest.raises(ValueError, match="s5_update: state is written, so it must not be a lazy"):
-        update(**args | {"state": args["state"].conj()})
+@pytest.mark.parametrize("name", ["s5_update", "gamma_update"])
+def test_state_that_is_a_lazy_conjugate_or_negation(name):
+    update, args = call_of(name)
+    lazy = complex_zeros(3, 20).conj()
+    args["state"] = lazy if name in S5 else lazy.imag
+    for call, given in ((update, args), as_operator(update, args)):
+        with pytest.raises(ValueError, match=f"{name}: state is written, so it must not be a lazy"):
+            call(**given)

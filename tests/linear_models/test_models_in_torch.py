@@ -94,7 +94,9 @@ def test_step_compiles_to_one_graph(device, kind):
     update = make_step(kind, device)[0]
     compiled = torch.compile(update, fullgraph=True, dynamic=True)
     for batch in (5, 7, 3):
-        args = make_step(kind, device, batch)[1] | ({"dt": 0.2} if kind == "gamma euler" else {})
+        args = make_step(kind, device, batch)[1] | (
+            {"dt": 1 / batch} if kind == "gamma euler" else {}
+        )
         with torch.compiler.set_stance("default" if batch == 5 else "fail_on_recompile"):
             assert_same_bits(results_of(compiled, args), results_of(update, args))
 
@@ -219,6 +221,17 @@ def test_meta_tensors(kind):
     scan, args = make(kind, "cpu", 2, 9)
     y = scan(**{name: v.to("meta") if torch.is_tensor(v) else v for name, v in args.items()})
     assert y.is_meta and y.shape == input_of(args).shape
+
+
+@each_update
+@pytest.mark.parametrize("backend", ["native", "reference"])
+def test_step_takes_a_state_from_inference_mode(kind, backend):
+    update, args = make_step(kind, "cpu")
+    with torch.inference_mode():
+        state = args["state"].clone()
+    with ssm_cuda.use_backend(backend):
+        assert torch.equal(update(**args | {"state": state}), update(**args))
+    assert torch.equal(state, args["state"])
 
 
 @each_update

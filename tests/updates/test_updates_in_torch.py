@@ -150,6 +150,26 @@ def test_inference_mode_and_autocast(device, kind):
 
 
 @each_update
+@pytest.mark.parametrize("backend", ["native", "reference"])
+def test_pool_from_inference_mode(kind, backend):
+    update, args = make(kind, "cpu")
+    with torch.inference_mode():
+        other = with_own_state(args)
+    with ssm_cuda.use_backend(backend):
+        assert torch.equal(update(**other), update(**args))
+    assert torch.equal(other["state"], args["state"])
+
+
+@each_update
+def test_lazy_negations(kind):
+    update, args = make(kind, "cpu")
+    x, state = (torch._neg_view(-args[name]) for name in ("x", "state"))
+    assert torch.equal(update(**with_own_state(args) | {"x": x}), update(**args))
+    with pytest.raises(ValueError, match="state is written, so it must not be a lazy"):
+        update(**args | {"state": state})
+
+
+@each_update
 def test_float64_goes_to_the_reference(kind):
     update, args = make(kind, "cpu")
     wide = in_float64(args)

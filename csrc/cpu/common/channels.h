@@ -11,6 +11,7 @@ namespace ssm::cpu::SSM_CPU_ISA {
 struct Channels {
   int64_t batch, first;
   int lanes;
+  int ahead = 0;  // The steps from those of a run to those that it prefetches.
 
   // Of (dim,), (batch, dim) or (batch, length, dim).
   template <typename T>
@@ -38,6 +39,10 @@ struct Channels {
     if constexpr (std::is_same_v<T, Vec>) {
       if (is_along_time(view)) return panel(view, run).load(to, reverse);
     }
+    if (is_plain<T>(view)) {
+      return each_step<T>(view, run, reverse,
+                          [&](int i, const float* at) SSM_ALWAYS { load_whole(to[i], at); });
+    }
     for (int i = 0; i < run.steps; ++i) to[i] = load<T>(view, step_of(run, reverse, i));
   }
 
@@ -45,6 +50,10 @@ struct Channels {
   SSM_INLINE void store(const T* from, const TensorView& view, const Run& run, bool reverse) const {
     if constexpr (std::is_same_v<T, Vec>) {
       if (is_along_time(view)) return panel(view, run).store(from, reverse);
+    }
+    if (is_plain<T>(view)) {
+      return each_step<T>(view, run, reverse,
+                          [&](int i, float* at) SSM_ALWAYS { store_whole(from[i], at); });
     }
     for (int i = 0; i < run.steps; ++i) store(from[i], view, step_of(run, reverse, i));
   }
@@ -61,6 +70,26 @@ struct Channels {
   }
 
  private:
+  // Whether a step is one whole T in memory.
+  template <typename T>
+  SSM_INLINE bool is_plain(const TensorView& view) const {
+    const DType own = std::is_same_v<T, Vec> ? DType::kFloat32 : DType::kComplex64;
+    return view.present() && view.dtype == own && lanes == kLanes && stride(view) == 1;
+  }
+
+  // Calls body(i, address). The processor's own prefetcher loses track of rows that take turns.
+  template <typename T, typename Body>
+  SSM_INLINE void each_step(const TensorView& view, Run run, bool reverse, Body body) const {
+    constexpr int kParts = sizeof(T) / sizeof(Vec), kLineFloats = 16;
+    const int64_t step = view.rank > 2 ? kParts * view.stride[1] : 0, later = ahead * step;
+    float* at = static_cast<float*>(view.data) + kParts * offset(view, step_of(run, reverse, 0));
+    for (int i = 0; i < run.steps; ++i, at += reverse ? -step : step) {
+      for (int line = 0; line < kParts * kLanes; line += kLineFloats)
+        __builtin_prefetch(at + later + line, 0, 2);
+      body(i, at);
+    }
+  }
+
   static SSM_INLINE int64_t step_of(const Run& run, bool reverse, int i) {
     return run.begin + (reverse ? run.steps - 1 - i : i);
   }

@@ -32,7 +32,8 @@ void sweep(const Model& model, const StepShape& s, const Sequences& sequences, b
     const auto each_vector = [&](auto body) SSM_ALWAYS {
       auto* own = carried;
       for (int64_t first = begin; first < end; first += kLanes) {
-        body(Channels{batch, first, lanes_of(end - first)}, *own++);
+        body(Channels{batch, first, lanes_of(end - first), descending ? -plan.ahead : plan.ahead},
+             *own++);
       }
     };
     each_vector([&](const Channels& channels, auto& own) { own = model.start(channels); });

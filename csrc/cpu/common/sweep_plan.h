@@ -14,16 +14,18 @@ struct SweepPlan {
   int64_t strip_channels;
   int run_steps;  // What a vector of channels does before the next has its turn.
   int threads;
+  int ahead;  // Of prefetches, in steps.
 
   // Strips are as wide as the threads allow, since memory is read fastest in long rows. Short runs
   // keep those rows few enough for the prefetcher, and long ones are transposed in whole squares.
   SweepPlan(const StepShape& s, int64_t cost, bool along_time, int most_threads)
-      : run_steps(along_time ? kMostRunSteps : 4),
+      : run_steps(along_time ? kMostRunSteps : 8),
         threads(useful_threads(cost * s.batch * s.length * s.dim, most_threads)) {
     int64_t strips = std::max<int64_t>(ceil_div(s.dim, kMostChannels), 1);
     while (s.batch * strips % threads != 0 && s.batch * strips < 4 * threads) ++strips;
     strip_channels =
         along_time ? kMostLanes : in_whole_vectors(ceil_div(std::max<int64_t>(s.dim, 1), strips));
+    ahead = std::max<int>(run_steps, kMostChannels / strip_channels);
   }
 };
 

@@ -27,6 +27,20 @@ SSM_INLINE Vec zip(ComplexVec v, std::index_sequence<kLane...>) {
 
 #undef SSM_PICK
 
+// A whole vector of adjacent numbers, real or complex.
+SSM_INLINE void load_whole(Vec& to, const float* from) { to = load_lanes<Vec>(from, 0, 1, kLanes); }
+SSM_INLINE void store_whole(Vec v, float* to) { store_lanes(v, to, 0, 1, kLanes); }
+
+SSM_INLINE void load_whole(ComplexVec& to, const float* from) {
+  to = unzip(load_lanes<Vec>(from, 0, 1, kLanes), load_lanes<Vec>(from, kLanes, 1, kLanes),
+             std::make_index_sequence<kLanes>{});
+}
+
+SSM_INLINE void store_whole(ComplexVec v, float* to) {
+  constexpr std::make_index_sequence<kLanes> kAll;
+  store_whole(zip<0>(v, kAll), to), store_whole(zip<1>(v, kAll), to + kLanes);
+}
+
 SSM_INLINE ComplexVec load_complex(const TensorView& view, int64_t offset, int64_t stride,
                                    int count) {
   if (view.dtype != DType::kComplex64)
@@ -35,9 +49,9 @@ SSM_INLINE ComplexVec load_complex(const TensorView& view, int64_t offset, int64
     return {load_lanes<Vec>(view.data, 2 * offset, 2 * stride, count),
             load_lanes<Vec>(view.data, 2 * offset + 1, 2 * stride, count)};
   }
-  return unzip(load_lanes<Vec>(view.data, 2 * offset, 1, kLanes),
-               load_lanes<Vec>(view.data, 2 * offset + kLanes, 1, kLanes),
-               std::make_index_sequence<kLanes>{});
+  ComplexVec v;
+  load_whole(v, static_cast<const float*>(view.data) + 2 * offset);
+  return v;
 }
 
 SSM_INLINE void store_complex(ComplexVec v, const TensorView& view, int64_t offset, int64_t stride,
@@ -48,9 +62,7 @@ SSM_INLINE void store_complex(ComplexVec v, const TensorView& view, int64_t offs
     store_lanes(v.re, view.data, 2 * offset, 2 * stride, count);
     return store_lanes(v.im, view.data, 2 * offset + 1, 2 * stride, count);
   }
-  constexpr std::make_index_sequence<kLanes> kAll;
-  store_lanes(zip<0>(v, kAll), view.data, 2 * offset, 1, kLanes);
-  store_lanes(zip<1>(v, kAll), view.data, 2 * offset + kLanes, 1, kLanes);
+  store_whole(v, static_cast<float*>(view.data) + 2 * offset);
 }
 
 }  // namespace ssm::cpu::SSM_CPU_ISA
