@@ -33,6 +33,18 @@ def no_gradient(x: Tensor) -> Tensor:
     return x.new_empty(0, dtype=torch.float32)
 
 
+def _backward_name(name: str) -> str:
+    return f"_{name.lstrip('_')}_backward"
+
+
+def function_of(
+    name: str, forward: Callable[..., Any], backward: Callable[..., Any]
+) -> type[torch.autograd.Function]:
+    """The class's name is what `grad_fn` and profiles show."""
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    return type(name.title().replace("_", ""), (torch.autograd.Function,), methods)
+
+
 def register(
     name: str,
     function: type[torch.autograd.Function],
@@ -63,7 +75,7 @@ def register(
         )
 
     _library.IMPLEMENTATIONS.impl(name, kernel, "Autograd")
-    torch.library.register_fake(f"ssm_cuda::_{name}_backward", gradient_shapes)
+    torch.library.register_fake(f"ssm_cuda::{_backward_name(name)}", gradient_shapes)
 
 
 def save_inputs(ctx: Any, *inputs: Any) -> None:
@@ -98,7 +110,7 @@ def gradients(
     args = [v if t is None else t for t, v in zip(ctx.saved_tensors, ctx.options, strict=True)]
     needed = ctx.needs_input_grad
     args += [*incoming, sum(needed[place] << i for i, place in enumerate(places))]
-    operator = getattr(torch.ops.ssm_cuda, f"_{name}_backward").default
+    operator = getattr(torch.ops.ssm_cuda, _backward_name(name)).default
     if torch.is_grad_enabled():
         grads = _library.call(_LastDerivative.apply, name, operator, *args)
     else:
@@ -128,7 +140,4 @@ def register_pair(name: str, with_defaults: Callable[..., Any], places: Sequence
     def backward(ctx: Any, *incoming: Tensor | None) -> Any:
         return gradients_of_pair(name, ctx, places, *incoming)
 
-    # The class's name is what `grad_fn` and profiles show.
-    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-    function = type(name.title().replace("_", ""), (torch.autograd.Function,), methods)
-    register(name, function, with_defaults, places)
+    register(name, function_of(name, forward, backward), with_defaults, places)

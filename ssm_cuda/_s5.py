@@ -13,7 +13,7 @@ from ._in_place import InPlace
 from ._s5_passes import Arguments
 
 _NAME, _UPDATE_NAME = "s5_scan", "s5_update"
-_DISCRETIZATIONS = ("bilinear", "zoh", "dirac")  # The operators take the index.
+DISCRETIZATIONS = ("bilinear", "zoh", "dirac")  # The operators take the index.
 _ops = torch.ops.ssm_cuda
 
 
@@ -37,7 +37,7 @@ def _check_model(check: Checker, a: Arguments | _UpdateArguments, *leading: str)
     check.required(x=a.x, dt=a.dt, A=a.A, B=a.B, C=a.C)
     check.floating(a.x, dt=a.dt, D=a.D, deltaA=a.deltaA)
     check.tensors(a.x, check.complexes, A=a.A, B=a.B, C=a.C)
-    check.mode_number("discretization", a.discretization, _DISCRETIZATIONS)
+    check.mode_number("discretization", a.discretization, DISCRETIZATIONS)
     check.flags(conj_sym=a.conj_sym)
     check.rank("x", a.x, f"({', '.join(leading)}, H)", len(leading) + 1)
     check.rank("A", a.A, "(P,)", 1)
@@ -142,7 +142,7 @@ def s5_scan(  # type: ignore[misc]  # _Options names the keywords once for the o
     """
     check = Checker(_NAME, ALL_FLOATS)
     check.flags(conj_sym=conj_sym, reverse=reverse, return_final_state=return_final_state)
-    number = check.mode("discretization", discretization, _DISCRETIZATIONS)
+    number = check.mode("discretization", discretization, DISCRETIZATIONS)
     a = Arguments(
         x, dt, A, B, C, D, deltaA, number, bool(conj_sym), initial_state, seq_idx, bool(reverse)
     )
@@ -150,7 +150,7 @@ def s5_scan(  # type: ignore[misc]  # _Options names the keywords once for the o
     function = _backends.replacement(_NAME, a)
     if function is not None:
         result: Tensor | tuple[Tensor, Tensor] = function(
-            x, dt, A, B, C, D, deltaA, _DISCRETIZATIONS[number], a.conj_sym,
+            x, dt, A, B, C, D, deltaA, DISCRETIZATIONS[number], a.conj_sym,
             initial_state=initial_state, seq_idx=seq_idx, reverse=a.reverse,
             return_final_state=return_final_state,
         )  # fmt: skip
@@ -207,7 +207,7 @@ def _check_update(check: Checker, a: _UpdateArguments) -> int:
 
 
 def _with_named_discretization(a: _UpdateArguments) -> Any:
-    fields: list[Any] = [*a[:-2], _DISCRETIZATIONS[a.discretization], a.conj_sym]
+    fields: list[Any] = [*a[:-2], DISCRETIZATIONS[a.discretization], a.conj_sym]
     return _UpdateArguments(*fields)
 
 
@@ -270,5 +270,5 @@ def s5_update(
         `y`, with the shape, type and memory order of `x`.
     """
     check = Checker(_UPDATE_NAME, ALL_FLOATS)
-    number = check.mode("discretization", discretization, _DISCRETIZATIONS)
+    number = check.mode("discretization", discretization, DISCRETIZATIONS)
     return _update((state, x, dt, A, B, C, D, deltaA, number, conj_sym))

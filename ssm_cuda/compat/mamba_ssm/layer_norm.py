@@ -1,0 +1,184 @@
+"""The norms that first add a residual."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..._rms_norm import rms_norm
+from ...nn._cache import at_least_float32
+from .._common import on_reference
+
+__all__ = ["RMSNorm", "layer_norm_fn", "layer_norm_ref", "rms_norm_fn", "rms_norm_ref"]
+
+
+def _sum(
+    branches: list[Tensor],
+    masks: list[Tensor | None],
+    dropout_p: float,
+    rowscale: Tensor | None,
+    residual: Tensor | None,
+) -> Tensor:
+    if rowscale is not None and len(branches) > 1:
+        raise ValueError("layer_norm_fn: pass rowscale or x1, not both")
+    total = residual
+    for branch, mask in zip(branches, masks, strict=False):
+        term = branch.to(at_least_float32(branch.dtype))
+        if rowscale is not None:
+            term = term * rowscale.reshape(*branch.shape[:-1], 1)
+        if mask is not None:
+            term = torch.where(mask, term * (1 / (1 - dropout_p) if dropout_p < 1 else 0), 0)
+        total = term if total is None else term + total
+    assert total is not None
+    return total
+
+
+def _normed(total: Tensor, weight: Tensor, bias: Tensor | None, eps: float, is_rms: bool) -> Tensor:
+    if is_rms:
+        return rms_norm(total, weight, bias, eps)
+    wide_bias = None if bias is None else bias.to(total.dtype)
+    return torch.layer_norm(total, total.shape[-1:], weight.to(total.dtype), wide_bias, eps)
+
+
+def _new_mask(x: Tensor | None, dropout_p: float) -> Tensor | None:
+    if x is None or dropout_p == 0:
+        return None
+    return torch.rand_like(x, dtype=torch.float32) >= dropout_p
+
+
+def _results(results: list[Tensor | None]) -> Any:
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+def layer_norm_fn(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None = None,
+    x1: Tensor | None = None,
+    weight1: Tensor | None = None,
+    bias1: Tensor | None = None,
+    eps: float = 1e-6,
+    dropout_p: float = 0.0,
+    rowscale: Tensor | None = None,
+    prenorm: bool = False,
+    residual_in_fp32: bool = False,
+    is_rms_norm: bool = False,
+    return_dropout_mask: bool = False,
+) -> Any:
+    """The norm of `dropout(x * rowscale) + dropout(x1) + residual`.
+
+    After it come a second norm of that sum if there is a `weight1`, the sum itself with `prenorm`,
+    and the two masks of what was kept with `return_dropout_mask`. The sum has the residual's type.
+    With no residual it has that of `x`, or is float32 with `residual_in_fp32`.
+    """
+    if not 0 <= dropout_p <= 1:
+        raise ValueError(f"layer_norm_fn: dropout_p must be from 0 to 1, got {dropout_p}")
+    masks = [_new_mask(x, dropout_p), _new_mask(x1, dropout_p)]
+    results: list[Tensor | None]
+    if is_rms_norm and dropout_p == 0 and x1 is None and weight1 is None and rowscale is None:
+        if residual is None:
+            y, total = rms_norm(x, weight, bias, eps), x
+        else:
+            y, total = rms_norm(x, weight, bias, eps, residual=residual)
+        results = [y]
+    else:
+        total = _sum([x] if x1 is None else [x, x1], masks, dropout_p, rowscale, residual)
+        pairs = [(weight, bias)] if weight1 is None else [(weight, bias), (weight1, bias1)]
+        results = [_normed(total, *pair, eps, is_rms_norm).to(x.dtype) for pair in pairs]
+    if prenorm:
+        alone = torch.float32 if residual_in_fp32 else x.dtype
+        results.append(total.to(alone if residual is None else residual.dtype))
+    return _results(results + masks if return_dropout_mask else results)
+
+
+def rms_norm_fn(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None = None,
+    x1: Tensor | None = None,
+    weight1: Tensor | None = None,
+    bias1: Tensor | None = None,
+    eps: float = 1e-6,
+    dropout_p: float = 0.0,
+    rowscale: Tensor | None = None,
+    prenorm: bool = False,
+    residual_in_fp32: bool = False,
+    return_dropout_mask: bool = False,
+) -> Any:
+    """`layer_norm_fn` with `is_rms_norm`."""
+    return layer_norm_fn(
+        x, weight, bias, residual, x1, weight1, bias1, eps, dropout_p, rowscale, prenorm,
+        residual_in_fp32, True, return_dropout_mask,
+    )  # fmt: skip
+
+
+@on_reference
+def _reference(
+    is_rms: bool,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None = None,
+    x1: Tensor | None = None,
+    weight1: Tensor | None = None,
+    bias1: Tensor | None = None,
+    eps: float = 1e-6,
+    dropout_p: float = 0.0,
+    rowscale: Tensor | None = None,
+    prenorm: bool = False,
+    dropout_mask: Tensor | None = None,
+    dropout_mask1: Tensor | None = None,
+    upcast: bool = False,
+) -> Any:
+    """It can be given the masks. It computes in float32, and `upcast` leaves the sum so."""
+    masks = [
+        _new_mask(branch, dropout_p) if mask is None or dropout_p == 0 else mask
+        for branch, mask in ((x, dropout_mask), (x1, dropout_mask1))
+    ]
+    total = _sum([x] if x1 is None else [x, x1], masks, dropout_p, rowscale, residual)
+    results: list[Tensor | None] = [_normed(total, weight, bias, eps, is_rms).to(x.dtype)]
+    if weight1 is not None:
+        results.append(_normed(total, weight1, bias1, eps, is_rms).to(x.dtype))
+    return _results([*results, total if upcast else total.to(x.dtype)] if prenorm else results)
+
+
+layer_norm_ref = functools.partial(_reference, False)
+rms_norm_ref = functools.partial(_reference, True)
+
+
+class RMSNorm(nn.Module):
+    """`rms_norm_fn` with a weight."""
+
+    bias: nn.Parameter | None
+
+    def __init__(
+        self,
+        hidden_size: int,
+        eps: float = 1e-5,
+        dropout_p: float = 0.0,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        self.eps, self.drop = eps, nn.Dropout(dropout_p) if dropout_p > 0 else None
+        self.weight = nn.Parameter(torch.ones(hidden_size, device=device, dtype=dtype))
+        self.register_parameter("bias", None)
+
+    def reset_parameters(self) -> None:
+        nn.init.ones_(self.weight)
+
+    def forward(
+        self,
+        x: Tensor,
+        residual: Tensor | None = None,
+        prenorm: bool = False,
+        residual_in_fp32: bool = False,
+    ) -> Any:
+        dropout_p = self.drop.p if self.training and self.drop is not None else 0.0
+        return rms_norm_fn(
+            x, self.weight, self.bias, residual, eps=self.eps, dropout_p=dropout_p, prenorm=prenorm,
+            residual_in_fp32=residual_in_fp32,
+        )  # fmt: skip

@@ -1,0 +1,183 @@
+"""The scan of Mamba-2 and its fused layer. `chunk_size` does not affect their results."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..._causal_conv1d import causal_conv1d
+from ..._chunk_scan import chunk_scan
+from ..._rms_norm import rms_norm
+from ...nn import _recompute
+from ...nn._mamba2 import clamp_of, with_gated_mlp
+from ...nn._recompute_forward import Arguments2, split_heads
+from .._common import activation_of, on_reference
+
+__all__ = [
+    "mamba_chunk_scan_combined",
+    "mamba_split_conv1d_scan_combined",
+    "mamba_split_conv1d_scan_ref",
+    "ssd_chunk_scan_combined_ref",
+]
+
+_NO_LIMIT = (0.0, math.inf)
+
+
+def mamba_chunk_scan_combined(
+    x: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    chunk_size: int,
+    D: Tensor | None = None,
+    z: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    initial_states: Tensor | None = None,
+    seq_idx: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    dt_softplus: bool = False,
+    dt_limit: Sequence[float] = _NO_LIMIT,
+    return_final_states: bool = False,
+    return_varlen_states: bool = False,
+    state_dtype: torch.dtype | None = None,
+) -> Any:
+    """`ssm_cuda.chunk_scan`: a contiguous `y`, then the final states and each sequence's, if asked.
+
+    `cu_seqlens` counts only with `return_varlen_states`, and then takes the place of `seq_idx`.
+    Unless `state_dtype` is given, the final states are float32 and each sequence's have C's type.
+    """
+    offsets = cu_seqlens if return_varlen_states else None
+    if return_varlen_states and offsets is None:
+        raise ValueError("mamba_chunk_scan_combined: return_varlen_states needs cu_seqlens")
+    if offsets is not None and initial_states is not None and len(initial_states) == 1:
+        is_first = (offsets[:-1] == 0) & (offsets[1:] > 0)
+        initial_states = torch.where(is_first[:, None, None, None], initial_states, 0)
+    y, states = chunk_scan(
+        x if x.stride(-1) == 1 else x.contiguous(), dt, A, B, C, D, z, dt_bias, dt_softplus,
+        dt_limit=clamp_of(dt_limit) if dt_softplus else dt_limit, initial_state=initial_states,
+        seq_idx=seq_idx if offsets is None else None, cu_seqlens=offsets, return_final_state=True,
+    )  # fmt: skip
+    results = [y.contiguous()]
+    if return_final_states:
+        # The last sequence that has a step.
+        last = states if offsets is None else states[(offsets[1:] < x.shape[1]).sum(0, True)]
+        results.append(last.to(state_dtype or last.dtype))
+    if return_varlen_states:
+        results.append(states.to(state_dtype or C.dtype))
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+def mamba_split_conv1d_scan_combined(
+    zxbcdt: Tensor,
+    conv1d_weight: Tensor,
+    conv1d_bias: Tensor | None,
+    dt_bias: Tensor,
+    A: Tensor,
+    D: Tensor,
+    chunk_size: int,
+    initial_states: Tensor | None = None,
+    seq_idx: Tensor | None = None,
+    dt_limit: Sequence[float] = _NO_LIMIT,
+    return_final_states: bool = False,
+    activation: str | None = "silu",
+    rmsnorm_weight: Tensor | None = None,
+    rmsnorm_eps: float = 1e-6,
+    outproj_weight: Tensor | None = None,
+    outproj_bias: Tensor | None = None,
+    headdim: int | None = None,
+    ngroups: int = 1,
+    norm_before_gate: bool = True,
+    state_dtype: torch.dtype | None = None,
+) -> Any:
+    """A Mamba-2 layer after `in_proj`. The norm and the output projection are optional.
+
+    `zxbcdt` holds the two inputs of a gated MLP, if there is one, and then z, x, B, C and dt.
+    `headdim` is needed if `D` is `(H,)`.
+    """
+    name, heads = "mamba_split_conv1d_scan_combined", len(D)
+    headdim = D.shape[1] if D.dim() == 2 else headdim
+    if headdim is None:
+        raise ValueError(f"{name}: headdim is needed unless D has shape (H, P)")
+    if outproj_weight is None and outproj_bias is not None:
+        raise ValueError(f"{name}: outproj_bias needs outproj_weight")
+    dim, activation = heads * headdim, activation_of(activation)
+    sizes = [dim, len(conv1d_weight), heads]
+    mlp_size = zxbcdt.shape[-1] - sum(sizes)
+    if zxbcdt.dim() != 3 or mlp_size < 0 or mlp_size % 2 != 0:
+        raise ValueError(
+            f"{name}: zxbcdt must have shape (batch, length, {sum(sizes)} plus an even number), "
+            f"got {tuple(zxbcdt.shape)}"
+        )
+    has_states = initial_states is not None or return_final_states
+    if outproj_weight is not None and activation == "silu" and not (mlp_size or has_states):
+        a = Arguments2(
+            zxbcdt, outproj_weight, outproj_bias, conv1d_weight, conv1d_bias, A, D, dt_bias,
+            rmsnorm_weight, seq_idx, None, clamp_of(dt_limit), ngroups,
+            0.0 if rmsnorm_weight is None else rmsnorm_eps, norm_before_gate,
+        )  # fmt: skip
+        if outproj_weight.shape[1] == dim and _recompute.serves(a):
+            return _recompute.run(a)
+
+    for_mlp, z, xBC, dt = zxbcdt.split([mlp_size, *sizes], -1)
+    xBC = causal_conv1d(xBC.mT, conv1d_weight, conv1d_bias, activation, seq_idx=seq_idx).mT
+    x, B, C = split_heads(xBC, dim, heads, ngroups)
+    gate = z.unflatten(2, (heads, headdim)) if rmsnorm_weight is None else None
+    y, states = mamba_chunk_scan_combined(
+        x, dt, A, B, C, chunk_size, D, gate, dt_bias, initial_states, seq_idx, None, True, dt_limit,
+        return_final_states=True, state_dtype=state_dtype,
+    )  # fmt: skip
+    y = y.flatten(2)
+    if rmsnorm_weight is not None:
+        y = rms_norm(
+            y, rmsnorm_weight, None, rmsnorm_eps, z=z, norm_before_gate=norm_before_gate,
+            group_size=dim // ngroups,
+        )  # fmt: skip
+    y = with_gated_mlp(y, for_mlp)
+    y = y if outproj_weight is None else F.linear(y, outproj_weight, outproj_bias)
+    return (y, states) if return_final_states else y
+
+
+@on_reference
+def ssd_chunk_scan_combined_ref(
+    x: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    chunk_size: int,
+    D: Tensor | None = None,
+    z: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    dt_softplus: bool = False,
+) -> Tensor:
+    return chunk_scan(x, dt, A, B, C, D, z, dt_bias, dt_softplus)
+
+
+@on_reference
+def mamba_split_conv1d_scan_ref(
+    zxbcdt: Tensor,
+    conv1d_weight: Tensor,
+    conv1d_bias: Tensor | None,
+    dt_bias: Tensor,
+    A: Tensor,
+    D: Tensor,
+    chunk_size: int,
+    dt_limit: Sequence[float] = _NO_LIMIT,
+    activation: str | None = "silu",
+    rmsnorm_weight: Tensor | None = None,
+    rmsnorm_eps: float = 1e-6,
+    outproj_weight: Tensor | None = None,
+    outproj_bias: Tensor | None = None,
+    headdim: int | None = None,
+    ngroups: int = 1,
+    norm_before_gate: bool = True,
+) -> Any:
+    return mamba_split_conv1d_scan_combined(
+        zxbcdt, conv1d_weight, conv1d_bias, dt_bias, A, D, chunk_size, None, None, dt_limit, False,
+        activation, rmsnorm_weight, rmsnorm_eps, outproj_weight, outproj_bias, headdim, ngroups,
+        norm_before_gate,
+    )  # fmt: skip

@@ -1,0 +1,117 @@
+"""The layer of Mamba-1, with mamba_ssm's arguments and parameter names."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from . import _recompute
+from ._cache import InferenceParams
+from ._history import Fresh, History
+from ._mixer import Mixer, depthwise, initial_dt_bias, is_plain, marked
+from ._recompute_forward import Arguments1
+
+
+class Mamba(Mixer):
+    """The layer of Mamba-1.
+
+    Args:
+        d_model: The width of the input and the output.
+        d_state: The states of each channel.
+        d_conv: The width of the convolution.
+        expand: There are `expand * d_model` channels.
+        dt_rank: The rank of the projection to `dt`. "auto" is `d_model / 16`, rounded up.
+        dt_min, dt_max, dt_init_floor: `dt` starts log-uniform in this range, above the floor.
+        dt_init: The weights of `dt_proj` start "random" or "constant".
+        dt_scale: Their size, times the root of the rank.
+        conv_bias, bias: Whether the convolution, and the outer projections, have a bias.
+        use_fast_path: Save memory in training, by computing some things again.
+        layer_idx: The key of this layer's states in `inference_params`.
+    """
+
+    def __init__(
+        self,
+        d_model: int,
+        d_state: int = 16,
+        d_conv: int = 4,
+        expand: float = 2,
+        dt_rank: int | str = "auto",
+        dt_min: float = 0.001,
+        dt_max: float = 0.1,
+        dt_init: str = "random",
+        dt_scale: float = 1.0,
+        dt_init_floor: float = 1e-4,
+        conv_bias: bool = True,
+        bias: bool = False,
+        use_fast_path: bool = True,
+        layer_idx: int | None = None,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(d_model, d_state, d_conv, expand, layer_idx)
+        rank = math.ceil(d_model / 16) if dt_rank == "auto" else dt_rank
+        if isinstance(rank, str) or rank < 1:
+            raise self._invalid(f'dt_rank must be "auto" or positive, got {dt_rank!r}')
+        if dt_init not in ("random", "constant"):
+            raise self._invalid(f'dt_init must be "random" or "constant", got {dt_init!r}')
+        self.dt_rank, self.use_fast_path = rank, use_fast_path
+        dim, self._state_shape = self.d_inner, (self.d_inner, d_state)
+
+        # Random numbers are drawn in mamba_ssm's order, so a seed gives the same weights.
+        place: dict[str, Any] = {"device": device, "dtype": dtype}
+        self.in_proj = nn.Linear(d_model, 2 * dim, bias, **place)
+        self.conv1d = depthwise(dim, d_conv, conv_bias, place)
+        self.x_proj = nn.Linear(dim, rank + 2 * d_state, False, **place)
+        self.dt_proj = nn.Linear(rank, dim, **place)
+        size = dt_scale * rank**-0.5
+        if dt_init == "random":
+            nn.init.uniform_(self.dt_proj.weight, -size, size)
+        else:
+            nn.init.constant_(self.dt_proj.weight, size)
+        dt_bias = initial_dt_bias(dim, dt_min, dt_max, dt_init_floor, place)
+        self.dt_proj.bias = marked(dt_bias, "_no_reinit")
+        rates = torch.arange(1, d_state + 1, dtype=torch.float32, device=device)
+        self.A_log = marked(rates.log().repeat(dim, 1))
+        self.D = marked(torch.ones(dim, device=device))
+        self.out_proj = nn.Linear(dim, d_model, bias, **place)
+
+    def forward(
+        self,
+        hidden_states: Tensor,
+        inference_params: InferenceParams | None = None,
+        *,
+        seq_idx: Tensor | None = None,
+        cu_seqlens: Tensor | None = None,
+    ) -> Tensor:
+        """From `(batch, length, d_model)` to the same. The keywords pack sequences, as in scans."""
+        return self._run(hidden_states, seq_idx, cu_seqlens, inference_params)
+
+    def _mix(self, hidden: Tensor, history: History) -> Tensor:
+        xz, A, dt_proj = self.in_proj(hidden), self._rates(), self.dt_proj
+        plain_dt = is_plain(dt_proj, nn.Linear)
+        if (
+            self.use_fast_path
+            and isinstance(history, Fresh)
+            and plain_dt
+            and is_plain(self.x_proj, nn.Linear)
+            and is_plain(self.out_proj, nn.Linear)
+            and self.x_proj.bias is None
+        ):
+            a = Arguments1(
+                xz, self.out_proj.weight, self.out_proj.bias, *self._filter(), A, self.D,
+                dt_proj.bias, self.x_proj.weight, dt_proj.weight, **history.packing,
+            )  # fmt: skip
+            if _recompute.serves(a):
+                return _recompute.run(a)
+
+        x, z = xz.chunk(2, -1)
+        x = history.convolve(x, *self._filter())
+        low, B, C = self.x_proj(x).split([self.dt_rank, self.d_state, self.d_state], -1)
+        # The scan adds the bias in float32.
+        dt, bias = (
+            (F.linear(low, dt_proj.weight), dt_proj.bias) if plain_dt else (dt_proj(low), None)
+        )
+        out: Tensor = self.out_proj(history.scan(x, dt, A, B, C, self.D, z, bias, True))
+        return out

@@ -1,0 +1,151 @@
+"""The layer of Mamba-2, with mamba_ssm's arguments and parameter names."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from . import _recompute
+from ._cache import InferenceParams
+from ._history import Fresh, History
+from ._mixer import Mixer, depthwise, initial_dt_bias, is_plain, marked
+from ._norm import RMSNorm
+from ._recompute_forward import Arguments2, split_heads
+
+
+def clamp_of(dt_limit: Sequence[float]) -> Sequence[float] | None:
+    """None for a limit that no softplus passes."""
+    return None if dt_limit[0] <= 0 and dt_limit[1] == math.inf else dt_limit
+
+
+def with_gated_mlp(y: Tensor, inputs: Tensor) -> Tensor:
+    """Mamba-2 may give some of its width to a gated MLP in place of the scan."""
+    if inputs.shape[2] == 0:
+        return y
+    gate, x = inputs.chunk(2, -1)
+    return torch.cat([F.silu(gate) * x, y], -1)
+
+
+class Mamba2(Mixer):
+    """The layer of Mamba-2. Arguments that are not listed are those of `Mamba`.
+
+    Args:
+        conv_init: The convolution's weights start uniform within this size.
+        headdim: The channels of a head.
+        d_ssm: How many channels go through the scan. The rest form a gated MLP. Default: all.
+        ngroups: The groups of `B` and `C`, and of the norm.
+        A_init_range: `-A` starts uniform in it.
+        D_has_hdim: A `D` for each channel, in place of each head.
+        rmsnorm: Whether a norm follows the scan.
+        norm_before_gate: As in `ssm_cuda.rms_norm`.
+        dt_limit: `(min, max)` of `dt`.
+        chunk_size: It does not affect the result, and the kernels choose their own.
+        use_mem_eff_path: Like `use_fast_path`.
+        process_group, sequence_parallel: For tensor parallelism, which is not supported.
+    """
+
+    def __init__(
+        self,
+        d_model: int,
+        d_state: int = 128,
+        d_conv: int = 4,
+        conv_init: float | None = None,
+        expand: float = 2,
+        headdim: int = 64,
+        d_ssm: int | None = None,
+        ngroups: int = 1,
+        A_init_range: Sequence[float] = (1, 16),
+        D_has_hdim: bool = False,
+        rmsnorm: bool = True,
+        norm_before_gate: bool = False,
+        dt_min: float = 0.001,
+        dt_max: float = 0.1,
+        dt_init_floor: float = 1e-4,
+        dt_limit: Sequence[float] = (0.0, math.inf),
+        bias: bool = False,
+        conv_bias: bool = True,
+        chunk_size: int = 256,
+        use_mem_eff_path: bool = True,
+        layer_idx: int | None = None,
+        process_group: Any = None,
+        sequence_parallel: bool = True,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(d_model, d_state, d_conv, expand, layer_idx)
+        if process_group is not None:
+            raise NotImplementedError("Mamba2: process_group (tensor parallelism) is not supported")
+        dim = self.d_inner if d_ssm is None else d_ssm
+        if not 0 < dim <= self.d_inner:
+            raise self._invalid(f"d_ssm must be from 1 to {self.d_inner}, got {dim}")
+        if headdim < 1 or dim % headdim != 0:
+            raise self._invalid(f"headdim must divide the scan's {dim} channels, got {headdim}")
+        heads = dim // headdim
+        if ngroups < 1 or heads % ngroups != 0:
+            raise self._invalid(f"ngroups must divide the {heads} heads, got {ngroups}")
+        if not 0 < A_init_range[0] <= A_init_range[1]:
+            raise self._invalid(f"A_init_range must be positive and rise, got {A_init_range}")
+        self.d_ssm, self.nheads, self.headdim, self.ngroups = dim, heads, headdim, ngroups
+        self.D_has_hdim, self.rmsnorm, self.norm_before_gate = D_has_hdim, rmsnorm, norm_before_gate
+        self.conv_init, self.dt_limit, self.chunk_size = conv_init, dt_limit, chunk_size
+        self.use_mem_eff_path, self._state_shape = use_mem_eff_path, (heads, headdim, d_state)
+
+        place: dict[str, Any] = {"device": device, "dtype": dtype}
+        convolved = dim + 2 * ngroups * d_state
+        self._parts = [2 * (self.d_inner - dim), dim, convolved, heads]
+        self.in_proj = nn.Linear(d_model, sum(self._parts), bias, **place)
+        self.conv1d = depthwise(convolved, d_conv, conv_bias, place)
+        if conv_init is not None:
+            nn.init.uniform_(self.conv1d.weight, -conv_init, conv_init)
+        self.dt_bias = marked(initial_dt_bias(heads, dt_min, dt_max, dt_init_floor, place))
+        rates = torch.empty(heads, dtype=torch.float32, device=device).uniform_(*A_init_range)
+        self.A_log = marked(rates.log().to(dtype=dtype))
+        self.D = marked(torch.ones(dim if D_has_hdim else heads, device=device))
+        if rmsnorm:
+            self.norm = RMSNorm(dim, 1e-5, dim // ngroups, norm_before_gate, **place)
+        self.out_proj = nn.Linear(self.d_inner, d_model, bias, **place)
+
+    def forward(
+        self,
+        u: Tensor,
+        seqlen: int | None = None,
+        seq_idx: Tensor | None = None,
+        cu_seqlens: Tensor | None = None,
+        inference_params: InferenceParams | None = None,
+    ) -> Tensor:
+        """Like `Mamba`'s. With `seqlen`, `u` and the result are `(batch * seqlen, d_model)`."""
+        if seqlen is None:
+            return self._run(u, seq_idx, cu_seqlens, inference_params)
+        u = u.unflatten(0, (-1, seqlen))
+        return self._run(u, seq_idx, cu_seqlens, inference_params).flatten(0, 1)
+
+    def _mix(self, hidden: Tensor, history: History) -> Tensor:
+        projected, A, dt_limit = self.in_proj(hidden), self._rates(), clamp_of(self.dt_limit)
+        D = self.D.view(self.nheads, self.headdim) if self.D_has_hdim else self.D
+        norm = self.norm if self.rmsnorm else None
+        if (
+            self.use_mem_eff_path
+            and isinstance(history, Fresh)
+            and self.d_ssm == self.d_inner
+            and is_plain(self.out_proj, nn.Linear)
+            and (norm is None or is_plain(norm, RMSNorm))
+        ):
+            a = Arguments2(
+                projected, self.out_proj.weight, self.out_proj.bias, *self._filter(), A, D,
+                self.dt_bias, None if norm is None else norm.weight, **history.packing,
+                dt_limit=dt_limit, groups=self.ngroups, eps=0.0 if norm is None else norm.eps,
+                norm_before_gate=norm is not None and norm.norm_before_gate,
+            )  # fmt: skip
+            if _recompute.serves(a):
+                return _recompute.run(a)
+
+        for_mlp, z, xBC, dt = projected.split(self._parts, -1)
+        xBC = history.convolve(xBC, *self._filter())
+        x, B, C = split_heads(xBC, self.d_ssm, self.nheads, self.ngroups)
+        gate = z.unflatten(2, x.shape[2:]) if norm is None else None
+        y = history.scan(x, dt, A, B, C, D, gate, self.dt_bias, True, dt_limit=dt_limit).flatten(2)
+        out: Tensor = self.out_proj(with_gated_mlp(y if norm is None else norm(y, z), for_mlp))
+        return out

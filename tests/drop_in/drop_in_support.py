@@ -1,0 +1,133 @@
+"""The Mamba layers' maths, stated step by step, and comparisons of modules."""
+
+import copy
+
+import torch
+import torch.nn.functional as F
+
+from ssm_cuda import _testing, nn
+
+SMALL2 = {"d_state": 8, "headdim": 8}
+MAMBAS = {
+    "mamba": (nn.Mamba, {}),
+    "mamba-options": (nn.Mamba, {"d_state": 5, "d_conv": 2, "bias": True, "conv_bias": False}),
+    "mamba2": (nn.Mamba2, SMALL2),
+    "mamba2-groups": (nn.Mamba2, SMALL2 | {"ngroups": 2, "norm_before_gate": True, "bias": True}),
+    "mamba2-no-norm": (nn.Mamba2, SMALL2 | {"rmsnorm": False, "D_has_hdim": True, "d_conv": 1}),
+    "mamba2-mlp": (nn.Mamba2, SMALL2 | {"d_ssm": 16, "dt_limit": (0.3, 0.6)}),
+}
+LAYERS = MAMBAS | {
+    "s5": (nn.S5, {"d_state": 6, "discretization": "zoh"}),
+    "gamma": (nn.Gamma, {"d_state": 6, "discretization": "bilinear", "learn_A": True}),
+}
+WIDTH = 16
+
+
+def make(name, device="cpu", **options):
+    """With steps so long that the state matters, and no two parameters alike."""
+    torch.manual_seed(0)
+    kind, own = LAYERS[name]
+    steps = {} if kind is nn.Gamma else {"dt_min": 0.05, "dt_max": 0.8}
+    layer = kind(WIDTH, **own | steps | options, layer_idx=0)
+    with torch.no_grad():
+        for key, parameter in layer.named_parameters():
+            parameter += 0.15 * torch.randn_like(parameter) - 2 * (key == "A_log")
+    return layer.to(device)
+
+
+def tokens(batch, length, device="cpu", seed=1):
+    return torch.randn(batch, length, WIDTH, generator=torch.manual_seed(seed)).to(device)
+
+
+def convolve(x, weight, bias):
+    padded = F.pad(x.mT, (weight.shape[-1] - 1, 0))
+    return F.silu(F.conv1d(padded, weight.view(len(weight), 1, -1), bias, groups=len(weight))).mT
+
+
+def recur(x, dt, A, B, C):
+    """x and dt are (batch, length, dim), and A, B and C broadcast to (batch, length, dim, N)."""
+    h, ys = 0, []
+    B, C = (each.expand(*x.shape, A.shape[-1]) for each in (B, C))
+    for t in range(x.shape[1]):
+        h = (dt[:, t, :, None] * A).exp() * h + (dt * x)[:, t, :, None] * B[:, t]
+        ys.append((h * C[:, t]).sum(-1))
+    return torch.stack(ys, 1), h
+
+
+def normalise(x, groups=1, eps=1e-5):
+    x = x.unflatten(-1, (groups, -1))
+    return (x / (x.square().mean(-1, keepdim=True) + eps).sqrt()).flatten(-2)
+
+
+def _mamba_by_hand(m, u):
+    x, z = m.in_proj(u).chunk(2, -1)
+    x = convolve(x, m.conv1d.weight, m.conv1d.bias)
+    low, B, C = m.x_proj(x).split([m.dt_rank, m.d_state, m.d_state], -1)
+    y, _ = recur(x, F.softplus(m.dt_proj(low)), -m.A_log.exp(), B[:, :, None], C[:, :, None])
+    return m.out_proj((y + m.D * x) * F.silu(z))
+
+
+def _mamba2_by_hand(m, u):
+    dim, mlp, states = m.d_ssm, m.d_inner - m.d_ssm, m.ngroups * m.d_state
+    z0, x0, z, xBC, dt = m.in_proj(u).split([mlp, mlp, dim, dim + 2 * states, m.nheads], -1)
+    x, B, C = convolve(xBC, m.conv1d.weight, m.conv1d.bias).split([dim, states, states], -1)
+    B, C = (t.unflatten(2, (m.ngroups, -1)).repeat_interleave(dim // m.ngroups, 2) for t in (B, C))
+    dt = F.softplus(dt + m.dt_bias).clamp(*m.dt_limit).repeat_interleave(m.headdim, 2)
+    A = -m.A_log.exp().repeat_interleave(m.headdim)[:, None].expand(-1, m.d_state)
+    y = recur(x, dt, A, B, C)[0] + m.D.repeat_interleave(dim // len(m.D)) * x
+    if not m.rmsnorm:
+        y = y * F.silu(z)
+    elif m.norm_before_gate:
+        y = normalise(y, m.ngroups) * m.norm.weight * F.silu(z)
+    else:
+        y = normalise(y * F.silu(z), m.ngroups) * m.norm.weight
+    return m.out_proj(torch.cat([F.silu(z0) * x0, y], -1))
+
+
+def by_hand(layer, u):
+    return (_mamba_by_hand if isinstance(layer, nn.Mamba) else _mamba2_by_hand)(layer, u)
+
+
+def with_gradients(function, **leaves):
+    """The results of function(), and the gradients of a fixed random sum of them."""
+    results = function()
+    results = dict(enumerate(results if isinstance(results, tuple) else [results]))
+    generator = torch.manual_seed(2)
+    loss = sum(
+        (
+            y * torch.randn(y.shape, dtype=torch.complex64, generator=generator).to(y.device)
+        ).real.sum()
+        for y in results.values()
+    )
+    gradients = torch.autograd.grad(loss, list(leaves.values()))
+    return {k: y.detach() for k, y in results.items()} | dict(zip(leaves, gradients, strict=True))
+
+
+def of_module(layer, x, call=None):
+    x = x.detach().requires_grad_()
+    learnt = {name: p for name, p in layer.named_parameters() if p.requires_grad}
+    return with_gradients(lambda: call(layer, x) if call else layer(x), x=x, **learnt)
+
+
+def exact_of_module(layer, x, call=by_hand):
+    return of_module(copy.deepcopy(layer).cpu().double(), x.cpu().double(), call)
+
+
+def assert_near(results, expected, dtype=torch.float32):
+    """Integer keys are outputs, and the others gradients."""
+    if torch.is_tensor(results):
+        results, expected = {0: results}, {0: expected}
+    assert results.keys() == expected.keys()
+    bounds = _testing.BOUNDS[dtype]
+    errors = {
+        name: _testing.relative_error(result.detach().cpu(), expected[name].detach().cpu())
+        for name, result in results.items()
+    }
+    assert {k: e for k, e in errors.items() if not e <= bounds[isinstance(k, str)]} == {}
+
+
+def operators_run(call):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as trace:
+        call()
+    names = {event.name.partition("::") for event in trace.events()}
+    return {name for space, _, name in names if space == "ssm_cuda"}
