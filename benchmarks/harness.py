@@ -30,7 +30,7 @@ class Case:
     name: str
     device: str
     description: str
-    floor_us: Callable[[str], float]  # By direction.
+    floor_us: Callable[[str], float] | None  # By direction. A whole model has none.
     trials: Callable[[], Iterator[Trial]]
     # By direction: the speed-up wanted over the fastest peer.
     targets: dict[str, float] = field(default_factory=dict)
@@ -47,7 +47,7 @@ class Row:
     description: str
     direction: str
     implementation: str
-    floor_us: float
+    floor_us: float | None
     target: float | None
     worst_error: float
     wall_us: float
@@ -93,7 +93,7 @@ def measure(operator: str, case: Case, seconds: float) -> Iterator[Row]:
             case.description,
             trial.direction,
             trial.implementation,
-            case.floor_us(trial.direction),
+            case.floor_us(trial.direction) if case.floor_us else None,
             case.targets.get(trial.direction),
             max(errors.values()),
             timing.wall_time(trial.call, case.device, seconds),

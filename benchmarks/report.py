@@ -32,8 +32,10 @@ def _time(us: float) -> str:
 
 
 def _share(row: Row) -> str:
+    if row.floor_us is None or row.share_target is None:
+        return ""
     share, target = row.floor_us / row.time_us, row.share_target
-    return "" if target is None else f"{share:.1%} ({target:.0%})" + " MISSED" * (share < target)
+    return f"{share:.1%} ({target:.0%})" + " MISSED" * (share < target)
 
 
 def _adds(row: Row) -> str:
@@ -51,7 +53,7 @@ def _cells(c: Comparison) -> dict[str, str]:
     missed = target is not None and c.speedup is not None and c.speedup < target
     return {
         "case": c.ours.case,
-        "floor µs": _time(c.ours.floor_us),
+        "floor µs": "" if c.ours.floor_us is None else _time(c.ours.floor_us),
         "ours µs": _time(c.ours.time_us),
         "peer µs": ", ".join(f"{_time(peer.time_us)} {peer.implementation}" for peer in c.peers),
         "ratio": "" if c.speedup is None else f"{c.speedup:.2f}x",

@@ -15,6 +15,7 @@ import report
 import suite_chunk_scan
 import suite_layers
 import suite_linear_models
+import suite_models
 import suite_selective_scan
 import suite_state_update
 import timing
@@ -31,6 +32,7 @@ SUITES = {
     "linear_scan": suite_linear_models.linear_cases,
     "s5": suite_linear_models.s5_cases,
     "gamma": suite_linear_models.gamma_cases,
+    "models": suite_models.cases,
 }
 
 

@@ -39,7 +39,7 @@ def serve(model: ByteMamba, requests: list[Request]) -> None:
             # All their prompts in one packed row. A slot still holds its last user's state.
             prompts = [request.prompt for request in joining.values()]
             offsets = tensor([0, *itertools.accumulate(map(len, prompts))])
-            logits = model.prefill(
+            logits = model.step(
                 tensor([list(b"".join(prompts))]), pools, state_indices=tensor(list(joining)),
                 cu_seqlens=offsets, has_initial_state=tensor([False] * len(joining)),
             )  # fmt: skip

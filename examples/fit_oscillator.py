@@ -11,10 +11,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-import ssm_cuda
+from ssm_cuda.nn import S5, Gamma
 
 FREQUENCY, DAMPING = 2.0, 0.2
 MEAN_GAP, LENGTH, BATCH = 0.1, 200, 16
+FEATURES = 2
 
 
 class Samples(NamedTuple):
@@ -40,43 +41,25 @@ def simulate(irregular: bool, device: str) -> Samples:
     return Samples(*(t.to(device) for t in (gaps, force, torch.stack(positions, 1))))
 
 
-class S5(nn.Module):
-    def __init__(self, modes: int = 4) -> None:
+class Model(nn.Module):
+    """A layer between two projections, which give it a few features to work with."""
+
+    def __init__(self, layer: S5 | Gamma) -> None:
         super().__init__()
-        self.log_damping = nn.Parameter(torch.zeros(modes))
-        self.frequency = nn.Parameter(torch.linspace(1, 5, modes))
-        self.B = nn.Parameter(torch.ones(modes, 1, dtype=torch.complex64))
-        self.C = nn.Parameter(torch.zeros(1, modes, dtype=torch.complex64))
+        self.widen, self.layer = nn.Linear(1, layer.d_model, bias=False), layer
+        self.narrow = nn.Linear(layer.d_model, 1, bias=False)
 
-    def forward(self, gaps: Tensor, force: Tensor) -> Tensor:
-        A = torch.complex(-self.log_damping.exp(), self.frequency)
-        dt = gaps.expand(-1, -1, len(A))
-        return ssm_cuda.s5_scan(force, dt, A, self.B, self.C, discretization="zoh")
+    def forward(self, samples: Samples) -> Tensor:
+        timing = {"gaps": samples.gaps[..., 0]} if isinstance(self.layer, S5) else {}
+        return self.narrow(self.layer(self.widen(samples.force), **timing))
 
 
-class Gamma(nn.Module):
-    """Its matrix stays fixed: a chain of low-pass filters, whose speed is learnt."""
-
-    A: Tensor
-
-    def __init__(self, hidden: int = 64) -> None:
-        super().__init__()
-        self.register_buffer("A", ssm_cuda.gamma_matrix(hidden))
-        self.log_dt = nn.Parameter(torch.tensor(-1.0))
-        self.B = nn.Parameter(torch.eye(hidden, 1))
-        self.C = nn.Parameter(torch.zeros(1, hidden))
-
-    def forward(self, gaps: Tensor, force: Tensor) -> Tensor:
-        dt = self.log_dt.exp()
-        return ssm_cuda.gamma_scan(force, self.A, self.B, self.C, dt, discretization="bilinear")
-
-
-def fit(layer: nn.Module, samples: Samples, steps: int) -> None:
-    optimizer = torch.optim.Adam(layer.parameters(), lr=0.03)
+def fit(model: Model, samples: Samples, steps: int) -> None:
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.03)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
     for _ in range(steps):
         optimizer.zero_grad()
-        nn.functional.mse_loss(layer(samples.gaps, samples.force), samples.position).backward()
+        nn.functional.mse_loss(model(samples), samples.position).backward()
         optimizer.step()
         schedule.step()
 
@@ -112,12 +95,13 @@ def main() -> None:
     torch.manual_seed(0)
     fits = {}
     for name, layer, irregular in (
-        ("S5, irregular samples", S5(), True),
-        ("Gamma", Gamma(), False),
+        ("S5, irregular samples", S5(FEATURES, 4, "zoh", dt_min=0.5, dt_max=2), True),
+        ("Gamma", Gamma(FEATURES, 64, 0.4, "bilinear"), False),
     ):
         training, held_out = (simulate(irregular, options.device) for _ in range(2))
-        fit(layer.to(options.device), training, options.steps)
-        fitted = layer(held_out.gaps, held_out.force).detach()
+        model = Model(layer).to(options.device)
+        fit(model, training, options.steps)
+        fitted = model(held_out).detach()
         error = (fitted - held_out.position).norm() / held_out.position.norm()
         print(f"{name}: held-out error {error:.2%}")
         fits[name] = held_out, fitted

@@ -73,7 +73,7 @@ def loss_of(model: ByteMamba, windows: Tensor, options: argparse.Namespace) -> T
     """The mean cross-entropy of each next byte, in nats."""
     windows = windows.to(options.device).long()
     with torch.autocast(windows.device.type, torch.bfloat16, enabled=options.bfloat16):
-        logits, _ = model(windows[:, :-1])
+        logits = model(windows[:, :-1])
     return F.cross_entropy(logits.flatten(0, 1).float(), windows[:, 1:].flatten())
 
 

@@ -17,6 +17,7 @@ from support import ROOT, run_python
         ("linear_scan", "linear-cpu"),
         ("s5", "s5-cpu"),
         ("gamma", "gamma-cpu"),
+        ("models", "decode-cpu-mamba2"),
     ],
 )
 def test_run_writes_its_table_and_json(tmp_path, operator, case):
@@ -27,7 +28,7 @@ def test_run_writes_its_table_and_json(tmp_path, operator, case):
     rows = json.loads((tmp_path / f"{operator}-cpu.json").read_text())["rows"]
     ours = [row for row in rows if row["implementation"] == harness.OURS]
     assert [row["direction"] for row in ours] == [harness.FORWARD] + [harness.BOTH] * (
-        operator != "state_update"
+        operator not in ("state_update", "models")
     )
     assert all(row["wall_us"] > 0 and row["worst_error"] < 2e-4 for row in ours)
 

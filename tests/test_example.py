@@ -48,18 +48,7 @@ def test_only_the_state_reaches_past_the_convolutions(carry_state, mamba2):
     torch.manual_seed(0)
     model, text = byte_mamba.ByteMamba(16, 2, carry_state, mamba2), torch.randint(256, (1, 20))
     changed = torch.cat([255 - text[:, :1], text[:, 1:]], dim=1)
-    assert torch.equal(model(text)[0][:, 3:], model(changed)[0][:, 3:]) != carry_state
-
-
-@pytest.mark.parametrize("mamba2", [False, True])
-def test_steps_continue_a_prompt(mamba2):
-    torch.manual_seed(0)
-    model, text = byte_mamba.ByteMamba(16, 2, mamba2=mamba2), torch.randint(256, (2, 12))
-    pieces, memories = [], None
-    for piece in text.split([9, 1, 1, 1], dim=1):
-        logits, memories = model(piece, memories)
-        pieces.append(logits)
-    torch.testing.assert_close(torch.cat(pieces, dim=1), model(text)[0])
+    assert torch.equal(model(text)[:, 3:], model(changed)[:, 3:]) != carry_state
 
 
 @pytest.mark.parametrize("carry_state", [True, False])
@@ -70,14 +59,13 @@ def test_prefills_and_steps_in_a_pool_give_the_whole(device, carry_state, mamba2
     text, pools = torch.randint(256, (2, 90), device=device), model.new_pools(3)
     slots = torch.tensor([2, 0], device=device)
     pieces = [
-        (model.prefill if piece.shape[1] > 3 else model.step)(piece, pools, state_indices=slots)
+        model.step(piece, pools, state_indices=slots)
         for piece in text.split([70, 15, 1, 3, 1], dim=1)
     ]
-    logits, memories = model(text)
-    torch.testing.assert_close(torch.cat(pieces, dim=1), logits)
-    for pool, memory in zip(pools, memories, strict=True):
-        torch.testing.assert_close(pool.recent[slots], memory.recent)
-        torch.testing.assert_close(pool.state[slots], memory.state * carry_state)
+    torch.testing.assert_close(torch.cat(pieces, dim=1), model(text))
+    at_once = model.new_pools(2)
+    model.step(text, at_once)
+    torch.testing.assert_close([[state[slots] for state in pool] for pool in pools], at_once)
 
 
 @pytest.mark.parametrize("mamba2", [False, True])
@@ -86,7 +74,7 @@ def test_rejecting_draft_tokens_restores_both_states(device, mamba2):
     model = byte_mamba.ByteMamba(16, 2, mamba2=mamba2).to(device)
     text, pools = torch.randint(256, (3, 16), device=device), model.new_pools(15)
     rows, accepted = torch.arange(3, device=device), torch.tensor([0, 2, 4], device=device)
-    model.prefill(text[:, :10], pools)
+    model.step(text[:, :10], pools)
     draft = torch.where(
         torch.arange(4, device=device) < accepted[:, None], text[:, 10:14], 255 - text[:, 10:14]
     )
@@ -95,7 +83,7 @@ def test_rejecting_draft_tokens_restores_both_states(device, mamba2):
 
     resumed = torch.cat([rows[:, None], kept], dim=1)[rows, accepted]
     logits = model.step(text[rows, 10 + accepted, None], pools, state_indices=resumed)
-    torch.testing.assert_close(logits[:, 0], model(text)[0][rows, 10 + accepted])
+    torch.testing.assert_close(logits[:, 0], model(text)[rows, 10 + accepted])
 
 
 def test_unusable_files(tmp_path):
