@@ -17,7 +17,7 @@ import ssm_cuda.nn
 from ssm_cuda import _testing
 
 WIDTH, LAYERS, VOCABULARY = 768, 24, 50280
-CHECKED_LENGTH, PROMPT_LENGTH = 160, 512
+CHECKED_LENGTH, PROMPT_LENGTH = 160, 2048
 _PEER_MODULES = {"Mamba": "modules.mamba_simple", "Mamba2": "modules.mamba2"}
 
 Errors = dict[str, tuple[float, float]]
@@ -63,7 +63,7 @@ def _training_trials(layer: str, shape: tuple[int, int], device: str) -> Iterato
 
 
 def _language_model(module: Any, layer: str) -> Any:
-    heads = {"num_heads": 24, "n_groups": 1, "chunk_size": 64} if layer == "Mamba2" else {}
+    heads = {"num_heads": 24, "n_groups": 1} if layer == "Mamba2" else {}
     config = getattr(module, f"{layer}Config")(
         vocab_size=VOCABULARY, hidden_size=WIDTH, num_hidden_layers=LAYERS, **heads
     )
@@ -84,14 +84,17 @@ def _transformers_trials(layer: str, start: Callable[..., Callable[[], Tensor]])
     if not (module := peers.transformers(layer.lower())):
         return
     model, text = _language_model(module, layer), torch.randint(VOCABULARY, (1, PROMPT_LENGTH))
-    exact = {"y": start(copy.deepcopy(model).double(), text)()}
+    exact = start(copy.deepcopy(model).double(), text)()
 
-    def errors() -> Errors:
-        return _errors({"y": start(model, text)()}, exact)
+    def error() -> float:
+        return _testing.relative_error(start(model, text)(), exact)
+
+    # Random weights amplify rounding from layer to layer. The stock code shows by how much.
+    bound = 2 * error()
 
     for name in (OURS, "transformers"):
         with ssm_cuda.compat.patch_transformers() if name == OURS else contextlib.nullcontext():
-            yield Trial(name, FORWARD, start(model, text), errors)
+            yield Trial(name, FORWARD, start(model, text), lambda: {"y": (error(), bound)})
 
 
 def cases() -> Iterator[Case]:
