@@ -1,5 +1,7 @@
 """Outputs and all gradients against float64, on every instruction set and GPU plan."""
 
+import math
+
 import pytest
 import torch
 from chunk_support import CHUNK, arguments, assert_right, scan
@@ -231,9 +233,29 @@ def calls(draw, place):
     return args | {"dt_limit": draw(st.sampled_from([None, (0.0601, 0.3001)]))}
 
 
+def well_conditioned_incoming(args):
+    """Of three random incoming gradients, the one whose sums for each head cancel least.
+
+    With a few heads they can all cancel by chance, and a relative error then says nothing.
+    """
+    generator = torch.Generator(args["x"].device).manual_seed(1)
+    outputs = dict(zip(("y", "final_state"), scan(**args), strict=True))
+    candidates = [
+        {name: torch.empty_like(v).normal_(generator=generator) for name, v in outputs.items()}
+        for _ in range(3)
+    ]
+
+    def size(incoming):
+        results, _ = _testing.differentiate(ssm_cuda.chunk_scan, args, incoming)
+        sums = [results[name] for name in ("dA", "dD", "ddt_bias") if name in results]
+        return math.prod(float(gradient.float().norm()) for gradient in sums)
+
+    return max(candidates, key=size)
+
+
 @settings(max_examples=40)
 @given(data=st.data())
 def test_random_calls(place, data):
     args = data.draw(calls(place))
-    assert_right(args)
+    assert_right(args, well_conditioned_incoming(args))
     assert ssm_cuda.chunk_scan(**args).stride() == torch.empty_like(args["x"]).stride()
