@@ -17,7 +17,8 @@ import ssm_cuda.nn
 from ssm_cuda import _testing
 
 WIDTH, LAYERS, VOCABULARY = 768, 24, 50280
-CHECKED_LENGTH, PROMPT_LENGTH = 160, 2048
+CHECKED_LENGTH = 160
+PROMPT_LENGTH = 512  # The stock Mamba-2 code builds tensors of 3 MB a token.
 _PEER_MODULES = {"Mamba": "modules.mamba_simple", "Mamba2": "modules.mamba2"}
 
 Errors = dict[str, tuple[float, float]]
