@@ -76,6 +76,9 @@ def test_transformers_finds_the_aliases(tmp_path):
     program = """
 compat.install()
 import torch, transformers
+from transformers.integrations import hub_kernels
+# Later versions give these packages GPU tensors only.
+getattr(hub_kernels, "_PACKAGE_SUPPORTED_DEVICES", {}).clear()
 config = transformers.Mamba2Config(
     vocab_size=9, hidden_size=16, num_heads=4, head_dim=8, n_groups=1, num_hidden_layers=1
 )
