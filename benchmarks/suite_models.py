@@ -17,7 +17,7 @@ import ssm_cuda.nn
 from ssm_cuda import _testing
 
 WIDTH, LAYERS, VOCABULARY = 768, 24, 50280
-CHECKED_LENGTH = 160
+BATCH, LENGTH, CHECKED_LENGTH = 8, 2048, 160
 PROMPT_LENGTH = 512  # The stock Mamba-2 code builds tensors of 3 MB a token.
 _PEER_MODULES = {"Mamba": "modules.mamba_simple", "Mamba2": "modules.mamba2"}
 
@@ -40,10 +40,10 @@ def _train(stack: nn.ModuleList, x: Tensor, incoming: Tensor) -> dict[str, Tenso
     return {"y": y.detach(), "dx": gradients[0]}
 
 
-def _training_trials(layer: str, shape: tuple[int, int], device: str) -> Iterator[Trial]:
-    place: dict[str, Any] = {"device": device, "dtype": torch.bfloat16}
+def _training_trials(layer: str) -> Iterator[Trial]:
+    place: dict[str, Any] = {"device": "cuda", "dtype": torch.bfloat16}
     torch.manual_seed(0)
-    inputs = torch.randn(2, *shape, WIDTH, **place)
+    inputs = torch.randn(2, BATCH, LENGTH, WIDTH, **place)
     short = inputs[:, :1, :CHECKED_LENGTH]
 
     def stack_from(module: Any) -> nn.ModuleList:
@@ -102,8 +102,8 @@ def cases() -> Iterator[Case]:
     for number, layer in enumerate(("Mamba", "Mamba2"), 1):
         words = f"{LAYERS} {layer} layers of width {WIDTH}"
         yield Case(
-            f"train-mamba{number}", "cuda", f"{words}, bfloat16, batch 8, length 2048", None,
-            functools.partial(_training_trials, layer, (8, 2048), "cuda"), {BOTH: 1.4},
+            f"train-mamba{number}", "cuda", f"{words}, bfloat16, batch {BATCH}, length {LENGTH}",
+            None, functools.partial(_training_trials, layer), {BOTH: 1.4},
         )  # fmt: skip
         for name, start, work, target in (
             ("prefill", _prefill, f"{PROMPT_LENGTH} tokens", 2.5),

@@ -25,6 +25,7 @@ from ._comparison import (
     in_float64,
     is_floating,
     operand_type,
+    random_incoming,
     relative_error,
     update_errors,
 )
@@ -48,6 +49,7 @@ __all__ = [
     "is_floating",
     "linear_scan_arguments",
     "operand_type",
+    "random_incoming",
     "relative_error",
     "rms_norm_arguments",
     "s5_arguments",

@@ -78,6 +78,10 @@ def _outputs(operator: Callable[..., Any], arguments: Arguments) -> Results:
     return {"y": y, "final_state": final_state}
 
 
+def random_incoming(outputs: Results, generator: torch.Generator) -> Results:
+    return {name: torch.empty_like(v).normal_(generator=generator) for name, v in outputs.items()}
+
+
 def differentiate(
     scan: Callable[..., Any], arguments: Arguments, incoming: Results | None = None
 ) -> tuple[Results, Results]:
@@ -86,10 +90,7 @@ def differentiate(
     outputs = _outputs(scan, arguments | leaves)
     if incoming is None:
         generator = torch.Generator(input_of(arguments).device).manual_seed(1)
-        incoming = {
-            name: torch.empty_like(output).normal_(generator=generator)
-            for name, output in outputs.items()
-        }
+        incoming = random_incoming(outputs, generator)
     reached = [name for name in incoming if outputs[name].requires_grad]
     gradients = torch.autograd.grad(
         [outputs[name] for name in reached],

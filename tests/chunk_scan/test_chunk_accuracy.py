@@ -240,10 +240,7 @@ def well_conditioned_incoming(args):
     """
     generator = torch.Generator(args["x"].device).manual_seed(1)
     outputs = dict(zip(("y", "final_state"), scan(**args), strict=True))
-    candidates = [
-        {name: torch.empty_like(v).normal_(generator=generator) for name, v in outputs.items()}
-        for _ in range(3)
-    ]
+    candidates = [_testing.random_incoming(outputs, generator) for _ in range(3)]
 
     def size(incoming):
         results, _ = _testing.differentiate(ssm_cuda.chunk_scan, args, incoming)
