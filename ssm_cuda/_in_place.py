@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _increment_version
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
@@ -47,6 +48,7 @@ class InPlace:
         self.check, self.for_backend = check, for_backend
         overloads = getattr(torch.ops.ssm_cuda, name)
         self.operator, self.into = overloads.default, getattr(overloads, "out", None)
+        self.unwrapped = self.operator._op
         fields = arguments._fields
         self.typed = [(i, _OPTION_TYPES[f]) for i, f in enumerate(fields) if f in _OPTION_TYPES]
         self.positional = next(i for i, field in enumerate(fields) if field in _FIRST_KEYWORDS)
@@ -62,19 +64,29 @@ class InPlace:
     def __call__(self, args: Sequence[Any], out: Tensor | None = None) -> Tensor:
         # The binding checks everything too, and changes nothing when it refuses. Checking here
         # first would cost more than the step. Whatever it refuses gets a second look below.
-        native = not is_compiling() and _backends.get_backend() == "native"
-        if native and self._has_plain_options(args) and not _tracks(out, *args[: self.floats]):
+        if not is_compiling() and self._is_plain(args, out):
             try:
-                return self._run(args, out)
+                if out is not None:
+                    return self._run(args, out)
+                y: Tensor = self.unwrapped(*args)
+                _increment_version(args[:1])
+                return y
             except (RuntimeError, TypeError, ValueError):
                 pass
         return self._check_and_run(self.arguments(*args), out)
 
-    def _has_plain_options(self, args: Sequence[Any]) -> bool:
-        """torch would turn almost anything into a bool or a number."""
+    def _is_plain(self, args: Sequence[Any], out: Tensor | None) -> bool:
+        """Whether the call is one for the kernels, with nothing that only Python would refuse."""
+        if _backends.get_backend() != "native" or forward_ad._current_level >= 0:
+            return False
+        # torch would turn almost anything into a bool or a number.
         for place, kind in self.typed:
             if type(args[place]) is not kind:
                 return False
+        if torch.is_grad_enabled():
+            for tensor in (out, *args[: self.floats]):
+                if tensor is not None and getattr(tensor, "requires_grad", True):
+                    return False
         limit = args[self.positional] if self.has_limit else None
         return limit is None or _is_plain_limit(limit)
 
@@ -85,7 +97,7 @@ class InPlace:
             self.into(*args, y := out)  # type: ignore[misc]  # Only then is there an `out`.
         # The stable ABI does not do it. Compiled code does.
         if not is_compiling():
-            torch.autograd.graph.increment_version((args[0],) if out is None else (args[0], out))
+            _increment_version((args[0],) if out is None else (args[0], out))
         return y
 
     def _check_and_run(self, a: Any, out: Tensor | None) -> Tensor:
@@ -155,16 +167,6 @@ def _is_plain_limit(limit: Any) -> bool:
         and type(limit[0]) in plain
         and type(limit[1]) in plain
         and limit[0] <= limit[1]
-    )
-
-
-def _tracks(*tensors: Any) -> bool:
-    """Whether autograd may be following one of them."""
-    if forward_ad._current_level >= 0:
-        return True
-    # torch takes several times longer over a None than over a tensor.
-    return torch.is_grad_enabled() and torch._C._any_requires_grad(  # type: ignore[attr-defined]
-        *[tensor for tensor in tensors if tensor is not None]
     )
 
 
