@@ -11,7 +11,8 @@ class CausalConv1d {
  public:
   static void implement(torch::stable::detail::StableLibrary& library) {
     library.impl("causal_conv1d", &boxed_forward);
-    library.impl("_causal_conv1d_backward", &boxed_backward);
+    library.impl("_causal_conv1d_backward", &boxed_backward<false>);
+    library.impl("_causal_conv1d_backward.into", &boxed_backward<true>);
     library.impl("causal_conv1d_update", &boxed_update);
   }
 
@@ -75,12 +76,13 @@ class CausalConv1d {
     stack.give(final_state);
   }
 
+  template <bool kInto>
   static void boxed_backward(StableIValue* values, uint64_t, uint64_t) {
     Stack stack(values);
     const Arguments args(stack);
     const auto grad_y = stack.next<Tensor>();
     const auto grad_final_state = stack.next<OptionalTensor>();
-    const auto wanted = stack.next<int64_t>();
+    const Wanted wanted(stack, kInto);
 
     const Call call(causal_conv1d::kName, args.x);
     causal_conv1d::BackwardParams params{};

@@ -11,7 +11,8 @@ class ChunkScan {
  public:
   static void implement(torch::stable::detail::StableLibrary& library) {
     library.impl("chunk_scan", &boxed_forward);
-    library.impl("_chunk_scan_backward", &boxed_backward);
+    library.impl("_chunk_scan_backward", &boxed_backward<false>);
+    library.impl("_chunk_scan_backward.into", &boxed_backward<true>);
   }
 
  private:
@@ -42,12 +43,13 @@ class ChunkScan {
     stack.give(final_state);
   }
 
+  template <bool kInto>
   static void boxed_backward(StableIValue* values, uint64_t, uint64_t) {
     Stack stack(values);
     const ScanArguments args(stack);
     const auto grad_y = stack.next<Tensor>();
     const auto grad_final_state = stack.next<OptionalTensor>();
-    const auto wanted = stack.next<int64_t>();
+    const Wanted wanted(stack, kInto);
 
     const Call call(chunk_scan::kName, args.x);
     chunk_scan::BackwardParams params{};

@@ -84,7 +84,7 @@ class ChunkStages {
     const auto grad_states = stack.next<OptionalTensor>();
     const auto grad_dA_cumsum = stack.next<OptionalTensor>();
     const auto grad_final_state = stack.next<OptionalTensor>();
-    const auto wanted = stack.next<int64_t>();
+    const Wanted wanted(stack);
 
     const Call call(chunk_scan::kStatesName, args.x);
     chunk_scan::StatesBackwardParams params{};
@@ -127,7 +127,7 @@ class ChunkStages {
     Stack stack(values);
     const ReadoutArguments args{stack};
     const auto grad_y = stack.next<Tensor>();
-    const auto wanted = stack.next<int64_t>();
+    const Wanted wanted(stack);
 
     const Call call(chunk_scan::kReadoutName, args.x);
     chunk_scan::ReadoutBackwardParams params{};

@@ -54,7 +54,7 @@ class LinearScan {
     const Arguments args(stack);
     const auto h = stack.next<OptionalTensor>();
     const auto grad_h = stack.next<Tensor>();
-    const auto wanted = stack.next<int64_t>();
+    const Wanted wanted(stack);
 
     const Call call(linear_scan::kName, args.b, "b");
     linear_scan::BackwardParams params{};

@@ -11,7 +11,8 @@ class RmsNorm {
  public:
   static void implement(torch::stable::detail::StableLibrary& library) {
     library.impl("rms_norm", &boxed_forward);
-    library.impl("_rms_norm_backward", &boxed_backward);
+    library.impl("_rms_norm_backward", &boxed_backward<false>);
+    library.impl("_rms_norm_backward.into", &boxed_backward<true>);
   }
 
  private:
@@ -76,12 +77,13 @@ class RmsNorm {
     stack.give(sum);
   }
 
+  template <bool kInto>
   static void boxed_backward(StableIValue* values, uint64_t, uint64_t) {
     Stack stack(values);
     const Arguments args(stack);
     const auto grad_y = stack.next<Tensor>();
     const auto grad_sum = stack.next<OptionalTensor>();
-    const auto wanted = stack.next<int64_t>();
+    const Wanted wanted(stack, kInto);
 
     const Call call(rms_norm::kName, args.x);
     Rows rows(call, args.x);
@@ -98,8 +100,9 @@ class RmsNorm {
                                     {args.z, &grad.z},
                                     {args.residual, &grad.residual}});
     grad.weight = unflatten(grad.weight, 0, groups), grad.bias = unflatten(grad.bias, 0, groups);
-    rows.add_result(results[0], grad.x), rows.add_result(results[3], grad.z);
-    rows.add_result(results[4], grad.residual);
+    for (const auto& [i, view] : {std::pair(0, &grad.x), {3, &grad.z}, {4, &grad.residual}}) {
+      rows.add_result(wanted.destination(i).value_or(results[i]), *view);
+    }
     run(call, args.x, rows, groups, params);
     for (const Tensor& result : results) stack.give(result);
   }

@@ -76,7 +76,7 @@ class S5 {
     const auto grad_h = stack.next<Tensor>(), h = stack.next<Tensor>();
     const ScanArguments args(stack);
     const auto grad_final_state = stack.next<OptionalTensor>();
-    const auto wanted = stack.next<int64_t>();
+    const Wanted wanted(stack);
 
     const Call call(s5::kScanName, args.Bx);
     s5::BackwardParams params{};

@@ -48,7 +48,8 @@ struct ScanArguments : RecurrenceArguments {
     in.sequences = {call.view("seq_idx", seq_idx), call.view("cu_seqlens", cu_seqlens)};
   }
 
-  std::vector<Tensor> new_gradients(const Call& call, int64_t wanted, ScanGradients& grad) const {
+  std::vector<Tensor> new_gradients(const Call& call, const Wanted& wanted,
+                                    ScanGradients& grad) const {
     return call.new_gradients(wanted, {{x, &grad.x},
                                        {dt, &grad.dt},
                                        {A, &grad.A},

@@ -15,8 +15,8 @@
   "Tensor x, Tensor dt, Tensor A, Tensor B, Tensor C, Tensor? D, Tensor? z, Tensor? dt_bias, " \
   "bool dt_softplus, float[]? dt_limit, Tensor? initial_state, Tensor? seq_idx, "              \
   "Tensor? cu_seqlens"
-#define SSM_SCAN_GRADIENTS                                   \
-  "Tensor grad_y, Tensor? grad_final_state, int wanted) -> " \
+#define SSM_INCOMING "Tensor grad_y, Tensor? grad_final_state"
+#define SSM_SCAN_GRADIENTS \
   "(Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)"
 #define SSM_S5_RECURRENCE_ARGUMENTS                                                             \
   "Tensor Bx, Tensor dt, Tensor A, Tensor? deltaA, int discretization, Tensor? initial_state, " \
@@ -39,16 +39,23 @@
   m.def(name ".out(Tensor(a!) state, " SSM_RECURRENCE_ARGUMENTS slots             \
              ", Tensor(b!)? out=None) -> ()")
 
+// With `into`, a layer has the gradients written side by side. See Wanted.
+#define SSM_DEFINE_BACKWARD(name, arguments, results)    \
+  m.def(name "(" arguments ", int wanted) -> " results); \
+  m.def(name ".into(" arguments ", int wanted, int given, Tensor(a!)[] into) -> " results)
+
 STABLE_TORCH_LIBRARY(ssm_cuda, m) {
   m.def("selective_scan(" SSM_SCAN_ARGUMENTS_WITH_DEFAULTS
         ", bool reverse=False, ScalarType? out_dtype=None) -> (Tensor, Tensor)");
   m.def("_selective_scan_forward(" SSM_SCAN_ARGUMENTS
         ", bool reverse, ScalarType? out_dtype) -> (Tensor, Tensor, Tensor)");
-  m.def("_selective_scan_backward(" SSM_SCAN_ARGUMENTS
-        ", bool reverse, Tensor checkpoints, " SSM_SCAN_GRADIENTS);
+  SSM_DEFINE_BACKWARD("_selective_scan_backward",
+                      SSM_SCAN_ARGUMENTS ", bool reverse, Tensor checkpoints, " SSM_INCOMING,
+                      SSM_SCAN_GRADIENTS);
 
   m.def("chunk_scan(" SSM_SCAN_ARGUMENTS_WITH_DEFAULTS ") -> (Tensor, Tensor)");
-  m.def("_chunk_scan_backward(" SSM_SCAN_ARGUMENTS ", " SSM_SCAN_GRADIENTS);
+  SSM_DEFINE_BACKWARD("_chunk_scan_backward", SSM_SCAN_ARGUMENTS ", " SSM_INCOMING,
+                      SSM_SCAN_GRADIENTS);
 
   m.def(
       "chunk_states(Tensor x, Tensor dt, Tensor A, Tensor B, SymInt chunk_size, "
@@ -74,10 +81,11 @@ STABLE_TORCH_LIBRARY(ssm_cuda, m) {
       "causal_conv1d(Tensor x, Tensor weight, Tensor? bias=None, int activation=0, "
       "Tensor? initial_state=None, Tensor? seq_idx=None, Tensor? cu_seqlens=None, "
       "bool reverse=False) -> (Tensor, Tensor)");
-  m.def(
-      "_causal_conv1d_backward(Tensor x, Tensor weight, Tensor? bias, int activation, "
-      "Tensor? initial_state, Tensor? seq_idx, Tensor? cu_seqlens, bool reverse, Tensor grad_y, "
-      "Tensor? grad_final_state, int wanted) -> (Tensor, Tensor, Tensor, Tensor)");
+  SSM_DEFINE_BACKWARD(
+      "_causal_conv1d_backward",
+      "Tensor x, Tensor weight, Tensor? bias, int activation, Tensor? initial_state, "
+      "Tensor? seq_idx, Tensor? cu_seqlens, bool reverse, " SSM_INCOMING,
+      "(Tensor, Tensor, Tensor, Tensor)");
   m.def(
       "causal_conv1d_update(Tensor(a!) state, Tensor x, Tensor weight, Tensor? bias=None, "
       "int activation=0, " SSM_SEQUENCE_SLOT_ARGUMENTS ") -> Tensor");
@@ -86,10 +94,11 @@ STABLE_TORCH_LIBRARY(ssm_cuda, m) {
       "rms_norm(Tensor x, Tensor? weight, Tensor? bias=None, float eps=1e-06, Tensor? z=None, "
       "bool norm_before_gate=False, SymInt? group_size=None, Tensor? residual=None) -> "
       "(Tensor, Tensor)");
-  m.def(
-      "_rms_norm_backward(Tensor x, Tensor? weight, Tensor? bias, float eps, Tensor? z, "
-      "bool norm_before_gate, SymInt? group_size, Tensor? residual, Tensor grad_y, "
-      "Tensor? grad_sum, int wanted) -> (Tensor, Tensor, Tensor, Tensor, Tensor)");
+  SSM_DEFINE_BACKWARD(
+      "_rms_norm_backward",
+      "Tensor x, Tensor? weight, Tensor? bias, float eps, Tensor? z, bool norm_before_gate, "
+      "SymInt? group_size, Tensor? residual, Tensor grad_y, Tensor? grad_sum",
+      "(Tensor, Tensor, Tensor, Tensor, Tensor)");
 
   m.def(
       "linear_scan(Tensor a, Tensor b, Tensor? initial_state=None, Tensor? seq_idx=None, "

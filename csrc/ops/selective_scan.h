@@ -15,7 +15,8 @@ class SelectiveScan {
   static void implement(torch::stable::detail::StableLibrary& library) {
     library.impl("selective_scan", &boxed_forward<false>);
     library.impl("_selective_scan_forward", &boxed_forward<true>);
-    library.impl("_selective_scan_backward", &boxed_backward);
+    library.impl("_selective_scan_backward", &boxed_backward<false>);
+    library.impl("_selective_scan_backward.into", &boxed_backward<true>);
   }
 
  private:
@@ -64,13 +65,14 @@ class SelectiveScan {
     if (kCheckpoints) stack.give(*checkpoints);
   }
 
+  template <bool kInto>
   static void boxed_backward(StableIValue* values, uint64_t, uint64_t) {
     Stack stack(values);
     const Arguments args(stack);
     const auto checkpoints = stack.next<Tensor>();
     const auto grad_y = stack.next<Tensor>();
     const auto grad_final_state = stack.next<OptionalTensor>();
-    const auto wanted = stack.next<int64_t>();
+    const Wanted wanted(stack, kInto);
 
     const Call call(selective_scan::kName, args.x);
     selective_scan::BackwardParams params{};

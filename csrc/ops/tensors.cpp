@@ -149,12 +149,19 @@ Tensor Call::empty_like(const Tensor& tensor, std::optional<ScalarType> dtype) c
 }
 
 std::vector<Tensor> Call::new_gradients(
-    int64_t wanted, std::initializer_list<std::pair<OptionalTensor, TensorView*>> inputs) const {
+    const Wanted& wanted,
+    std::initializer_list<std::pair<OptionalTensor, TensorView*>> inputs) const {
   std::vector<Tensor> results;
   for (const auto& [input, gradient] : inputs) {
-    const bool compute = input && input->defined() && (wanted >> results.size() & 1);
-    results.push_back(compute ? empty_like(*input) : empty({0}, ScalarType::Float));
-    if (compute) *gradient = view("a gradient", results.back());
+    const bool compute = input && input->defined() && (wanted.bits >> results.size() & 1);
+    const OptionalTensor into = compute ? wanted.destination(results.size()) : std::nullopt;
+    results.push_back(compute && !into ? empty_like(*input) : empty({0}, ScalarType::Float));
+    if (!compute) continue;
+    *gradient = into ? view_to_write("into", *into) : view("a gradient", results.back());
+    if (into &&
+        !(into->sizes().equals(input->sizes()) && into->scalar_type() == input->scalar_type())) {
+      check_.fail("into must have the shape and type of each gradient that it takes");
+    }
   }
   return results;
 }

@@ -38,6 +38,23 @@ class Stack {
   StableIValue *arguments_, *results_;
 };
 
+// The gradients that a backward operator is asked for. Bit i stands for its i-th input.
+struct Wanted {
+  int64_t bits;
+  // Of those, the ones that go into tensors of the caller's. Only an `into` overload has any.
+  int64_t given = 0;
+  std::vector<Tensor> into;
+
+  explicit Wanted(Stack& stack, bool has_into = false) : bits(stack.next<int64_t>()) {
+    if (has_into) given = stack.next<int64_t>(), into = stack.next<std::vector<Tensor>>();
+  }
+
+  OptionalTensor destination(size_t i) const {
+    const size_t place = __builtin_popcountll(given & ((int64_t{1} << i) - 1));
+    return given >> i & 1 && place < into.size() ? OptionalTensor(into[place]) : std::nullopt;
+  }
+};
+
 // The device of one operator call: views its arguments, and allocates its results.
 class Call {
  public:
@@ -72,10 +89,10 @@ class Call {
   }
   Tensor empty_like(const Tensor& tensor, std::optional<ScalarType> dtype = std::nullopt) const;
 
-  // Bit i of `wanted` asks for the gradient of the i-th input, whose view it then sets. The others
-  // come back without elements.
+  // Sets the view of each wanted gradient. Those that are not new come back without elements.
   std::vector<Tensor> new_gradients(
-      int64_t wanted, std::initializer_list<std::pair<OptionalTensor, TensorView*>> inputs) const;
+      const Wanted& wanted,
+      std::initializer_list<std::pair<OptionalTensor, TensorView*>> inputs) const;
 
   // Calls body(memory) with so many bytes.
   template <typename Body>

@@ -1,4 +1,7 @@
-"""The backward passes of the recomputing operators. They are never traced."""
+"""The backward passes of the recomputing operators. They are never traced.
+
+The forward pass has checked the arguments, so these call the kernels directly.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ._history import time_last
-from ._recompute_forward import Arguments1, Arguments2, convolved, product
+from ._recompute_forward import Arguments1, Arguments2, product, split_heads
 
 _ops = torch.ops.ssm_cuda
 _SILU = 1
@@ -17,7 +20,7 @@ class Gradients(dict[str, Tensor]):
     """Collects those of one backward pass, by the arguments' names."""
 
     def __init__(self, a: Arguments1 | Arguments2, wanted: set[str]) -> None:
-        super().__init__()
+        super().__init__(projected=torch.empty_like(a.projected))
         self.a, self.wanted = a, wanted
 
     def of_weight(self, name: str, grad_y: Tensor, x: Tensor) -> None:
@@ -30,59 +33,72 @@ class Gradients(dict[str, Tensor]):
             self["out_bias"] = grad_out.sum((0, 1))
         return product(grad_out, self.a.out_weight, y)
 
-    def through_scan(self, operator: Any, args: Sequence[Any], grad_y: Tensor) -> list[Tensor]:
-        """Returns those of x, dt, B, C and z."""
-        bits = [1, 1, "A" in self.wanted, 1, 1, "D" in self.wanted, args[6] is not None]
-        mask = sum(bit << i for i, bit in enumerate([*bits, "dt_bias" in self.wanted]))
-        x, dt, self["A"], B, C, self["D"], z, self["dt_bias"], _ = operator.default(
-            *args, grad_y, None, mask
-        )
-        return [x, dt, B, C, z]
+    def through(self, backward: Any, args: Sequence[Any], *targets: Tensor | str | None) -> None:
+        """Each of the operator's gradients goes into a tensor, under a name, or nowhere."""
+        wanted, given, into = 0, 0, []
+        for i, target in enumerate(targets):
+            if isinstance(target, Tensor):
+                given += 1 << i
+                into.append(target)
+            elif target in self.wanted:
+                wanted += 1 << i
+        for target, result in zip(
+            targets, backward.into(*args, wanted | given, given, into), strict=False
+        ):
+            if isinstance(target, str):
+                self[target] = result
 
-    def through_convolution(self, x: Tensor, grad_y: Tensor) -> Tensor:
-        a, mask = self.a, 1 + 2 * ("conv_weight" in self.wanted) + 4 * ("conv_bias" in self.wanted)
-        grad_x, self["conv_weight"], self["conv_bias"], _ = _ops._causal_conv1d_backward.default(
-            x.mT, a.conv_weight, a.conv_bias, _SILU, None, a.seq_idx, a.cu_seqlens, False,
-            grad_y.mT, None, mask,
-        )  # fmt: skip
-        result: Tensor = grad_x.mT
-        return result
+    def through_convolution(self, args: Sequence[Any], grad_y: Tensor, grad_x: Tensor) -> None:
+        args = [*args, grad_y.mT, None]
+        self.through(_ops._causal_conv1d_backward, args, grad_x.mT, "conv_weight", "conv_bias")
 
-    def of_projected(self, *parts: Tensor) -> None:
-        self["projected"] = torch.cat(parts, -1, out=torch.empty_like(self.a.projected))
+
+def _convolution(a: Arguments1 | Arguments2, x: Tensor) -> tuple[Any, ...]:
+    return x.mT, a.conv_weight, a.conv_bias, _SILU, None, a.seq_idx, a.cu_seqlens, False
 
 
 def backward1(grads: Gradients, a: Arguments1, selected: Tensor, grad_out: Tensor) -> None:
-    raw = a.projected.chunk(2, -1)[0]
-    x = convolved(a, raw)
+    convolution = _convolution(a, a.projected.chunk(2, -1)[0])
+    x = _ops.causal_conv1d.default(*convolution)[0].mT
     scan = [*time_last(a.scan_inputs(x, selected)), None, None, a.seq_idx, a.cu_seqlens, False]
     y, _, checkpoints = _ops._selective_scan_forward.default(*scan, None)
     grad_y = grads.through_output(grad_out, y.mT).mT
-    found = grads.through_scan(_ops._selective_scan_backward, [*scan, checkpoints], grad_y)
-    del scan, y, checkpoints, grad_y
-    grad_x, grad_dt, grad_B, grad_C, grad_z = (grad.mT for grad in found)
-    grad_selected = torch.cat([product(grad_dt, a.dt_weight, selected), grad_B, grad_C], -1)
-    grads.of_weight("dt_weight", grad_dt, selected[..., : a.dt_weight.shape[1]])
+    grad_raw, grad_z = grads["projected"].chunk(2, -1)
+    grad_x, grad_dt = y.mT, torch.empty_like(scan[1]).mT  # y is no longer needed.
+    grad_selected = selected.new_empty(selected.shape)
+    grad_low, grad_B, grad_C = a.selections(grad_selected)
+    grads.through(
+        _ops._selective_scan_backward, [*scan, checkpoints, grad_y, None],
+        grad_x.mT, grad_dt.mT, "A", grad_B.mT, grad_C.mT, "D", grad_z.mT, "dt_bias",
+    )  # fmt: skip
+    del scan, checkpoints, grad_y
+    grad_low.flatten(0, 1).addmm_(grad_dt.flatten(0, 1), a.dt_weight, beta=0)
+    grads.of_weight("dt_weight", grad_dt, a.selections(selected)[0])
     grads.of_weight("x_weight", grad_selected, x)
     grad_x.view(-1, x.shape[2]).addmm_(grad_selected.flatten(0, 1), a.x_weight)
-    grads.of_projected(grads.through_convolution(raw, grad_x), grad_z)
+    grads.through_convolution(convolution, grad_x, grad_raw)
 
 
 def backward2(grads: Gradients, a: Arguments2, y: Tensor, grad_out: Tensor) -> None:
-    z, raw, _ = a.parts()
-    grad_y = grads.through_output(grad_out, a.normed(y))
-    if a.norm_weight is not None:
-        grad_y, grads["norm_weight"], _, grad_z, _ = _ops._rms_norm_backward.default(
-            y, a.norm_weight, None, a.eps, z, a.norm_before_gate, y.shape[2] // a.groups, None,
-            grad_y, None, 0b1001 + 2 * ("norm_weight" in grads.wanted),
-        )  # fmt: skip
-    scan: list[Any] = [*a.scan_inputs(convolved(a, raw)), a.dt_limit, None, a.seq_idx, a.cu_seqlens]
-    grad_y = grad_y.unflatten(2, scan[0].shape[2:])
-    grad_x, grad_dt, *others, grad_gate = grads.through_scan(
-        _ops._chunk_scan_backward, scan, grad_y
-    )
-    del scan, grad_y
-    grad_xBC = torch.cat([grad.flatten(2) for grad in (grad_x, *others)], -1)
+    (z, raw, dt), (grad_z, grad_raw, grad_dt) = a.parts(a.projected), a.parts(grads["projected"])
     if a.norm_weight is None:
-        grad_z = grad_gate.flatten(2)
-    grads.of_projected(grad_z, grads.through_convolution(raw, grad_xBC), grad_dt)
+        grad_y = grads.through_output(grad_out, y)
+    else:
+        norm = y, a.norm_weight, None, a.eps, z, a.norm_before_gate, y.shape[2] // a.groups, None
+        grad_y = _ops.rms_norm.default(*norm)[0]  # Its memory is used again.
+        incoming = [grads.through_output(grad_out, grad_y), None]
+        grads.through(
+            _ops._rms_norm_backward, [*norm, *incoming], grad_y, "norm_weight", None, grad_z
+        )
+        del incoming
+    convolution = _convolution(a, raw)
+    xBC = _ops.causal_conv1d.default(*convolution)[0].mT
+    grad_xBC = torch.empty_like(xBC)
+    grad_x, grad_B, grad_C = split_heads(grad_xBC, z.shape[2], dt.shape[2], a.groups)
+    grad_gate = grad_z.unflatten(2, grad_x.shape[2:]) if a.norm_weight is None else None
+    scan = [*a.scan_inputs(xBC, z, dt), a.dt_limit, None, a.seq_idx, a.cu_seqlens]
+    grads.through(
+        _ops._chunk_scan_backward, [*scan, grad_y.unflatten(2, grad_x.shape[2:]), None],
+        grad_x, grad_dt, "A", grad_B, grad_C, "D", grad_gate, "dt_bias",
+    )  # fmt: skip
+    grads.through_convolution(convolution, grad_xBC, grad_raw)

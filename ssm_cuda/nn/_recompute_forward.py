@@ -26,8 +26,13 @@ class Arguments1(NamedTuple):
     seq_idx: Tensor | None
     cu_seqlens: Tensor | None
 
+    def selections(self, selected: Tensor) -> Sequence[Tensor]:
+        """The input of dt's projection, B and C."""
+        states = self.A.shape[1]
+        return selected.split_with_sizes([self.dt_weight.shape[1], states, states], -1)
+
     def scan_inputs(self, x: Tensor, selected: Tensor) -> tuple[Any, ...]:
-        low, B, C = selected.split([self.dt_weight.shape[1], self.A.shape[1], self.A.shape[1]], -1)
+        low, B, C = self.selections(selected)
         dt, z = product(low, self.dt_weight.T, x), self.projected.chunk(2, -1)[1]
         return x, dt, self.A, B, C, self.D, z, self.dt_bias, True
 
@@ -51,21 +56,21 @@ class Arguments2(NamedTuple):
     eps: float
     norm_before_gate: bool
 
-    def parts(self) -> Sequence[Tensor]:
+    def parts(self, projected: Tensor) -> Sequence[Tensor]:
+        """z, the convolution's input and dt."""
         sizes = [self.out_weight.shape[1], self.conv_weight.shape[0], self.A.shape[0]]
-        return self.projected.split(sizes, -1)
+        return projected.split_with_sizes(sizes, -1)
 
-    def scan_inputs(self, xBC: Tensor) -> tuple[Any, ...]:
-        z, _, dt = self.parts()
+    def scan_inputs(self, xBC: Tensor, z: Tensor, dt: Tensor) -> tuple[Any, ...]:
         x, B, C = split_heads(xBC, z.shape[2], dt.shape[2], self.groups)
         gate = z.unflatten(2, x.shape[2:]) if self.norm_weight is None else None
         return x, dt, self.A, B, C, self.D, gate, self.dt_bias, True
 
-    def normed(self, y: Tensor) -> Tensor:
+    def normed(self, y: Tensor, z: Tensor) -> Tensor:
         if self.norm_weight is None:
             return y
         return rms_norm(
-            y, self.norm_weight, None, self.eps, z=self.parts()[0],
+            y, self.norm_weight, None, self.eps, z=z,
             norm_before_gate=self.norm_before_gate, group_size=y.shape[2] // self.groups,
         )  # fmt: skip
 
@@ -73,7 +78,7 @@ class Arguments2(NamedTuple):
 def split_heads(xBC: Tensor, dim: int, heads: int, groups: int) -> tuple[Tensor, Tensor, Tensor]:
     """The chunk scan's x, B and C, as views."""
     states = (xBC.shape[2] - dim) // (2 * groups)
-    x, B, C = xBC.split([dim, groups * states, groups * states], -1)
+    x, B, C = xBC.split_with_sizes([dim, groups * states, groups * states], -1)
     B, C = B.unflatten(2, (groups, states)), C.unflatten(2, (groups, states))
     return x.unflatten(2, (heads, dim // heads)), B, C
 
@@ -89,18 +94,15 @@ def _history(a: Arguments1 | Arguments2) -> Fresh:
     return Fresh({"seq_idx": a.seq_idx, "cu_seqlens": a.cu_seqlens})
 
 
-def convolved(a: Arguments1 | Arguments2, x: Tensor) -> Tensor:
-    return _history(a).convolve(x, a.conv_weight, a.conv_bias)
-
-
 def forward1(a: Arguments1) -> tuple[Tensor, Tensor]:
     """The output projection's input, and what is saved beside the arguments."""
-    x = convolved(a, a.projected.chunk(2, -1)[0])
+    x = _history(a).convolve(a.projected.chunk(2, -1)[0], a.conv_weight, a.conv_bias)
     selected = F.linear(x.flatten(0, 1), a.x_weight).unflatten(0, x.shape[:2])
     return _history(a).scan(*a.scan_inputs(x, selected)), selected
 
 
 def forward2(a: Arguments2) -> tuple[Tensor, Tensor]:
-    inputs = a.scan_inputs(convolved(a, a.parts()[1]))
+    z, raw, dt = a.parts(a.projected)
+    inputs = a.scan_inputs(_history(a).convolve(raw, a.conv_weight, a.conv_bias), z, dt)
     y = _history(a).scan(*inputs, dt_limit=a.dt_limit).flatten(2)
-    return a.normed(y), y
+    return a.normed(y, z), y
