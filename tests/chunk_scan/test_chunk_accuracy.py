@@ -7,7 +7,7 @@ import torch
 from chunk_support import CHUNK, arguments, assert_right, scan
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import LAYOUTS, each_dtype, seq_idx_of
+from support import LAYOUTS, Placement, each_dtype, seq_idx_of
 
 import ssm_cuda
 from ssm_cuda import _testing
@@ -237,13 +237,15 @@ def well_conditioned_incoming(args):
     """Of three random incoming gradients, the one whose sums for each head cancel least.
 
     With a few heads they can all cancel by chance, and a relative error then says nothing.
+    The CPU's float32 results decide.
     """
     generator = torch.Generator(args["x"].device).manual_seed(1)
     outputs = dict(zip(("y", "final_state"), scan(**args), strict=True))
     candidates = [_testing.random_incoming(outputs, generator) for _ in range(3)]
 
     def size(incoming):
-        results, _ = _testing.differentiate(ssm_cuda.chunk_scan, args, incoming)
+        on_cpu = Placement("cpu", torch.float32)
+        results, _ = _testing.differentiate(ssm_cuda.chunk_scan, on_cpu(args), on_cpu(incoming))
         sums = [results[name] for name in ("dA", "dD", "ddt_bias") if name in results]
         return math.prod(float(gradient.float().norm()) for gradient in sums)
 
