@@ -20,7 +20,7 @@ def assert_steps(result, expected, rtol=1e-5):
     """`expected` runs along axis 1, and holds in every channel."""
     rtol = max(rtol, torch.finfo(result.dtype).eps / 2) if rtol else 0
     result = result.double().movedim(1, -1)
-    expected = torch.tensor(expected, dtype=torch.float64).expand_as(result)
+    expected = result.new_tensor(expected).expand_as(result)
     torch.testing.assert_close(result, expected, rtol=rtol, atol=0, equal_nan=True)
 
 
@@ -89,6 +89,21 @@ def test_infinite_decay_forgets_everything(make):
 def test_state_is_not_kept_in_16_bits(make):
     args = make([1] * 1000, dtype=torch.bfloat16)
     assert_steps(scan(**args | {"A": args["A"] * 0})[1], 1000, rtol=0)
+
+
+@pytest.mark.parametrize("first", [0.0, 2.0**-100])
+def test_growth_that_overflows_where_no_state_does(each_chunk_plan, first):
+    """A third of the steps, or a chunk of chunk_states, grows by more than float32's range."""
+    first *= each_chunk_plan.dtype != torch.float16  # It has no such numbers.
+    steps = 200 if first else 1500
+    args = each_chunk_plan(halving([first] + [0] * steps + [1]))
+    args["A"] = -args["A"]
+    expected = [first * 2.0**t if first else 0 for t in range(steps + 2)]
+    expected[-1] += 1
+    rtol = max(1e-4, _testing.BOUNDS[each_chunk_plan.dtype].output)
+    assert_steps(scan(**args)[0], expected, rtol)
+    del args["C"]
+    assert_steps(ssm_cuda.chunk_states(**args, chunk_size=steps - 10)[2], expected[-1:], rtol)
 
 
 def test_float16_overflow_before_the_gate(make):

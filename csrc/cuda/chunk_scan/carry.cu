@@ -43,9 +43,10 @@ __global__ void __launch_bounds__(kThreads) carry_kernel(const __grid_constant__
     for (int k = 0; k < kAtOnce; ++k) {
       if (done + k < args.rows) *at(args.entering, row(k)) = state;
       const float d = decays[k];
-      state = d == kRestarts
-                  ? terms[k]
-                  : add(make_float4(d * state.x, d * state.y, d * state.z, d * state.w), terms[k]);
+      const auto decayed = [d](float4 v) {
+        return make_float4(d * v.x, d * v.y, d * v.z, d * v.w);
+      };
+      state = d == kRestarts ? terms[k] : add(decayed(d < 0.0f ? decayed(state) : state), terms[k]);
     }
   }
   if (args.last.data) *at(args.last, 0) = state;

@@ -1,3 +1,4 @@
+#include "cuda/chunk_scan/carry.cuh"
 #include "cuda/chunk_scan/dt.cuh"
 #include "cuda/chunk_scan/steps.cuh"
 
@@ -115,7 +116,7 @@ __global__ void sum_decays_kernel(const __grid_constant__ SumArgs args) {
     }
     total = __shfl_sync(kAllLanes, sum, kWarpSize - 1);
   }
-  if (tiles::lane() == 0) args.chunk_decays[warp] = static_cast<float>(exp(total));
+  if (tiles::lane() == 0) args.chunk_decays[warp] = carried_decay(exp(total));
 }
 
 }  // namespace

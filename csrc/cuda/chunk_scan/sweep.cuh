@@ -85,7 +85,8 @@ class SweepBlock {
     State<Engine, kTiles> state;
     direction.segments.at(walk.batch, args.summary ? Boundaries::kNoRow : segment, own_strip())
         .load(state.tile);
-    float segment_decay = 1.0f;
+    constexpr double kLargestDecay = 1e250;  // Only a zero survives it, and no product overflows.
+    double segment_decay = 1.0;
     bool restarts = false;
 
     Turn turn(args);
@@ -108,7 +109,7 @@ class SweepBlock {
       state.start_adding(operand, in.projection);
       state.finish_adding(scale);
       turn.barriers().done.arrive();
-      segment_decay *= decay;
+      if (args.summary) segment_decay = fmin(segment_decay, kLargestDecay) * decay;
 
       if (!args.summary && direction.exit.data && chunk.closes(reverse)) {
         direction.exit.at(walk.batch, args.chunks.exit_row(chunk, reverse), own_strip())
@@ -122,7 +123,7 @@ class SweepBlock {
     if (threadIdx.x % kGroupThreads == 0) {
       const int64_t row = int64_t{walk.batch} * args.segments + segment;
       direction.segments.decays[row * args.strips.groups * args.strips.count + strip.local] =
-          restarts ? kRestarts : segment_decay;
+          restarts ? kRestarts : carried_decay(segment_decay);
     }
   }
 
