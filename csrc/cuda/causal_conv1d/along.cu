@@ -15,15 +15,29 @@ namespace {
 constexpr int kLeastTeamShift = 3;  // A team has a lane for each value of a filter.
 
 // Longer segments save on setting up, but spread the accesses that run at once over more of DRAM.
-constexpr int kForwardSteps = 1024, kBackwardSteps = 2048;
+constexpr int kSegmentSteps = 1024;
 
-Segments segments_of(const Shape& s, int64_t steps) { return {ceil_div(s.length, steps), steps}; }
+// The tiles that are loaded together. Packed ones make a whole segment.
+template <typename Io>
+constexpr int kTiles = Io::kPacked ? kSegmentSteps / (kWarpSize * kOctet) : 2;
+
+// The log2 of the segments that a block has of one channel.
+int segment_shift_of(const Shape& s) {
+  const int64_t segments = ceil_div(s.length, kSegmentSteps);
+  static_assert(kWarps == 4);
+  return segments % 4 == 0 ? 2 : segments % 2 == 0;
+}
+
+// What a block has of one channel.
+Segments spans_of(const Shape& s) {
+  const int64_t steps = kSegmentSteps << segment_shift_of(s);
+  return {ceil_div(s.length, steps), steps};
+}
 
 template <typename Base>
 struct AlongArgs : Base {
   OctetTensor<3> in, incoming, out;
-  int64_t segments;
-  int segment_steps;
+  int64_t spans;
   int team_shift, segment_shift;  // The log2 of a team's lanes, and of a block's segments.
   Divisor segment_blocks, channel_blocks;
 };
@@ -43,10 +57,9 @@ struct Team {
     segment = (int64_t{args.segment_blocks.take(block)} << shift) + (in_block & ((1 << shift) - 1));
     channel = int64_t{args.channel_blocks.take(block)} * (kThreads >> (args.team_shift + shift)) +
               (in_block >> shift);
-    batch = block, begin = segment * args.segment_steps;
-    row_end =
-        static_cast<int>(min(args.shape.length - begin, int64_t{args.segment_steps + kOctet}));
-    end = min(row_end, args.segment_steps);
+    batch = block, begin = segment * kSegmentSteps;
+    row_end = static_cast<int>(min(args.shape.length - begin, int64_t{kSegmentSteps + kOctet}));
+    end = min(row_end, kSegmentSteps);
     if (channel >= args.shape.dim) row_end = 0;
   }
 
@@ -81,10 +94,8 @@ class Line {
     return data_ + t * (Io::kPacked ? kVectorBytes / kOctet : format.step);
   }
 
-  __device__ __forceinline__ void prefetch(const Team& team, int begin, int end) const {
-    begin = max(begin, 0), end = min(end, team.row_end);
-    if (Io::kPacked && team.first == 0 && end > begin)
-      ptx::prefetch_l2(at(begin), at(end) - at(begin));
+  __device__ __forceinline__ void prefetch(const Team& team, int end) const {
+    if (Io::kPacked && team.first == 0 && end > 0) ptx::prefetch_l2(at(0), at(end) - at(0));
   }
 
  private:
@@ -137,22 +148,21 @@ class Window {
 template <typename Io>
 __global__ void __launch_bounds__(kThreads, Io::kPacked ? 8 : 6)
     conv_along_kernel(const __grid_constant__ AlongArgs<ForwardArgs> args) {
-  constexpr int kTiles = Io::kPacked ? 4 : 2;  // That are loaded together.
   if (kept_last_inputs(args)) return;
   const Team team(args, blockIdx.x - args.state_blocks);
   const Line<Io> in(args.in, team), out(args.out, team);
-  in.prefetch(team, 0, team.end);
   const int end = min(team.end, team.row_end);
-  Window<Io> windows[kTiles];
+  in.prefetch(team, end);
+  Window<Io> windows[kTiles<Io>];
   const auto load = [&](int t) {
 #pragma unroll
-    for (int k = 0; k < kTiles; ++k) windows[k].load(in, team, t + k * team.tile_steps, end);
+    for (int k = 0; k < kTiles<Io>; ++k) windows[k].load(in, team, t + k * team.tile_steps, end);
   };
   load(team.first);
   const Filter filter = team.filter(args);
   for (int t = team.first;; load(t)) {
 #pragma unroll
-    for (int k = 0; k < kTiles; ++k, t += team.tile_steps) {
+    for (int k = 0; k < kTiles<Io>; ++k, t += team.tile_steps) {
       if (t >= end) return;
       const auto x = windows[k].widen(in.format);
       Octet y;
@@ -168,8 +178,8 @@ __global__ void __launch_bounds__(kThreads, Io::kPacked ? 8 : 6)
   }
 }
 
-// A team's way back through its segment.
-template <typename Io>
+// A team's way back through its segment. With kFull, every step has all its taps.
+template <typename Io, bool kFull>
 class Adjoint {
  public:
   struct Tile {
@@ -184,8 +194,9 @@ class Adjoint {
         incoming_(args.incoming, team),
         out_(args.out, team) {}
 
-  __device__ __forceinline__ void prefetch(int begin, int end) const {
-    in_.prefetch(team_, begin, end), incoming_.prefetch(team_, begin, end);
+  __device__ __forceinline__ void prefetch() const {
+    const int end = min(team_.end, team_.row_end);
+    in_.prefetch(team_, end), incoming_.prefetch(team_, end);
   }
 
   __device__ __forceinline__ Tile load(int start) const {
@@ -196,24 +207,23 @@ class Adjoint {
   }
 
   // The first octet after the segment, the same for every lane.
-  __device__ __forceinline__ Tile load_after() const {
-    return load(args_.segment_steps - team_.first);
-  }
+  __device__ __forceinline__ Tile load_after() const { return load(kSegmentSteps - team_.first); }
 
   __device__ __forceinline__ void begin(const Tile& after, const Filter& filter) {
-    if (team_.row_end <= args_.segment_steps) return;
+    if (team_.row_end <= kSegmentSteps) return;
     Octet g;
-    with_reach<kHalo>(Reach(args_, team_.batch, team_.begin + args_.segment_steps),
-                      [&](const auto& reach) {
-                        sum_gradients(g, after, after.x.widen(in_.format), filter, reach);
-                      });
+    const auto sum = [&](const auto& reach) {
+      sum_gradients(g, after, after.x.widen(in_.format), filter, reach);
+    };
+    kFull ? sum(FullReach{})
+          : with_reach<kHalo>(Reach(args_, team_.batch, team_.begin + kSegmentSteps), sum);
 #pragma unroll
     for (int i = 0; i < kHalo; ++i) later_[i] = g[i];
   }
 
   __device__ __forceinline__ void pass(const Tile& tile, int start, const Filter& filter) {
     const int t = start + team_.first;
-    if (args_.boundaries.edges || args_.shape.width < kTaps) {
+    if constexpr (!kFull) {
       const Reach reach(args_, team_.batch, team_.begin + t);
       if (__any_sync(kAllLanes, reach.blocks(kOctet + kHalo))) return pass(tile, t, filter, reach);
     }
@@ -228,8 +238,15 @@ class Adjoint {
     for (int lane_bit = 1 << kLeastTeamShift; lane_bit < 1 << args_.team_shift; lane_bit *= 2) {
       sum = sum_pair(sum, lane_bit);
     }
-    Filter::store_term(args_, team_.batch * args_.segments + team_.segment, team_.channel,
-                       team_.lane(), sum);
+    if (const int others = (1 << args_.segment_shift) - 1) {
+      __shared__ float sums[kThreads];
+      sums[threadIdx.x] = sum;
+      __syncthreads();
+      if (team_.segment & others) return;
+      for (int i = 1; i <= others; ++i) sum += sums[threadIdx.x + i * kWarpSize];
+    }
+    Filter::store_term(args_, team_.batch * args_.spans + (team_.segment >> args_.segment_shift),
+                       team_.channel, team_.lane(), sum);
   }
 
  private:
@@ -268,13 +285,7 @@ class Adjoint {
         if (reach.has(i + tap, tap)) dx[i] = fmaf(filter.value[tap], later, dx[i]);
       }
     }
-    if (!args_.out.data) return;
-    if constexpr (Io::kPacked) {
-      __stcs(reinterpret_cast<uint4*>(out_.at(t)),
-             Io::narrow(dx));  // It spares what is prefetched.
-    } else {
-      Io::store(out_.at(t), dx, out_.format, count, false);
-    }
+    if (args_.out.data) Io::store(out_.at(t), dx, out_.format, count, false);
   }
 
   const AlongArgs<BackwardArgs>& args_;
@@ -285,68 +296,75 @@ class Adjoint {
 };
 
 // The last rows come first, as whatever wrote dy has left them in L2.
-template <typename Io>
-__global__ void __launch_bounds__(kThreads, Io::kPacked ? 7 : 4)
+template <typename Io, bool kFull>
+__global__ void __launch_bounds__(kThreads, kFull         ? 6
+                                            : Io::kPacked ? 5
+                                                          : 4)
     conv_along_backward_kernel(const __grid_constant__ AlongArgs<BackwardArgs> args) {
-  constexpr int kBurst = 512, kAhead = 256;  // Of the prefetches, in steps.
   const Team team(args, gridDim.x - 1 - blockIdx.x);
-  Adjoint<Io> adjoint(args, team);
+  Adjoint<Io, kFull> adjoint(args, team);
+  adjoint.prefetch();
+  typename Adjoint<Io, kFull>::Tile tiles[kTiles<Io>];
+  const auto load = [&](int start) {
+#pragma unroll
+    for (int k = 0; k < kTiles<Io>; ++k) tiles[k] = adjoint.load(start - k * team.tile_steps);
+  };
   int start = (team.end - 1) & -team.tile_steps;
-  adjoint.prefetch((start - kAhead) & -kBurst, team.end);
   const auto after = adjoint.load_after();
-  auto next = adjoint.load(start);
+  load(start);
   const Filter filter = team.filter(args);
   adjoint.begin(after, filter);
-  for (; start >= 0; start -= team.tile_steps) {
-    const auto tile = next;
-    if ((start - kAhead) % kBurst == 0) adjoint.prefetch(start - kAhead - kBurst, start - kAhead);
-    next = adjoint.load(start - team.tile_steps);
-    adjoint.pass(tile, start, filter);
+  for (;; load(start)) {
+#pragma unroll
+    for (int k = 0; k < kTiles<Io>; ++k, start -= team.tile_steps) {
+      if (start >= 0) adjoint.pass(tiles[k], start, filter);
+    }
+    if (Io::kPacked || start < 0) break;
   }
   adjoint.store_terms();
 }
 
 // Calls body(policy, arguments, blocks).
 template <typename Base, typename Body>
-void with_args(const Base& base, const Streams& streams, const Segments& segments, Body body) {
+void with_args(const Base& base, const Streams& streams, Body body) {
   const Shape& s = base.shape;
-  int team_shift = kLeastTeamShift, segment_shift = 0;
+  int team_shift = kLeastTeamShift;
   while (kOctet << team_shift < s.length && 1 << team_shift < kWarpSize) ++team_shift;
-  while (segments.count % (2 << segment_shift) == 0 && 1 << segment_shift < kWarps) ++segment_shift;
-  const int64_t segment_blocks = segments.count >> segment_shift;
+  const int segment_shift = segment_shift_of(s);
+  const int64_t spans = spans_of(s).count;
   const int64_t channel_blocks = ceil_div(s.dim, kThreads >> (team_shift + segment_shift));
   const AlongArgs<Base> args{base,
                              OctetTensor<3>(streams.x),
                              OctetTensor<3>(streams.grad_y),
                              OctetTensor<3>(streams.result),
-                             segments.count,
-                             static_cast<int>(segments.steps),
+                             spans,
                              team_shift,
                              segment_shift,
-                             Divisor(segment_blocks),
+                             Divisor(spans),
                              Divisor(channel_blocks)};
   with_octet_io({&streams.x, &streams.grad_y, &streams.result},
-                [&](auto io) { body(io, args, s.batch * channel_blocks * segment_blocks); });
+                [&](auto io) { body(io, args, s.batch * channel_blocks * spans); });
 }
 
 void forward(const ForwardArgs& base, const Streams& streams, StreamHandle stream) {
-  const Segments segments = segments_of(base.shape, kForwardSteps);
-  with_args(base, streams, segments, [&](auto io, const auto& args, int64_t blocks) {
+  with_args(base, streams, [&](auto io, const auto& args, int64_t blocks) {
     launch(conv_along_kernel<decltype(io)>, {base.state_blocks + blocks, kThreads}, stream, args);
   });
 }
 
-Segments backward_segments(const Shape& s) { return segments_of(s, kBackwardSteps); }
-
-void backward(const BackwardArgs& base, const Streams& streams, const Segments& segments,
+void backward(const BackwardArgs& base, const Streams& streams, const Segments&,
               StreamHandle stream) {
-  with_args(base, streams, segments, [&](auto io, const auto& args, int64_t blocks) {
-    launch(conv_along_backward_kernel<decltype(io)>, {blocks, kThreads}, stream, args);
+  const bool full = !base.boundaries.edges && base.shape.width == kTaps;
+  with_args(base, streams, [&](auto io, const auto& args, int64_t blocks) {
+    using Io = decltype(io);
+    launch(
+        full ? conv_along_backward_kernel<Io, Io::kPacked> : conv_along_backward_kernel<Io, false>,
+        {blocks, kThreads}, stream, args);
   });
 }
 
 }  // namespace
 
-Bulk along_time() { return {forward, backward_segments, backward}; }
+Bulk along_time() { return {forward, spans_of, backward}; }
 
 }  // namespace ssm::cuda::causal_conv1d
