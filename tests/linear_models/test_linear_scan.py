@@ -3,9 +3,10 @@
 import pytest
 import torch
 from model_support import check, make
+from support import seq_idx_of
 
 from ssm_cuda import linear_scan, reference
-from ssm_cuda._testing import differentiate, relative_error
+from ssm_cuda._testing import differentiate, linear_scan_arguments, relative_error
 
 each_door = pytest.mark.parametrize(
     "scan", [linear_scan, reference.linear_scan], ids=["native", "reference"]
@@ -91,3 +92,18 @@ def test_more_blocks_than_the_gpu_holds(cuda):
     args = make("linear real", cuda, 1, 2**18, width=256)[1]
     on_cpu = linear_scan(**{name: v.cpu() for name, v in args.items()})
     assert relative_error(linear_scan(**args).cpu(), on_cpu) < 2e-6
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("dim", [2048, 2049])
+def test_result_too_large_for_the_caches(each_kernel, dim, reverse):
+    """On the CPU it is written around them. A few channels alone are not."""
+    args = linear_scan_arguments(2, 2051, dim, device=each_kernel)
+    options = {
+        "seq_idx": seq_idx_of(2051, [5, 1002], each_kernel).expand(2, -1),
+        "reverse": reverse,
+    }
+    h = linear_scan(**args, **options)
+    for first in range(0, dim, 512):
+        few = {name: v[..., first : first + 512] for name, v in args.items()}
+        torch.testing.assert_close(h[..., first : first + 512], linear_scan(**few, **options))

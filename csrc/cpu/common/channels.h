@@ -58,6 +58,14 @@ struct Channels {
     for (int i = 0; i < run.steps; ++i) store(from[i], view, step_of(run, reverse, i));
   }
 
+  // `store` around the caches, for a view that is_streamed.
+  SSM_INLINE void stream(const Vec* from, const TensorView& view, const Run& run,
+                         bool reverse) const {
+    float* data = static_cast<float*>(view.data);
+    for (int i = 0; i < run.steps; ++i)
+      SSM_CPU_ISA::stream(from[i], data + offset(view, step_of(run, reverse, i)));
+  }
+
   // The state before each step of a run, and one more after them.
   template <typename T>
   SSM_INLINE void load_states(T* to, const TensorView& h, const TensorView& initial, const Run& run,

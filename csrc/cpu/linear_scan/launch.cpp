@@ -11,7 +11,13 @@ SweepPlan plan_sweep(const Params& params, int threads) {
 
 }  // namespace
 
-SweepPlan plan(const ForwardParams& params, int threads) { return plan_sweep(params, threads); }
+// Streamed lines wait in a few buffers, so they come from fewer rows at a time.
+SweepPlan plan(const ForwardParams& params, int threads) {
+  SweepPlan plan = plan_sweep(params, threads);
+  if (is_streamed(params.h)) plan.run_steps = 4, plan.ahead *= 2;
+  return plan;
+}
+
 SweepPlan plan(const BackwardParams& params, int threads) { return plan_sweep(params, threads); }
 
 int64_t workspace_bytes(const BackwardParams& params, const SweepPlan&) {

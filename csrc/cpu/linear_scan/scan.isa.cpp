@@ -7,7 +7,7 @@
 namespace ssm::cpu::SSM_CPU_ISA {
 namespace {
 
-template <typename T>
+template <typename T, bool kStreams = false>
 struct Forward {
   using Carried = T;
 
@@ -23,11 +23,25 @@ struct Forward {
     T h = restarts(run, reverse) ? T{} : carried;
     for (int i = 0; i < run.steps; ++i) values[i] = h = multiply_add(a[i], h, values[i]);
     carried = h;
+    if constexpr (kStreams) return channels.stream(values, p.h, run, reverse);
     channels.store(values, p.h, run, reverse);
   }
 
-  void finish(const Channels&, T) const {}
+  void finish(const Channels&, T) const {
+    if constexpr (kStreams) finish_streaming();
+  }
 };
+
+// The system clears each new page for the first thread that writes it. In the scan, threads share
+// rows, and would all wait for the same page.
+void touch_pages(const TensorView& h, int threads) {
+  constexpr int64_t kPageFloats = 1024;
+  parallel_shares(h.size[0] * h.size[1] * h.size[2] / kPageFloats, threads,
+                  [&](int64_t begin, int64_t end, int) {
+                    for (int64_t page = begin; page < end; ++page)
+                      static_cast<float*>(h.data)[page * kPageFloats] = 0;
+                  });
+}
 
 template <typename T>
 struct Backward {
@@ -73,6 +87,7 @@ struct Backward {
 
 void linear_scan_forward(const linear_scan::ForwardParams& p, const SweepPlan& plan) {
   const auto run = [&](auto model) { sweep(model, p.shape, p.in.sequences, p.in.reverse, plan); };
+  if (is_streamed(p.h)) return touch_pages(p.h, plan.threads), run(Forward<Vec, true>{p});
   p.in.is_complex() ? run(Forward<ComplexVec>{p}) : run(Forward<Vec>{p});
 }
 

@@ -121,6 +121,24 @@ SSM_INLINE void store_lanes(Packed packed, void* data, int64_t offset, int64_t s
   for (int i = 0; i < count; ++i) std::memcpy(at + i * stride * kBytes, lanes + i * kBytes, kBytes);
 }
 
+// A store that goes around the caches, so the line is not read first. `to` is aligned to a vector.
+// Other threads are sure to see it only after finish_streaming.
+SSM_INLINE void stream(Vec value, float* to) {
+#if defined(__AVX512F__)
+  _mm512_stream_ps(to, value);
+#elif defined(__AVX2__)
+  _mm256_stream_ps(to, value);
+#else
+  store_lanes(value, to, 0, 1, kLanes);
+#endif
+}
+
+SSM_INLINE void finish_streaming() {
+#if defined(__AVX2__)
+  _mm_sfence();
+#endif
+}
+
 SSM_INLINE Vec load(const void* data, DType dtype, int64_t offset, int64_t stride, int count) {
   if (dtype == DType::kFloat32) return load_lanes<Vec>(data, offset, stride, count);
   const Halves bits = load_lanes<Halves>(data, offset, stride, count);
