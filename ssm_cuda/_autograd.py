@@ -114,7 +114,9 @@ def gradients(
     if torch.is_grad_enabled():
         grads = _library.call(_LastDerivative.apply, name, operator, *args)
     else:
-        grads = _library.call(operator, *args)
+        # A derivative that is written in Python then makes its many views for half the cost.
+        with torch._C._AutoDispatchBelowADInplaceOrView():
+            grads = _library.call(operator, *args)
     found = dict(zip(places, grads, strict=True))
     return tuple(found[place] if is_needed else None for place, is_needed in enumerate(needed))
 

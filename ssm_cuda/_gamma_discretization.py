@@ -23,17 +23,22 @@ _LAST_DOUBLINGS = 8
 _exponential_operator = torch.ops.ssm_cuda._gamma_exponential.default
 
 
+def step_of(dt: Tensor | None) -> float | Tensor:
+    """A number, where reading it costs nothing."""
+    return DEFAULT_DT if dt is None else float(dt) if dt.is_cpu else dt
+
+
 def discretize(A: Tensor, B: Tensor, dt: Tensor | None, kind: int) -> tuple[Tensor, Tensor, Tensor]:
     """M, G in float32, and the X of G = dt X B. Euler's X is I."""
-    step = DEFAULT_DT if dt is None else dt
-    Z = A.double() * step
+    step = step_of(dt)
     if kind == ZOH:
-        M, X = _exponential_operator(Z, None)
+        M, X = _exponential_operator(A.double() * step, None)
     else:
-        X = torch.eye(A.shape[0], dtype=Z.dtype, device=Z.device)
+        X = torch.eye(A.shape[0], dtype=torch.float64, device=A.device)
         if kind == EULER:
-            return Z.add_(X), B.float() * step, X
-        identity, X = X, torch.linalg.inv_ex(X - Z / 2).inverse
+            M = X.addcmul(A, step) if isinstance(step, Tensor) else X.add(A, alpha=step)
+            return M, B.float() * step, X
+        identity, X = X, torch.linalg.inv_ex(X - A.double() * (step / 2)).inverse
         M = 2 * X - identity
     return M, (X @ (B.double() * step)).float(), X
 
@@ -43,7 +48,7 @@ def gradients(
     grad_M: Tensor | None, grad_G: Tensor, wanted: Collection[str],
 ) -> dict[str, Tensor]:  # fmt: skip
     """Those of A, B and dt that are wanted. Only that of B needs no `grad_M`."""
-    step = DEFAULT_DT if dt is None else dt
+    step = step_of(dt)
     by_Z, by_input = grad_M, grad_G  # The gradients of dt A and of dt B.
     if kind != EULER:
         by_input = X.T @ grad_G.double()

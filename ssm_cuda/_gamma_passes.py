@@ -67,20 +67,42 @@ def _backward(*args: Any) -> tuple[Tensor, ...]:
             result = torch.empty_like(a.initial_state)
             grads["initial_state"] = result.zero_() if gradient is None else result.copy_(gradient)
         if wanted & {"A", "B", "dt"}:
-            grad_G, needs_M = outer_sum(grad_h, u), wanted & {"A", "dt"}
-            grad_M = _transition_gradient(grad_h, h, a.initial_state) if needs_M else None
-            grads |= _gamma_discretization.gradients(
-                a.A, a.B, a.dt, a.discretization, X, grad_M, grad_G, wanted
-            )
+            grads |= _parameter_gradients(a, wanted, grad_h, h, u, X)
     return tuple(grads[n] if n in grads else _autograd.no_gradient(a.u) for n in _GRADIENT_NAMES)
 
 
-def _transition_gradient(grad_h: Tensor, h: Tensor, initial_state: Tensor | None) -> Tensor:
+def _parameter_gradients(
+    a: Arguments, wanted: set[str], grad_h: Tensor, h: Tensor, u: Tensor, X: Tensor
+) -> dict[str, Tensor]:
+    """Those of A, B and dt. Under Euler the first two are dt times those of M and G."""
+    step = _gamma_discretization.step_of(a.dt)
+    scale = (
+        step
+        if isinstance(step, float) and a.discretization == EULER and "dt" not in wanted
+        else None
+    )
+    grad_G = outer_sum(grad_h, u, 1 if scale is None else scale)
+    grad_M = None
+    if wanted & {"A", "dt"}:
+        grad_M = _transition_gradient(grad_h, h, a.initial_state, 1 if scale is None else scale)
+    if scale is None:
+        return _gamma_discretization.gradients(
+            a.A, a.B, a.dt, a.discretization, X, grad_M, grad_G, wanted
+        )
+    found = {"A": grad_M, "B": grad_G}
+    return {
+        k: shaped_like(getattr(a, k), v) for k, v in found.items() if k in wanted and v is not None
+    }
+
+
+def _transition_gradient(
+    grad_h: Tensor, h: Tensor, initial_state: Tensor | None, scale: float
+) -> Tensor:
     """The sum of outer(grad_h_t, h_(t-1)). It clears the first step of grad_h."""
     first, from_initial = grad_h[:, :1], None
     if initial_state is not None and h.shape[1] > 0:
-        from_initial = outer_sum(first, initial_state.float())
+        from_initial = outer_sum(first, initial_state.float(), scale)
     # The batch rows can then lie end to end in one product.
     first.zero_()
-    total = outer_sum(grad_h.flatten(0, 1)[1:], h.flatten(0, 1)[:-1])
+    total = outer_sum(grad_h.flatten(0, 1)[1:], h.flatten(0, 1)[:-1], scale)
     return total if from_initial is None else total.add_(from_initial)

@@ -29,7 +29,7 @@ def product(x: Tensor, weight: Tensor, scale: int = 1) -> Tensor:
     return out
 
 
-def outer_sum(left: Tensor, right: Tensor, scale: int = 1) -> Tensor:
+def outer_sum(left: Tensor, right: Tensor, scale: float = 1) -> Tensor:
     """The sum over the leading axes of scale * outer(left, right)."""
     out = left.new_empty(left.shape[-1], right.shape[-1])
     return out.addmm_(left.flatten(0, -2).T, right.flatten(0, -2), beta=0, alpha=scale)

@@ -44,7 +44,8 @@ def serves(a: Arguments1 | Arguments2) -> bool:
 
 def run(a: Arguments1 | Arguments2) -> Tensor:
     x = a.projected
-    args: list[Any] = [x.flatten(0, 1).unflatten(0, x.shape[:2]), *a[1:]]  # Copies, if it must.
+    rows = x if x.is_contiguous() else x.flatten(0, 1).unflatten(0, x.shape[:2])  # It may copy.
+    args: list[Any] = [rows, *a[1:]]
     if torch.is_autocast_enabled(x.device.type):
         args = [
             value.to(x.dtype) if name in _AUTOCAST and value is not None else value

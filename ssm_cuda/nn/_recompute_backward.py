@@ -60,7 +60,14 @@ def _convolution(a: Arguments1 | Arguments2, x: Tensor) -> tuple[Any, ...]:
 def backward1(grads: Gradients, a: Arguments1, selected: Tensor, grad_out: Tensor) -> None:
     convolution = _convolution(a, a.projected.chunk(2, -1)[0])
     x = _ops.causal_conv1d.default(*convolution)[0].mT
-    scan = [*time_last(a.scan_inputs(x, selected)), None, None, a.seq_idx, a.cu_seqlens, False]
+    scan: list[Any] = [
+        *time_last(a.scan_inputs(x, selected)),
+        None,
+        None,
+        a.seq_idx,
+        a.cu_seqlens,
+        False,
+    ]
     y, _, checkpoints = _ops._selective_scan_forward.default(*scan, None)
     grad_y = grads.through_output(grad_out, y.mT).mT
     grad_raw, grad_z = grads["projected"].chunk(2, -1)
