@@ -1,6 +1,8 @@
-# The kernels as static libraries, without torch or Python. setup.py builds the same sources.
+# The C library, without torch or Python. setup.py builds the same kernel sources.
 cmake_minimum_required(VERSION 3.24)
-project(ssm_cuda LANGUAGES CXX)
+file(STRINGS ssm_cuda/_version.py version REGEX "__version__")
+string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version}")
+project(ssm_cuda VERSION ${version} LANGUAGES C CXX)
 
 include(CheckLanguage)
 check_language(CUDA)
@@ -61,9 +63,41 @@ else()
   message(STATUS "ssm_cuda: building the CPU kernels only")
 endif()
 
+include(GNUInstallDirs)
+include(CMakePackageConfigHelpers)
+
+file(GLOB capi_sources CONFIGURE_DEPENDS csrc/capi/*.cpp)
+add_library(ssm_cuda_c SHARED ${capi_sources})
+add_library(ssm_cuda::ssm_cuda ALIAS ssm_cuda_c)
+set_target_properties(ssm_cuda_c PROPERTIES
+  VERSION ${PROJECT_VERSION} SOVERSION 0 EXPORT_NAME ssm_cuda PUBLIC_HEADER csrc/capi/ssm_cuda.h)
+target_compile_definitions(ssm_cuda_c PRIVATE
+  SSM_VERSION="${PROJECT_VERSION}" SSM_HAS_CUDA=$<BOOL:${SSM_CUDA_WITH_CUDA}>)
+target_include_directories(ssm_cuda_c INTERFACE
+  $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/csrc/capi> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+# Of an inline function's copies the linker keeps the first. Taken whole, the archive gives the
+# baseline's before those of the wider instruction sets.
+target_link_libraries(ssm_cuda_c PRIVATE
+  "$<LINK_LIBRARY:WHOLE_ARCHIVE,ssm_cpu>" $<TARGET_NAME_IF_EXISTS:ssm_cuda>)
+target_link_options(ssm_cuda_c PRIVATE
+  LINKER:--no-undefined LINKER:--version-script=${PROJECT_SOURCE_DIR}/csrc/capi/exports.map)
+
+set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/ssm_cuda)
+write_basic_package_version_file(ssm_cuda-config-version.cmake COMPATIBILITY AnyNewerVersion)
+install(TARGETS ssm_cuda_c EXPORT ssm_cuda)
+install(EXPORT ssm_cuda NAMESPACE ssm_cuda:: FILE ssm_cuda-config.cmake DESTINATION ${package_folder})
+install(FILES ${PROJECT_BINARY_DIR}/ssm_cuda-config-version.cmake DESTINATION ${package_folder})
+
 if(PROJECT_IS_TOP_LEVEL)
   enable_testing()
-  add_executable(standalone_test tests/cpp/standalone.cpp)
-  target_link_libraries(standalone_test PRIVATE ssm_cpu)
-  add_test(NAME standalone COMMAND standalone_test)
+  add_subdirectory(examples/c)
+  # The same program as a project of its own, which finds an installed library.
+  add_test(NAME install COMMAND ${CMAKE_COMMAND} --install . --config $<CONFIG> --prefix installed)
+  add_test(NAME find_package COMMAND ${CMAKE_CTEST_COMMAND}
+    --build-and-test ${PROJECT_SOURCE_DIR}/examples/c outside
+    --build-generator ${CMAKE_GENERATOR} --build-makeprogram ${CMAKE_MAKE_PROGRAM}
+    --build-options -DCMAKE_PREFIX_PATH=${PROJECT_BINARY_DIR}/installed
+    --test-command mamba2 cpu)
+  set_tests_properties(install PROPERTIES FIXTURES_SETUP installed)
+  set_tests_properties(find_package PROPERTIES FIXTURES_REQUIRED installed)
 endif()

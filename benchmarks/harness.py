@@ -23,6 +23,7 @@ class Trial:
     # The same call with next to no work. On the CPU, the kernel's time is the difference.
     least: timing.Call | None = None
     may_be_wrong: bool = False  # A peer with a known fault is timed anyway, beside its error.
+    sent_bytes: int | None = None  # To other ranks.
 
 
 @dataclass
@@ -58,6 +59,7 @@ class Row:
     adds: float | None = None
     most_adds: float | None = None
     by_wall: bool | None = None
+    sent_bytes: int | None = None
 
     @property
     def time_us(self) -> float:
@@ -101,6 +103,7 @@ def measure(operator: str, case: Case, seconds: float) -> Iterator[Row]:
             share_target=case.shares.get(trial.direction),
             most_adds=case.most_adds,
             by_wall=case.by_wall or None,
+            sent_bytes=trial.sent_bytes,
         )
         if case.most_adds:
             row.adds = row.wall_us / timing.add_time(case.device, seconds)

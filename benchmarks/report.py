@@ -62,6 +62,7 @@ def _cells(c: Comparison) -> dict[str, str]:
         "torch.adds (target)": _adds(c.ours),
         "wall µs": "" if c.ours.kernel_us is None else beside("wall_us", ".0f"),
         "MiB": beside("peak_mib", ".0f"),
+        "bytes sent": beside("sent_bytes", ","),
         "error": beside("worst_error", ".1e"),
     }
 

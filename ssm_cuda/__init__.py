@@ -1,6 +1,6 @@
 """Handwritten CUDA and OpenMP kernels for state-space models."""
 
-from . import compat, nn, reference
+from . import compat, distributed, nn, reference
 from ._backends import get_backend, register_backend, set_backend, use_backend
 from ._causal_conv1d import causal_conv1d, causal_conv1d_update
 from ._chunk_scan import chunk_scan
@@ -23,6 +23,7 @@ __all__ = [
     "chunk_scan_update",
     "chunk_states",
     "compat",
+    "distributed",
     "gamma_matrix",
     "gamma_scan",
     "gamma_update",

@@ -16,7 +16,7 @@ _GRADIENT_PLACES = (0, 1, 2, 4)
 _operator = torch.ops.ssm_cuda.causal_conv1d.default
 
 
-class _Arguments(NamedTuple):
+class Arguments(NamedTuple):
     """Those of torch.ops.ssm_cuda.causal_conv1d."""
 
     x: Tensor
@@ -44,13 +44,13 @@ class _UpdateArguments(NamedTuple):
     has_initial_state: Tensor | None = None
 
 
-def _number_of(operator: str, activation: str | None) -> int:
+def number_of(operator: str, activation: str | None) -> int:
     if activation is not None and not (isinstance(activation, str) and activation == "silu"):
         raise ValueError(f'{operator}: activation must be None or "silu", got {activation!r}')
     return int(activation is not None)
 
 
-def _check_filter(check: Checker, a: _Arguments | _UpdateArguments) -> int:
+def _check_filter(check: Checker, a: Arguments | _UpdateArguments) -> int:
     """Returns the width."""
     if a.activation not in (0, 1):
         raise check.invalid(f"activation must be 0 (none) or 1 (silu), got {a.activation}")
@@ -63,7 +63,7 @@ def _check_filter(check: Checker, a: _Arguments | _UpdateArguments) -> int:
     return width
 
 
-def _check(check: Checker, a: _Arguments) -> tuple[int, int, int]:
+def check_all(check: Checker, a: Arguments) -> tuple[int, int, int]:
     """Returns the shape of the states."""
     check.required(x=a.x, weight=a.weight)
     check.floating(a.x, weight=a.weight, bias=a.bias, initial_state=a.initial_state)
@@ -151,9 +151,9 @@ def causal_conv1d(  # type: ignore[misc]  # _Options names the keywords once for
     """
     check = Checker(_NAME, ALL_FLOATS)
     check.flags(reverse=reverse, return_final_state=return_final_state)
-    number = _number_of(_NAME, activation)
-    a = _Arguments(x, weight, bias, number, initial_state, seq_idx, cu_seqlens, bool(reverse))
-    _check(check, a)
+    number = number_of(_NAME, activation)
+    a = Arguments(x, weight, bias, number, initial_state, seq_idx, cu_seqlens, bool(reverse))
+    check_all(check, a)
     function = _backends.replacement(_NAME, a)
     if function is not None:
         check.offsets(cu_seqlens, x.shape[2])
@@ -168,12 +168,12 @@ def causal_conv1d(  # type: ignore[misc]  # _Options names the keywords once for
 
 @torch.library.register_fake("ssm_cuda::causal_conv1d")
 def _output_shapes(*args: Any) -> tuple[Tensor, Tensor]:
-    a = _Arguments(*args)
-    state_shape = _check(Checker(_NAME, NATIVE_FLOATS), a)
+    a = Arguments(*args)
+    state_shape = check_all(Checker(_NAME, NATIVE_FLOATS), a)
     return torch.empty_like(a.x), a.x.new_empty(state_shape, dtype=torch.float32)
 
 
-_autograd.register_pair(_NAME, _Arguments, _GRADIENT_PLACES)
+_autograd.register_pair(_NAME, Arguments, _GRADIENT_PLACES)
 
 
 def _with_named_activation(a: _UpdateArguments) -> Any:
@@ -220,6 +220,6 @@ def causal_conv1d_update(
         `y`, with the shape, type and memory order of `x`.
     """
     return _update(
-        (state, x, weight, bias, _number_of(_UPDATE_NAME, activation),
+        (state, x, weight, bias, number_of(_UPDATE_NAME, activation),
          state_indices, dst_indices, pad_index, cu_seqlens, has_initial_state)
     )  # fmt: skip

@@ -3,6 +3,7 @@ import contextlib
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from rank_support import Processes
 from support import Placement
 
 from ssm_cuda import _library
@@ -151,6 +152,13 @@ def each_group(request):
         return
     with instruction_set(choice):
         yield device
+
+
+@pytest.fixture(scope="session")
+def on_ranks(tmp_path_factory):
+    processes = Processes(tmp_path_factory)
+    yield processes
+    processes.stop()
 
 
 def pytest_terminal_summary(terminalreporter):

@@ -30,7 +30,9 @@ def may_include(folder, header):
     target = folder_of(header)
     if target == folder:
         return True
-    if folder == "ops":
+    if folder in ("ops", "capi") and target == "runners":
+        return True
+    if folder in ("ops", "capi", "runners"):
         return target == "params" or header.endswith(("/launch.h", "/plan.h", "/isa.h"))
     if folder in PRIMITIVES:
         return target in PRIMITIVES[folder]

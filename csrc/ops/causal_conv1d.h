@@ -1,4 +1,4 @@
-// The convolution's operators. `Device` is as in state_update.h.
+// The convolution's operators.
 #pragma once
 
 #include "ops/update_arguments.h"
@@ -70,7 +70,7 @@ class CausalConv1d {
     const Tensor final_state = call.empty({s.state_rows, s.dim, s.kept}, ScalarType::Float);
     params.y = call.view("y", y);
     params.final_state = call.view("final_state", final_state);
-    Device::run(call, args.x, params);
+    Device::run(call, params);
 
     stack.give(y);
     stack.give(final_state);
@@ -99,7 +99,7 @@ class CausalConv1d {
                                     {args.weight, &grad.weight},
                                     {args.bias, &grad.bias},
                                     {args.initial_state, &grad.state}});
-    Device::run(call, args.x, params);
+    Device::run(call, params);
     for (const Tensor& result : results) stack.give(result);
   }
 
@@ -125,7 +125,7 @@ class CausalConv1d {
     const Tensor y = call.empty_like(args.x);
     params.y = call.view("y", y), params.routes = Routes(slots, in.state);
     if (in.x.rank == 2) in.x = unsqueeze(in.x, 2), params.y = unsqueeze(params.y, 2);
-    Device::run(call, args.x, params);
+    Device::run(call, params);
     stack.give(y);
   }
 };

@@ -1,4 +1,4 @@
-// The chunk scan's operators. `Device` is as in selective_scan.h.
+// The chunk scan's operators.
 #pragma once
 
 #include "ops/scan_arguments.h"
@@ -10,7 +10,8 @@ template <typename Device>
 class ChunkScan {
  public:
   static void implement(torch::stable::detail::StableLibrary& library) {
-    library.impl("chunk_scan", &boxed_forward);
+    library.impl("chunk_scan", &boxed_forward<true>);
+    library.impl("_chunk_scan_summary", &boxed_forward<false>);
     library.impl("_chunk_scan_backward", &boxed_backward<false>);
     library.impl("_chunk_scan_backward.into", &boxed_backward<true>);
   }
@@ -25,6 +26,7 @@ class ChunkScan {
     return shape;
   }
 
+  template <bool kOutput>
   static void boxed_forward(StableIValue* values, uint64_t, uint64_t) {
     Stack stack(values);
     const ScanArguments args(stack);
@@ -32,14 +34,15 @@ class ChunkScan {
     const Call call(chunk_scan::kName, args.x);
     chunk_scan::ForwardParams params{};
     const Shape s = params.shape = view(call, args, params.in);
-    const Tensor y = call.empty_like(args.x);
+    const OptionalTensor y = kOutput ? OptionalTensor(call.empty_like(args.x)) : std::nullopt;
     const Tensor final_state =
         call.empty({s.state_rows, s.heads, s.head_dim, s.states}, ScalarType::Float);
+    if (!kOutput) params.in.C = params.in.D = params.in.z = {};
     params.y = call.view("y", y);
     params.final_state = call.view("final_state", final_state);
-    Device::run(call, args.x, params);
+    Device::run(call, params);
 
-    stack.give(y);
+    if (kOutput) stack.give(*y);
     stack.give(final_state);
   }
 
@@ -60,7 +63,7 @@ class ChunkScan {
                                             {s.state_rows, s.heads, s.head_dim, s.states});
 
     const std::vector<Tensor> results = args.new_gradients(call, wanted, params.grad);
-    Device::run(call, args.x, params);
+    Device::run(call, params);
     for (const Tensor& result : results) stack.give(result);
   }
 };

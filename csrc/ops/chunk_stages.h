@@ -1,4 +1,4 @@
-// The operators of chunk_states and chunk_readout. `Device` is as in selective_scan.h.
+// The operators of chunk_states and chunk_readout.
 #pragma once
 
 #include "ops/tensors.h"
@@ -73,7 +73,7 @@ class ChunkStages {
     params.chunks.states = call.view("states", results[0]);
     params.chunks.dA_cumsum = call.view("dA_cumsum", results[1]);
     params.final_state = call.view("final_state", results[2]);
-    Device::run(call, args.x, params);
+    Device::run(call, params);
     for (const Tensor& result : results) stack.give(result);
   }
 
@@ -106,7 +106,7 @@ class ChunkStages {
                                     {args.B, &grad.B},
                                     {args.dt_bias, &grad.dt_bias},
                                     {args.initial_state, &grad.initial_state}});
-    Device::run(call, args.x, params);
+    Device::run(call, params);
     for (const Tensor& result : results) stack.give(result);
   }
 
@@ -119,7 +119,7 @@ class ChunkStages {
     args.view(call, params);
     const Tensor y = call.empty_like(args.x);
     params.y = call.view("y", y);
-    Device::run(call, args.x, params);
+    Device::run(call, params);
     stack.give(y);
   }
 
@@ -143,7 +143,7 @@ class ChunkStages {
                                     {args.C, &grad.C},
                                     {args.dA_cumsum, &of_chunks.dA_cumsum},
                                     {args.D, &grad.D}});
-    Device::run(call, args.x, params);
+    Device::run(call, params);
     for (const Tensor& result : results) stack.give(result);
   }
 };

@@ -1,64 +1,30 @@
 // The operators on the CPU.
+#include "runners/cpu.h"
+
 #include <torch/csrc/stable/ops.h>
 
-#include "cpu/causal_conv1d/launch.h"
-#include "cpu/chunk_scan/launch.h"
 #include "cpu/common/isa.h"
-#include "cpu/gamma/launch.h"
-#include "cpu/linear_scan/launch.h"
-#include "cpu/pool/launch.h"
-#include "cpu/rms_norm/launch.h"
-#include "cpu/s5/launch.h"
-#include "cpu/selective_scan/launch.h"
-#include "cpu/state_update/launch.h"
 #include "cuda/chunk_scan/plan.h"
 #include "cuda/selective_scan/plan.h"
-#include "ops/causal_conv1d.h"
-#include "ops/chunk_scan.h"
-#include "ops/chunk_stages.h"
-#include "ops/gamma.h"
-#include "ops/linear_scan.h"
-#include "ops/rms_norm.h"
-#include "ops/s5.h"
-#include "ops/scan_updates.h"
-#include "ops/selective_scan.h"
-#include "ops/state_update.h"
+#include "ops/operators.h"
 
 namespace ssm::ops {
 namespace {
 
-// Their functions are told apart by the type of the params.
-namespace cpu_kernels {
-using namespace cpu::causal_conv1d;
-using namespace cpu::chunk_scan;
-using namespace cpu::gamma;
-using namespace cpu::linear_scan;
-using namespace cpu::pool;
-using namespace cpu::rms_norm;
-using namespace cpu::s5;
-using namespace cpu::selective_scan;
-using namespace cpu::state_update;
-}  // namespace cpu_kernels
-
-struct CpuDevice : CopiesStates {
+struct CpuDevice {
   static void check_indices(const Call& call, const Sequences& sequences, int64_t length) {
-    call.check().offsets(sequences.cu_seqlens, length);
+    runners::Cpu(call, 1).check_indices(call.check(), sequences, length);
   }
 
   static void check_routes(const Call& call, const Slots& slots, const TensorView& state,
                            int64_t rows) {
-    if (!slots.state_indices.present() && !slots.dst_indices.present()) return;
-    call.with_workspace(state.size[0] * sizeof(int64_t), [&](void* memory) {
-      ssm::check_routes(call.check(), slots, state, rows, static_cast<int64_t*>(memory));
-    });
+    runners::Cpu(call, 1).check_routes(call.check(), slots, state, rows);
   }
 
   template <typename Params>
-  static void run(const Call& call, const Tensor&, const Params& params) {
+  static void run(const Call& call, const Params& params) {
     // OpenMP's own setting is per thread, and a new Python thread has not had torch's applied.
-    const auto plan = cpu_kernels::plan(params, torch::stable::get_num_threads());
-    call.with_workspace(cpu_kernels::workspace_bytes(params, plan),
-                        [&](void* memory) { cpu_kernels::run(params, plan, memory); });
+    runners::Cpu(call, torch::stable::get_num_threads()).run(params);
   }
 };
 
@@ -108,19 +74,7 @@ std::vector<int64_t> chunk_scan_cuda_plan(int64_t batch, int64_t length, int64_t
 
 }  // namespace
 
-STABLE_TORCH_LIBRARY_IMPL(ssm_cuda, CPU, m) {
-  SelectiveScan<CpuDevice>::implement(m);
-  ChunkScan<CpuDevice>::implement(m);
-  ChunkStages<CpuDevice>::implement(m);
-  StateUpdate<CpuDevice>::implement(m);
-  ScanUpdate<SelectiveScanUpdate, CpuDevice>::implement(m);
-  ScanUpdate<ChunkScanUpdate, CpuDevice>::implement(m);
-  CausalConv1d<CpuDevice>::implement(m);
-  RmsNorm<CpuDevice>::implement(m);
-  LinearScan<CpuDevice>::implement(m);
-  S5<CpuDevice>::implement(m);
-  Gamma<CpuDevice>::implement(m);
-}
+STABLE_TORCH_LIBRARY_IMPL(ssm_cuda, CPU, m) { implement_operators<CpuDevice>(m); }
 
 STABLE_TORCH_LIBRARY_IMPL(ssm_cuda, CompositeExplicitAutograd, m) {
   m.impl("_cpu_isa", TORCH_BOX(&cpu_isa));

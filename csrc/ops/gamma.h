@@ -1,4 +1,4 @@
-// The parts of Gamma's operators that have kernels. `Device` has run(call, x, params).
+// The parts of Gamma's operators that have kernels.
 #pragma once
 
 #include "ops/tensors.h"
@@ -35,7 +35,7 @@ class Gamma {
     gamma::check(params);
     const Tensor y = call.empty_like(u);
     params.y = call.view("y", y);
-    Device::run(call, u, params);
+    Device::run(call, params);
     stack.give(y);
   }
 
@@ -48,7 +48,7 @@ class Gamma {
     const gamma::ExponentialParams params{call.view("Z", Z), call.view("direction", direction),
                                           call.view("M", M), call.view("X", X)};
     gamma::check(params);
-    Device::run(call, Z, params);
+    Device::run(call, params);
     stack.give(M), stack.give(X);
   }
 
@@ -60,7 +60,7 @@ class Gamma {
                                          stack.next<bool>()};
     gamma::check(params);
     if (!h.is_contiguous()) call.check().fail("h must be contiguous");
-    Device::run(call, h, params);
+    Device::run(call, params);
   }
 };
 

@@ -1,4 +1,4 @@
-// The linear scan's operators. `Device` has run(call, x, params).
+// The linear scan's operators.
 #pragma once
 
 #include "ops/tensors.h"
@@ -45,7 +45,7 @@ class LinearScan {
     const Tensor h = call.empty_like(
         args.b, params.in.is_complex() ? ScalarType::ComplexFloat : args.b.scalar_type());
     params.h = call.view("h", h);
-    Device::run(call, args.b, params);
+    Device::run(call, params);
     stack.give(h);
   }
 
@@ -67,7 +67,7 @@ class LinearScan {
     const std::vector<Tensor> results = call.new_gradients(
         wanted, {{args.a, &grad.a}, {args.b, &grad.b}, {args.initial_state, &grad.initial_state}});
     if (grad.a.present() && !params.h.present()) call.check().fail("the gradient of a needs h");
-    Device::run(call, args.b, params);
+    Device::run(call, params);
     for (const Tensor& result : results) stack.give(result);
   }
 };

@@ -1,4 +1,4 @@
-// The norm's operators. `Device` has run(call, x, params).
+// The norm's operators.
 #pragma once
 
 #include "ops/rows.h"
@@ -48,11 +48,11 @@ class RmsNorm {
   };
 
   template <typename Params>
-  static void run(const Call& call, const Tensor& x, Rows& rows, int64_t groups, Params& params) {
+  static void run(const Call& call, Rows& rows, int64_t groups, Params& params) {
     rows.arrange(groups);
     const int64_t* size = params.in.x.size;
     params.shape = {size[0], size[1], size[2], size[3]};
-    Device::run(call, x, params);
+    Device::run(call, params);
     rows.finish();
   }
 
@@ -71,7 +71,7 @@ class RmsNorm {
     params.y = call.view("y", y);
     if (adds) params.sum = call.view("sum", sum);
     rows.add_result(y, params.y), rows.add_result(sum, params.sum);
-    run(call, args.x, rows, groups, params);
+    run(call, rows, groups, params);
 
     stack.give(y);
     stack.give(sum);
@@ -103,7 +103,7 @@ class RmsNorm {
     for (const auto& [i, view] : {std::pair(0, &grad.x), {3, &grad.z}, {4, &grad.residual}}) {
       rows.add_result(wanted.destination(i).value_or(results[i]), *view);
     }
-    run(call, args.x, rows, groups, params);
+    run(call, rows, groups, params);
     for (const Tensor& result : results) stack.give(result);
   }
 };

@@ -1,5 +1,4 @@
-// S5's step, and the part of its scan that is not a matrix product. Each device has
-// run(call, x, params).
+// S5's step, and the part of its scan that is not a matrix product.
 #pragma once
 
 #include "ops/tensors.h"
@@ -7,7 +6,7 @@
 
 namespace ssm::ops {
 
-template <typename StepDevice, typename ScanDevice = StepDevice>
+template <typename Device>
 class S5 {
  public:
   static void implement(torch::stable::detail::StableLibrary& library) {
@@ -66,7 +65,7 @@ class S5 {
     check_states(call, "h", params.h, s);
     const Tensor final_state = call.empty({s.batch, s.dim}, ScalarType::ComplexFloat);
     params.final_state = call.view("final_state", final_state);
-    ScanDevice::run(call, args.Bx, params);
+    Device::run(call, params);
     stack.give(final_state);
   }
 
@@ -95,7 +94,7 @@ class S5 {
                                     {args.A, &grad.A},
                                     {args.deltaA, &grad.deltaA},
                                     {args.initial_state, &grad.initial_state}});
-    ScanDevice::run(call, args.Bx, params);
+    Device::run(call, params);
     for (const Tensor& result : results) stack.give(result);
   }
 
@@ -115,7 +114,7 @@ class S5 {
     s5::check(params);
     const Tensor y = call.empty_like(x);
     params.y = call.view("y", y);
-    StepDevice::run(call, x, params);
+    Device::run(call, params);
     stack.give(y);
   }
 };

@@ -49,11 +49,13 @@ STABLE_TORCH_LIBRARY(ssm_cuda, m) {
         ", bool reverse=False, ScalarType? out_dtype=None) -> (Tensor, Tensor)");
   m.def("_selective_scan_forward(" SSM_SCAN_ARGUMENTS
         ", bool reverse, ScalarType? out_dtype) -> (Tensor, Tensor, Tensor)");
+  m.def("_selective_scan_summary(" SSM_SCAN_ARGUMENTS ", bool reverse) -> (Tensor, Tensor)");
   SSM_DEFINE_BACKWARD("_selective_scan_backward",
                       SSM_SCAN_ARGUMENTS ", bool reverse, Tensor checkpoints, " SSM_INCOMING,
                       SSM_SCAN_GRADIENTS);
 
   m.def("chunk_scan(" SSM_SCAN_ARGUMENTS_WITH_DEFAULTS ") -> (Tensor, Tensor)");
+  m.def("_chunk_scan_summary(" SSM_SCAN_ARGUMENTS ") -> Tensor");
   SSM_DEFINE_BACKWARD("_chunk_scan_backward", SSM_SCAN_ARGUMENTS ", " SSM_INCOMING,
                       SSM_SCAN_GRADIENTS);
 
@@ -134,6 +136,10 @@ STABLE_TORCH_LIBRARY(ssm_cuda, m) {
   m.def(
       "_gamma_euler_step(Tensor(a!) state, Tensor u, Tensor A, Tensor B, Tensor C, Tensor? dt, "
       "Tensor? D, float plain_dt) -> Tensor");
+
+  m.def(
+      "_cross_pieces(Tensor own, Tensor dt_sums, Tensor rates, Tensor? restarts, Tensor? first, "
+      "bool reverse) -> Tensor");
 
   // For tests and tuning.
   m.def("_force_group_tiles(int tiles) -> ()");

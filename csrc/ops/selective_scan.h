@@ -1,7 +1,4 @@
-// The selective scan's operators: check, allocate, fill the params, launch.
-//
-// `Device` has two static functions: check_indices(call, sequences, length) and run(call, x,
-// params).
+// The selective scan's operators.
 #pragma once
 
 #include "ops/scan_arguments.h"
@@ -15,6 +12,7 @@ class SelectiveScan {
   static void implement(torch::stable::detail::StableLibrary& library) {
     library.impl("selective_scan", &boxed_forward<false>);
     library.impl("_selective_scan_forward", &boxed_forward<true>);
+    library.impl("_selective_scan_summary", &boxed_summary);
     library.impl("_selective_scan_backward", &boxed_backward<false>);
     library.impl("_selective_scan_backward.into", &boxed_backward<true>);
   }
@@ -23,7 +21,7 @@ class SelectiveScan {
   using Inputs = selective_scan::Inputs;
   using Shape = selective_scan::Shape;
 
-  // The arguments that all three schemas begin with.
+  // The arguments that all the schemas begin with.
   struct Arguments : ScanArguments {
     bool reverse;
 
@@ -58,11 +56,29 @@ class SelectiveScan {
       checkpoints = call.empty({s.checkpoint_floats()}, ScalarType::Float);
       params.checkpoints = static_cast<float*>(checkpoints->data_ptr());
     }
-    Device::run(call, args.x, params);
+    Device::run(call, params);
 
     stack.give(y);
     stack.give(final_state);
     if (kCheckpoints) stack.give(*checkpoints);
+  }
+
+  static void boxed_summary(StableIValue* values, uint64_t, uint64_t) {
+    Stack stack(values);
+    const Arguments args(stack);
+
+    const Call call(selective_scan::kName, args.x);
+    selective_scan::ForwardParams params{};
+    const Shape s = params.shape = args.view(call, params.in);
+    if (params.in.sequences.cu_seqlens.present()) call.check().fail("a summary has no cu_seqlens");
+    const Tensor final_state = call.empty({s.batch, s.dim, s.states}, ScalarType::Float);
+    const Tensor dt_sums = call.empty({s.batch, s.dim}, ScalarType::Float);
+    params.final_state = call.view("final_state", final_state);
+    params.dt_sums = call.view("dt_sums", dt_sums);
+    Device::run(call, params);
+
+    stack.give(final_state);
+    stack.give(dt_sums);
   }
 
   template <bool kInto>
@@ -77,20 +93,22 @@ class SelectiveScan {
     const Call call(selective_scan::kName, args.x);
     selective_scan::BackwardParams params{};
     const Shape s = params.shape = args.view(call, params.in);
-    const TensorView saved = call.view("checkpoints", checkpoints);
-    params.checkpoints = static_cast<const float*>(saved.data);
-    const Checker& check = call.check();
-    check.shape("checkpoints", saved, "(batch * tiles * dim * N,)", {s.checkpoint_floats()});
-    if (saved.dtype != DType::kFloat32 || !checkpoints.is_contiguous()) {
-      check.fail("checkpoints must be contiguous and float32");
-    }
     params.grad_y =
         call.incoming("grad_y", grad_y, "(batch, dim, length)", {s.batch, s.dim, s.length});
     params.grad_final_state = call.incoming("grad_final_state", grad_final_state, "(rows, dim, N)",
                                             {s.state_rows, s.dim, s.states});
 
     const std::vector<Tensor> results = args.new_gradients(call, wanted, params.grad);
-    Device::run(call, args.x, params);
+    if (!params.only_summary()) {
+      const TensorView saved = call.view("checkpoints", checkpoints);
+      params.checkpoints = static_cast<const float*>(saved.data);
+      const Checker& check = call.check();
+      check.shape("checkpoints", saved, "(batch * tiles * dim * N,)", {s.checkpoint_floats()});
+      if (saved.dtype != DType::kFloat32 || !checkpoints.is_contiguous()) {
+        check.fail("checkpoints must be contiguous and float32");
+      }
+    }
+    Device::run(call, params);
     for (const Tensor& result : results) stack.give(result);
   }
 };

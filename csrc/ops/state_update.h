@@ -1,5 +1,4 @@
-// The single step's operator. `Device` is as in selective_scan.h, and also has
-// check_routes(call, slots, state, rows).
+// The single step's operator.
 #pragma once
 
 #include "ops/scan_arguments.h"
@@ -31,7 +30,7 @@ class StateUpdate {
     args.view(call, in);
     const state_update::Shape shape = state_update::check(in);
     Device::check_routes(call, in.slots, in.state, shape.batch);
-    Device::run(call, args.x, state_update::params_of(shape, in, y.view(call, args.x)));
+    Device::run(call, state_update::params_of(shape, in, y.view(call, args.x)));
     y.give();
   }
 };

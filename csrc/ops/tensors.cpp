@@ -3,7 +3,6 @@
 #include <sys/mman.h>
 
 #include <algorithm>
-#include <cmath>
 #include <functional>
 #include <stdexcept>
 #include <string>
@@ -105,9 +104,8 @@ DtTransform Call::dt_transform(bool softplus, const Limits& limit) const {
   if (limit->size() != 2) {
     check_.fail("dt_limit must be (min, max), got " + std::to_string(limit->size()) + " values");
   }
-  const auto min = static_cast<float>(limit->front()), max = static_cast<float>(limit->back());
-  const bool never_reached = min <= (softplus ? 0 : -INFINITY) && max == INFINITY;
-  return {softplus, !never_reached, min, max};
+  return limited_dt(softplus, static_cast<float>(limit->front()),
+                    static_cast<float>(limit->back()));
 }
 
 Tensor Call::empty(const int64_t* sizes, int64_t rank, ScalarType dtype) const {

@@ -61,6 +61,7 @@ class Call {
   Call(const char* op, const Tensor& x, const char* x_name = "x");
 
   const Checker& check() const { return check_; }
+  int32_t device_index() const { return device_index_; }
 
   // Throws if the tensor is on another device than x.
   TensorView view(const char* name, const Tensor& tensor) const;

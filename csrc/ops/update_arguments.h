@@ -33,7 +33,7 @@ class Output {
     if (!kGiven) return call.view("y", tensor_.emplace(call.empty_like(x)));
     if (!tensor_) call.check().fail("out must be a tensor, got None");
     const TensorView out = call.view_to_write("out", *tensor_);
-    call.check().out(out, call.view("x", x));
+    call.check().out("out", out, call.view("x", x));
     return out;
   }
 

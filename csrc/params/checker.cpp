@@ -102,12 +102,12 @@ void Checker::writable(const char* name, const TensorView& tensor) const {
   }
 }
 
-void Checker::out(const TensorView& out, const TensorView& x) const {
+void Checker::out(const char* name, const TensorView& out, const TensorView& x) const {
   if (out.present() && out.dtype != x.dtype) {
-    fail(std::string("out must be ") + dtype_text(x.dtype) + ", got " + dtype_text(out.dtype));
+    fail(std::string(name) + " must be " + dtype_text(x.dtype) + ", got " + dtype_text(out.dtype));
   }
-  shape_of_x("out", out, x);
-  writable("out", out);
+  shape_of_x(name, out, x);
+  writable(name, out);
 }
 
 void Checker::groups(const char* name, int64_t groups, int64_t count, const char* what) const {

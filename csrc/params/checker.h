@@ -29,7 +29,7 @@ class Checker {
              std::initializer_list<int64_t> sizes) const;
   void shape_of_x(const char* name, const TensorView& tensor, const TensorView& x) const;
   void writable(const char* name, const TensorView& tensor) const;
-  void out(const TensorView& out, const TensorView& x) const;
+  void out(const char* name, const TensorView& out, const TensorView& x) const;
 
   void groups(const char* name, int64_t groups, int64_t count, const char* what) const;
   void floating(const ScanInputs& in) const;

@@ -29,7 +29,7 @@ struct Shape {
 struct ForwardParams {
   Shape shape;
   Inputs in;
-  TensorView y;
+  TensorView y;            // It may be absent.
   TensorView final_state;  // float32
 };
 

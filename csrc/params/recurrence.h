@@ -1,6 +1,8 @@
 // Arguments that the recurrences share.
 #pragma once
 
+#include <cmath>
+
 #include "params/tensor.h"
 
 namespace ssm {
@@ -12,6 +14,12 @@ struct DtTransform {
   float min = 0;
   float max = 0;
 };
+
+// It leaves out a clamp that nothing can reach.
+inline DtTransform limited_dt(bool softplus, float min, float max) {
+  const bool never_reached = min <= (softplus ? 0 : -INFINITY) && max == INFINITY;
+  return {softplus, !never_reached, min, max};
+}
 
 // Where the state restarts. At most one of the two is present.
 struct Sequences {

@@ -4,6 +4,8 @@
 //   y_t = (C_t . h_t + D * x_t) * silu(z_t)
 #pragma once
 
+#include <initializer_list>
+
 #include "params/recurrence.h"
 #include "params/tensor.h"
 
@@ -38,6 +40,12 @@ struct ForwardParams {
   TensorView y;
   TensorView final_state;  // float32
   float* checkpoints;      // (batch, tiles, dim * N), in an order of the device's own; or null
+
+  // (batch, dim). If present, the call is a summary: it has no y, checkpoints or cu_seqlens. A sum
+  // means nothing in a row of several sequences.
+  TensorView dt_sums;
+
+  bool only_summary() const { return dt_sums.present(); }
 };
 
 struct BackwardParams {
@@ -47,6 +55,15 @@ struct BackwardParams {
   TensorView grad_y;
   TensorView grad_final_state;  // Absent means zero.
   ScanGradients grad;
+
+  // Whether a walk of the state's gradient is all that is needed. That takes no checkpoints.
+  bool only_summary() const {
+    for (const TensorView* other :
+         {&grad.x, &grad.dt, &grad.A, &grad.B, &grad.C, &grad.D, &grad.z, &grad.dt_bias}) {
+      if (other->present()) return false;
+    }
+    return !in.sequences.cu_seqlens.present();
+  }
 };
 
 // Throws unless the inputs fit together. Reads no tensor's memory.

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import distributed
 from .._causal_conv1d import causal_conv1d, causal_conv1d_update
 from .._chunk_scan import chunk_scan
 from .._scan_updates import chunk_scan_update, selective_scan_update
@@ -42,6 +43,25 @@ class Fresh:
 
     def scan(self, *inputs: Any, dt_limit: Sequence[float] | None = None) -> Tensor:
         return scan_and_state(inputs, dt_limit=dt_limit, **self.packing)[0]
+
+
+class Spread:
+    """They are on the ranks before this one. `options` has the packing and the group."""
+
+    def __init__(self, options: dict[str, Any]) -> None:
+        self.options = options
+
+    def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        y: Tensor = distributed.causal_conv1d(x.mT, weight, bias, "silu", **self.options).mT
+        return y
+
+    def scan(self, *inputs: Any, dt_limit: Sequence[float] | None = None) -> Tensor:
+        y: Tensor
+        if inputs[0].dim() == 4:
+            y = distributed.chunk_scan(*inputs, dt_limit=dt_limit, **self.options)
+        else:
+            y = distributed.selective_scan(*time_last(inputs), dt_limit=dt_limit, **self.options).mT
+        return y
 
 
 class InPlace:
@@ -91,4 +111,4 @@ class Copied:
         return y
 
 
-History = Fresh | InPlace | Copied
+History = Fresh | Spread | InPlace | Copied

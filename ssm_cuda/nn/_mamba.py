@@ -29,6 +29,8 @@ class Mamba(Mixer):
         conv_bias, bias: Whether the convolution, and the outer projections, have a bias.
         use_fast_path: Save memory in training, by computing some things again.
         layer_idx: The key of this layer's states in `inference_params`.
+        context_group: A process group. Each rank then passes its piece of the sequence, as for
+            `ssm_cuda.distributed`.
     """
 
     def __init__(
@@ -49,8 +51,11 @@ class Mamba(Mixer):
         layer_idx: int | None = None,
         device: Any = None,
         dtype: torch.dtype | None = None,
+        *,
+        context_group: Any = None,
     ) -> None:
         super().__init__(d_model, d_state, d_conv, expand, layer_idx)
+        self.context_group = context_group
         rank = math.ceil(d_model / 16) if dt_rank == "auto" else dt_rank
         if isinstance(rank, str) or rank < 1:
             raise self._invalid(f'dt_rank must be "auto" or positive, got {dt_rank!r}')

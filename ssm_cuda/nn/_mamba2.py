@@ -74,8 +74,11 @@ class Mamba2(Mixer):
         sequence_parallel: bool = True,
         device: Any = None,
         dtype: torch.dtype | None = None,
+        *,
+        context_group: Any = None,
     ) -> None:
         super().__init__(d_model, d_state, d_conv, expand, layer_idx)
+        self.context_group = context_group
         if process_group is not None:
             raise NotImplementedError("Mamba2: process_group (tensor parallelism) is not supported")
         dim = self.d_inner if d_ssm is None else d_ssm

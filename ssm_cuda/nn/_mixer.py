@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ._cache import InferenceParams, Recurrent, at_least_float32
-from ._history import Copied, Fresh, History, InPlace
+from ._history import Copied, Fresh, History, InPlace, Spread
 
 
 def is_plain(module: nn.Module, kind: type) -> bool:
@@ -41,12 +41,23 @@ def depthwise(dim: int, width: int, bias: bool, place: dict[str, Any]) -> nn.Con
     return nn.Conv1d(dim, dim, width, padding=width - 1, groups=dim, bias=bias, **place)
 
 
+class _Shared:
+    """Holds a process group, which cannot be copied: a layer's copy gets the same one."""
+
+    def __init__(self, group: Any) -> None:
+        self.group = group
+
+    def __deepcopy__(self, memo: Any) -> "_Shared":
+        return self
+
+
 class Mixer(Recurrent):
     """A convolution and a scan, with their cache."""
 
     conv1d: nn.Conv1d
     A_log: nn.Parameter
     _state_shape: tuple[int, ...]
+    _context = _Shared(None)
 
     def __init__(
         self, d_model: int, d_state: int, d_conv: int, expand: float, layer_idx: int | None
@@ -57,6 +68,15 @@ class Mixer(Recurrent):
         if min(d_model, d_state, d_conv, self.d_inner) < 1:
             sizes = f"{d_model}, {d_state}, {d_conv} and {expand}"
             raise self._invalid(f"d_model, d_state, d_conv and expand must be positive: {sizes}")
+
+    @property
+    def context_group(self) -> Any:
+        """The process group whose ranks each hold a piece of the input, or None. It may be set."""
+        return self._context.group
+
+    @context_group.setter
+    def context_group(self, group: Any) -> None:
+        self._context = _Shared(group)
 
     def allocate_inference_cache(
         self, batch_size: int, max_seqlen: int, dtype: torch.dtype | None = None, **unused: Any
@@ -84,7 +104,7 @@ class Mixer(Recurrent):
         """Continues from the states with any number of tokens, and updates them in place.
 
         The keywords are those of `ssm_cuda.causal_conv1d_update`, and make the states pools.
-        Returns the output and the two states.
+        Returns the output and the two states. It takes no account of `context_group`.
         """
         self._check_input(hidden_states)
         rows = {
@@ -112,6 +132,10 @@ class Mixer(Recurrent):
         if seq_idx is not None and cu_seqlens is not None:
             seq_idx, cu_seqlens = (seq_idx, None) if params is None else (None, cu_seqlens)
         packing = {"seq_idx": seq_idx, "cu_seqlens": cu_seqlens}
+        if self.context_group is not None:
+            if params is not None:
+                raise self._invalid("set context_group to None to use inference_params")
+            return self._mix(x, Spread(packing | {"group": self.context_group}))
         if params is None:
             return self._mix(x, Fresh(packing))
         conv_state, ssm_state = self._cached_states(params, _count_rows(x, cu_seqlens))

@@ -56,7 +56,7 @@ struct BackwardTask : AdjointTask {
     const VectorMatrix entering = needs_states ? entering_state(head) : VectorMatrix{};
     if (run.has_last) load_state(leaving, params.grad_final_state, run.last_row, head);
     stage_head(head);
-    form_mixing();
+    if (needs_states || grad.x.present()) form_mixing();
     load(dy, params.grad_y, head);
     if (in.z.present()) pass_gate(entering, head);
     if (grad.D.present()) add_skip_sums(head);

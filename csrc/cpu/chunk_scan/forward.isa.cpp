@@ -16,7 +16,7 @@ struct ForwardTask : Task {
   void scan() {
     pass_through_empty(in.initial_state, params.final_state);
     for_each_chunk(false, [&] {
-      stage_projections();
+      params.y.present() ? stage_projections() : stage_projection(B, in.B);
       for (int head = 0; head < heads; ++head) scan_head(head);
     });
   }
@@ -25,6 +25,13 @@ struct ForwardTask : Task {
     const VectorMatrix h = state(scratch.states, head);
     if (run.has_first) load_state(h, in.initial_state, run.first_row, head);
     stage_head(head);
+    if (params.y.present()) write_output(h, head);
+    look_ahead(head, false, {&in.x, &in.z, &params.y});
+    carry(h, h, B, input_weights(), x);
+    if (run.has_last) store_state(h, params.final_state, run.last_row, head);
+  }
+
+  void write_output(VectorMatrix h, int head) {
     form_mixing();
     read_out(h, head);
     if (in.z.present()) {
@@ -32,9 +39,6 @@ struct ForwardTask : Task {
       for (int64_t i = 0; i < run.steps * width; ++i) y.data[i] *= silu(spare.data[i]);
     }
     store(y, params.y, head);
-    look_ahead(head, false, {&in.x, &in.z, &params.y});
-    carry(h, h, B, input_weights(), x);
-    if (run.has_last) store_state(h, params.final_state, run.last_row, head);
   }
 };
 

@@ -29,11 +29,16 @@ struct Buffers {
   }
 };
 
+template <typename Params>
+using Kernel = void(const Params&, const Plan&, const Buffers&);
+
 }  // namespace ssm::cpu::selective_scan
 
-SSM_DECLARE_FOR_EACH_ISA(void selective_scan_forward(const selective_scan::ForwardParams&,
-                                                     const selective_scan::Plan&,
-                                                     const selective_scan::Buffers&);
-                         void selective_scan_backward(const selective_scan::BackwardParams&,
-                                                      const selective_scan::Plan&,
-                                                      const selective_scan::Buffers&);)
+SSM_DECLARE_FOR_EACH_ISA(
+    selective_scan::Kernel<selective_scan::ForwardParams> selective_scan_forward;)
+SSM_DECLARE_FOR_EACH_ISA(
+    selective_scan::Kernel<selective_scan::ForwardParams> selective_scan_summary;)
+SSM_DECLARE_FOR_EACH_ISA(
+    selective_scan::Kernel<selective_scan::BackwardParams> selective_scan_backward;)
+SSM_DECLARE_FOR_EACH_ISA(
+    selective_scan::Kernel<selective_scan::BackwardParams> selective_scan_adjoint_summary;)

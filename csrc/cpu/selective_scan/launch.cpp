@@ -31,12 +31,16 @@ int64_t workspace_bytes(const BackwardParams& params, const Plan& plan) {
 
 void run(const ForwardParams& params, const Plan& plan, void* memory) {
   Workspace workspace(memory);
-  SSM_FOR_ACTIVE_ISA(selective_scan_forward)(params, plan, cut_buffers(params, plan, workspace));
+  const auto kernel = params.only_summary() ? SSM_FOR_ACTIVE_ISA(selective_scan_summary)
+                                            : SSM_FOR_ACTIVE_ISA(selective_scan_forward);
+  kernel(params, plan, cut_buffers(params, plan, workspace));
 }
 
 void run(const BackwardParams& params, const Plan& plan, void* memory) {
   Workspace workspace(memory);
-  SSM_FOR_ACTIVE_ISA(selective_scan_backward)(params, plan, cut_buffers(params, plan, workspace));
+  const auto kernel = params.only_summary() ? SSM_FOR_ACTIVE_ISA(selective_scan_adjoint_summary)
+                                            : SSM_FOR_ACTIVE_ISA(selective_scan_backward);
+  kernel(params, plan, cut_buffers(params, plan, workspace));
 }
 
 }  // namespace ssm::cpu::selective_scan

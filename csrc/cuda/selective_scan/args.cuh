@@ -102,6 +102,8 @@ void pack_projections(const ScanArgs& args, const Elements<4>& B, const Elements
                       bool by_state, const ForwardRelay& relay, StreamHandle stream);
 void summarize_segments(const ForwardArgs& args, StreamHandle stream);
 void summarize_segments(const BackwardArgs& args, StreamHandle stream);
+void summarize_whole(const ForwardArgs& args, const Elements<2>& dt_sums, StreamHandle stream);
+void summarize_whole(const BackwardArgs& args, StreamHandle stream);
 void scan_forward(const ForwardArgs& args, StreamHandle stream);
 void scan_forward_pipelined(const ForwardArgs& args, StreamHandle stream);  // Summaries too.
 void scan_backward(const BackwardArgs& args, int64_t blocks, StreamHandle stream);

@@ -53,11 +53,13 @@ struct ScanBuffers {
   float4* projections;
   Summaries summaries;
 
-  ScanBuffers(const Shape& s, const Inputs& in, const Plan& plan, Workspace& workspace)
-      : boundaries(in.sequences, s.batch, s.length, workspace),
-        projections(workspace.take<float4>(s.batch * s.groups * s.tiles() * kTileQuads *
-                                           projection_rows(plan.lane_states))) {
-    const int64_t rows = plan.segments > 1 ? plan.segments * s.batch : 0;
+  template <typename Params>
+  ScanBuffers(const Params& p, const Plan& plan, Workspace& workspace)
+      : boundaries(p.in.sequences, p.shape.batch, p.shape.length, workspace) {
+    const Shape& s = p.shape;
+    projections = workspace.take<float4>(s.batch * s.groups * s.tiles() * kTileQuads *
+                                         projection_rows(plan.lane_states));
+    const int64_t rows = plan.segments > 1 || p.only_summary() ? plan.segments * s.batch : 0;
     summaries = {workspace.take<float>(rows * s.dim * kMaxSliceStates),
                  workspace.take<float>(rows * s.dim), workspace.take<bool>(rows)};
   }
@@ -68,9 +70,11 @@ struct ForwardBuffers : ScanBuffers {
   ForwardRelay relay{};
 
   ForwardBuffers(const ForwardParams& p, const Plan& plan, Workspace& workspace)
-      : ScanBuffers(p.shape, p.in, plan, workspace), y(p.y, p.shape, plan, workspace) {
+      : ScanBuffers(p, plan, workspace), y(p.y, p.shape, plan, workspace) {
     const int64_t tiles = chains(p.shape, kForwardChannels) * p.shape.tiles();
-    if (plan.relay_blocks == 0 || plan.segments > 1 || tiles == 0 || tiles > INT_MAX / 2) return;
+    if (plan.relay_blocks == 0 || p.only_summary() || plan.segments > 1 || tiles == 0 ||
+        tiles > INT_MAX / 2)
+      return;
     relay.tiles = static_cast<int>(tiles);
     relay.share = static_cast<int>(ceil_div(tiles, plan.relay_blocks));
     relay.blocks = static_cast<int>(ceil_div(tiles, relay.share));
@@ -84,7 +88,7 @@ struct BackwardBuffers : ScanBuffers {
   PartialSums partial{};
 
   BackwardBuffers(const BackwardParams& p, const Plan& plan, Workspace& workspace)
-      : ScanBuffers(p.shape, p.in, plan, workspace),
+      : ScanBuffers(p, plan, workspace),
         grad_x(p.grad.x, p.shape, plan, workspace),
         grad_dt(p.grad.dt, p.shape, plan, workspace),
         grad_z(p.grad.z, p.shape, plan, workspace) {
@@ -169,10 +173,12 @@ void scan_all_segments(BackwardArgs args, const Plan& plan, StreamHandle stream)
 }  // namespace
 
 Plan plan(const ForwardParams& params, const Device& device) {
+  if (params.only_summary()) return plan_summary(params.shape, device);
   return plan_forward(params.shape, device, /*may_relay=*/fits_pipelined_scan(params));
 }
 
 Plan plan(const BackwardParams& params, const Device& device) {
+  if (params.only_summary()) return plan_summary(params.shape, device);
   return plan_backward(params.shape, device);
 }
 
@@ -201,7 +207,9 @@ void run(const ForwardParams& p, const Plan& plan, void* memory, StreamHandle st
     args.packed = layout.packed();
     pack_projections(args, projection(p.in.B, slice), projection(p.in.C, slice), /*by_state=*/false,
                      args.relay, stream);
-    if (fits_pipelined_scan(p)) {
+    if (p.only_summary()) {
+      summarize_whole(args, Elements<2>(p.dt_sums), stream);
+    } else if (fits_pipelined_scan(p)) {
       scan_forward_pipelined(args, stream);
     } else {
       summarize_segments(args, stream);
@@ -234,8 +242,12 @@ void run(const BackwardParams& p, const Plan& plan, void* memory, StreamHandle s
     args.packed = layout.packed();
     pack_projections(args, projection(p.in.B, slice), projection(p.in.C, slice), /*by_state=*/true,
                      ForwardRelay{}, stream);
-    scan_all_segments(args, plan, stream);
-    gather_gradients(args, summed_gradients(p, slice), stream);
+    if (p.only_summary()) {
+      summarize_whole(args, stream);
+    } else {
+      scan_all_segments(args, plan, stream);
+      gather_gradients(args, summed_gradients(p, slice), stream);
+    }
   }
 }
 

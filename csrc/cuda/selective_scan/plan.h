@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 
 #include "cuda/common/device.h"
 #include "params/selective_scan.h"
@@ -60,6 +61,9 @@ struct TileCost {
   }
 };
 
+inline constexpr TileCost kSummary{kForwardChannels, 1.55, 1.17, 0.5, 0};
+inline constexpr double kCrossing = 0.06;  // For a block to combine one more summary.
+
 inline Plan plan_with_segments(const Shape& shape, int64_t segments) {
   const int64_t tiles = std::max<int64_t>(shape.tiles(), 1);
   const int64_t segment_tiles = ceil_div(tiles, std::clamp<int64_t>(segments, 1, kMaxSegments));
@@ -80,8 +84,6 @@ struct Cheapest {
 // Splitting time costs a second exponential for each step, so it pays only where the channels alone
 // would leave much of the GPU idle.
 inline Cheapest cheapest_split(const Shape& shape, const Device& device, const TileCost& scan) {
-  constexpr TileCost kSummary{kForwardChannels, 1.55, 1.17, 0.5, 0};
-  constexpr double kCrossing = 0.06;  // For a block to combine one more summary.
   const int64_t blocks = chains(shape, scan.channels);
   Cheapest best{plan_with_segments(shape, 1), scan.launch(device, blocks, shape.tiles())};
   for (int64_t count = 2; count <= std::min<int64_t>(shape.tiles(), kMaxSegments); ++count) {
@@ -92,6 +94,17 @@ inline Cheapest cheapest_split(const Shape& shape, const Device& device, const T
                             scan.launch(device, plan.segments * blocks, tiles));
   }
   return best;
+}
+
+inline Plan plan_summary(const Shape& shape, const Device& device) {
+  Cheapest best{plan_with_segments(shape, 1), HUGE_VAL};
+  for (int64_t count = 1; count <= std::min<int64_t>(shape.tiles(), kMaxSegments); ++count) {
+    const Plan plan = plan_with_segments(shape, count);
+    const int64_t blocks = plan.segments * chains(shape, kSummary.channels);
+    best.consider(plan,
+                  kSummary.launch(device, blocks, plan.segment_tiles) + plan.segments * kCrossing);
+  }
+  return best.plan;
 }
 
 inline Plan plan_forward(const Shape& shape, const Device& device, bool may_relay) {

@@ -5,7 +5,7 @@
 //   adjoint:  g = exp2(dt_t * rate) * (g + (dy_t * silu(z_t)) * C_t)       against it
 //
 // Blocks and lanes own what they do in the forward scan. The segment that is walked last needs no
-// summary.
+// summary, unless that of the whole input is all that is wanted. A second kernel then joins them.
 #include "cuda/selective_scan/projections.cuh"
 #include "cuda/selective_scan/streams.cuh"
 
@@ -166,24 +166,72 @@ __global__ void __launch_bounds__(kThreads, kForwardResidency)
                                  block);
 }
 
-void summarize(const SummaryArgs& args, StreamHandle stream) {
+struct JoinArgs : SummaryArgs {
+  Elements<3> leaving;
+  Elements<2> dt_sums;
+};
+
+template <int kStates>
+__global__ void __launch_bounds__(kThreads) join_kernel(const __grid_constant__ JoinArgs args) {
+  const Block block(args, kForwardChannels, blockIdx.x);
+  const Lane lane;
+  const StateSlots<kStates> slots(args, block, lane.seat, lane.part);
+  float rate[kStates], h[kStates], dt_sum = 0.0f;
+  slots.load_rates(rate, args);
+  slots.load(h, args.entering, block.batch);
+  if (lane.seat >= block.channels) return;
+#pragma unroll 4
+  for (int i = 0; i < args.segments; ++i) {
+    const int segment = args.adjoint ? args.segments - 1 - i : i;
+    slots.cross_segment(h, rate, args, block, segment);
+    if (slots.limit > 0)
+      dt_sum += args.summaries.dt_sums[block.segment_row(args, segment) * args.dim + slots.channel];
+  }
+  slots.store(h, args.leaving, block.batch);
+  if (lane.part == 0) args.dt_sums.store(dt_sum, block.batch, slots.channel);
+}
+
+void summarize(const SummaryArgs& args, int segments, StreamHandle stream) {
   with_variant(args, [&](auto variant) {
-    launch(summary_kernel<decltype(variant)>,
-           {args.blocks(kForwardChannels, args.segments - 1), kThreads}, stream, args);
+    launch(summary_kernel<decltype(variant)>, {args.blocks(kForwardChannels, segments), kThreads},
+           stream, args);
   });
+}
+
+void summarize_and_join(JoinArgs args, StreamHandle stream) {
+  if (args.tiles == 0) args.segments = 0;
+  summarize(args, args.segments, stream);
+  launch(args.lane_states == 1 ? join_kernel<1> : join_kernel<4>,
+         {args.blocks(kForwardChannels, 1), kThreads}, stream, args);
+}
+
+SummaryArgs summary_args(const ForwardArgs& args) {
+  SummaryArgs summary{args, false, 0, args.x, args.initial_state};
+  summary.z = {};  // The gate does not reach the state.
+  return summary;
+}
+
+SummaryArgs summary_args(const BackwardArgs& args, int first_segment) {
+  return {args, true, args.blocks(kForwardChannels, first_segment), args.grad_y,
+          args.grad_final_state};
 }
 
 }  // namespace
 
 void summarize_segments(const ForwardArgs& args, StreamHandle stream) {
-  SummaryArgs summary{args, false, 0, args.x, args.initial_state};
-  summary.z = {};  // The gate does not reach the state.
-  summarize(summary, stream);
+  summarize(summary_args(args), args.segments - 1, stream);
 }
 
 void summarize_segments(const BackwardArgs& args, StreamHandle stream) {
-  summarize({args, true, args.blocks(kForwardChannels, 1), args.grad_y, args.grad_final_state},
-            stream);
+  summarize(summary_args(args, 1), args.segments - 1, stream);
+}
+
+void summarize_whole(const ForwardArgs& args, const Elements<2>& dt_sums, StreamHandle stream) {
+  summarize_and_join({summary_args(args), args.final_state, dt_sums}, stream);
+}
+
+void summarize_whole(const BackwardArgs& args, StreamHandle stream) {
+  summarize_and_join({summary_args(args, 0), args.grad_initial_state, {}}, stream);
 }
 
 }  // namespace ssm::cuda::selective_scan

@@ -123,7 +123,8 @@ def assert_near(results, expected, dtype=torch.float32):
         name: _testing.relative_error(result.detach().cpu(), expected[name].detach().cpu())
         for name, result in results.items()
     }
-    assert {k: e for k, e in errors.items() if not e <= bounds[isinstance(k, str)]} == {}
+    beyond = {k: e for k, e in errors.items() if not e <= bounds[isinstance(k, str)]}
+    assert not beyond, beyond
 
 
 def operators_run(call):

@@ -1,0 +1,105 @@
+"""What a rank computes beyond a plain scan of its piece, measured in one process.
+
+Every rank has the same piece, so all their messages are this one's. They are kept from the first
+call, and the exchange itself costs nothing.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from harness import BOTH, FORWARD, OURS, Case, Trial, outputs_and_gradients
+from torch import Tensor
+
+import ssm_cuda
+from ssm_cuda import _testing
+from ssm_cuda.distributed import _ranks
+
+RANK, RANKS = 3, 8
+MOST_EXTRA = 1.6
+EDGE_STEPS = 32  # At each end of the piece, where the other ranks matter most.
+
+
+@contextlib.contextmanager
+def _among_equal_ranks(sent: list[int]) -> Iterator[None]:
+    received: dict[int, Tensor] = {}  # By size, in which the two passes' messages differ.
+
+    def all_gather(message: Tensor, count: int, group: Any) -> Tensor:
+        sent.append(message.nbytes)
+        if len(message) not in received:
+            received[len(message)] = message.repeat(count, 1)
+        return received[len(message)]
+
+    group = mock.Mock(torch.distributed)
+    group.get_rank, group.get_world_size = lambda _: RANK, lambda _: RANKS
+    with mock.patch.multiple(_ranks, dist=group, _all_gather=all_gather):
+        yield
+
+
+def _both(scan: Callable[..., Tensor], args: dict[str, Any], incoming: Tensor) -> dict[str, Tensor]:
+    leaves = {k: v.detach().requires_grad_() for k, v in args.items() if torch.is_tensor(v)}
+    return outputs_and_gradients(scan(**args | leaves), leaves, incoming)
+
+
+def _trials(operator: str, shape: tuple[int, ...], device: str) -> Iterator[Trial]:
+    dtype = torch.bfloat16 if device == "cuda" else torch.float32
+    make = functools.partial(getattr(_testing, f"{operator}_arguments"), dtype=dtype, device=device)
+    args, incoming = make(*shape), make(*shape, seed=1)["x"]
+    del args["initial_state"]
+    axis = 1 if operator == "chunk_scan" else -1
+    args |= {"z": None} if operator == "chunk_scan" else {}
+    plain, spread = getattr(ssm_cuda, operator), getattr(ssm_cuda.distributed, operator)
+
+    def edges(piece: Tensor) -> Tensor:
+        return torch.cat([piece.narrow(axis, start, EDGE_STEPS) for start in (0, -EDGE_STEPS)])
+
+    def errors(
+        scan: Callable[..., Tensor], rank: int, ranks: int
+    ) -> dict[str, tuple[float, float]]:
+        """Against one float32 scan of all the pieces' first batch row."""
+        row = {k: v[:1] for k, v in args.items() if k in _testing.ACTIVATIONS and v is not None}
+        whole = {k: torch.cat([v.float()] * ranks, axis) for k, v in row.items()}
+        exact = _both(plain, args | whole, torch.cat([incoming[:1].float()] * ranks, axis))
+        results = _both(scan, args, incoming)
+        return {
+            k: (
+                _testing.relative_error(
+                    edges(results[k][:1]), edges(exact[k].chunk(ranks, axis)[rank])
+                ),
+                _testing.bound(k, results[k]),
+            )
+            for k in ("y", "dx")
+        }
+
+    sent: list[int] = []
+    with _among_equal_ranks(sent):
+        for name, scan, place in ((OURS, spread, (RANK, RANKS)), ("plain scan", plain, (0, 1))):
+            for direction, call in (
+                (FORWARD, functools.partial(scan, **args)),
+                (BOTH, functools.partial(_both, scan, args, incoming)),
+            ):
+                sent.clear()
+                call()
+                check = functools.partial(errors, scan, *place)
+                yield Trial(name, direction, call, check, sent_bytes=sum(sent) or None)
+
+
+def cases() -> Iterator[Case]:
+    for name, operator, shape, device in (
+        ("ssd-2.7b", "chunk_scan", (4, 4096, 80), "cuda"),
+        ("ssd-130m", "chunk_scan", (8, 2048, 24), "cuda"),
+        ("ssd-long", "chunk_scan", (1, 65536, 32), "cuda"),
+        ("scan-2.8b", "selective_scan", (4, 5120, 4096), "cuda"),
+        ("scan-130m", "selective_scan", (8, 1536, 2048), "cuda"),
+        ("scan-long", "selective_scan", (1, 2048, 65536), "cuda"),
+        ("ssd-cpu", "chunk_scan", (1, 2048, 24), "cpu"),
+        ("scan-cpu", "selective_scan", (1, 1536, 2048), "cpu"),
+    ):
+        yield Case(
+            f"context-{name}", device, f"{operator}, pieces of {shape}, rank {RANK} of {RANKS}",
+            None, functools.partial(_trials, operator, shape, device),
+            {BOTH: 1 / MOST_EXTRA} if device == "cuda" else {},
+        )  # fmt: skip

@@ -1,0 +1,136 @@
+// The exported functions: they choose the runner, give it the caller's workspace, and turn
+// exceptions into statuses.
+#include <algorithm>
+#include <cstdio>
+
+#include "capi/operators.h"
+#include "runners/cpu.h"
+#include "runners/cuda.h"
+
+namespace ssm::capi {
+namespace {
+
+constexpr bool kHasCuda = SSM_HAS_CUDA;
+
+thread_local char last_error[512];
+
+struct OutOfWorkspace {};
+
+// Hands out the workspace as a stack, and notes how far that reaches.
+class Arena {
+ public:
+  Arena(void* memory, size_t bytes) : base_(reinterpret_cast<uintptr_t>(memory)), bytes_(bytes) {}
+
+  size_t peak() const { return peak_; }
+
+  template <typename Body>
+  void with_workspace(int64_t bytes, Body body) const {
+    if (bytes == 0) return body(nullptr);
+    constexpr size_t kAlignment = Workspace::kAlignment;
+    const size_t before = used_, room = bytes + kAlignment;
+    if (room > bytes_ - before) throw OutOfWorkspace{};
+    peak_ = std::max(peak_, used_ += room);
+    body(reinterpret_cast<void*>((base_ + before + kAlignment - 1) / kAlignment * kAlignment));
+    used_ = before;
+  }
+
+ private:
+  uintptr_t base_;
+  size_t bytes_;
+  mutable size_t used_ = 0, peak_ = 0;
+};
+
+template <typename Operator, typename Args>
+void run_in(const Arena& arena, bool dry, const ssm_cuda_context& context, const Args* given) {
+  const Call call(Operator::kName, dry);
+  const Args& args = call.read("args", given);
+  if (context.threads < 0) {
+    call.check().fail("threads must not be negative, got " + std::to_string(context.threads));
+  }
+  if (context.device == SSM_CUDA_DEVICE_CPU) {
+    Operator::run(call, args, runners::Cpu(arena, std::max(context.threads, 1), dry));
+  } else if (context.device != SSM_CUDA_DEVICE_CUDA) {
+    call.check().fail("device must be 0 (CPU) or 1 (CUDA), got " + std::to_string(context.device));
+  } else if constexpr (kHasCuda) {
+    Operator::run(call, args, runners::Cuda(arena, context.stream, {}, dry));
+  } else {
+    call.fail(SSM_CUDA_UNSUPPORTED, "this build has no CUDA kernels. Build it again with nvcc");
+  }
+}
+
+template <typename Operator, typename Args>
+size_t needed_bytes(const ssm_cuda_context& context, const Args* args) {
+  const Arena arena(aligned_stand_in(), SIZE_MAX);
+  run_in<Operator>(arena, /*dry=*/true, context, args);
+  return arena.peak();
+}
+
+ssm_cuda_status report(ssm_cuda_status status, const char* message) {
+  std::snprintf(last_error, sizeof(last_error), "%s", message);
+  return status;
+}
+
+// Calls body(call, context).
+template <typename Body>
+ssm_cuda_status guarded(const char* op, const ssm_cuda_context* context, Body body) noexcept {
+  try {
+    const Call call(op, /*dry=*/false);
+    body(call, call.read("context", context));
+    last_error[0] = '\0';
+    return SSM_CUDA_OK;
+  } catch (const Failure& failure) {
+    return report(failure.status, failure.what());
+  } catch (const std::invalid_argument& error) {
+    return report(SSM_CUDA_INVALID_ARGUMENT, error.what());
+  } catch (const std::exception& error) {
+    return report(SSM_CUDA_FAILED, error.what());
+  } catch (...) {
+    return report(SSM_CUDA_FAILED, "ssm_cuda: an unknown exception");
+  }
+}
+
+template <typename Operator, typename Args>
+ssm_cuda_status measure(const ssm_cuda_context* given, const Args* args, size_t* bytes) {
+  return guarded(Operator::kName, given, [&](const Call& call, const ssm_cuda_context& context) {
+    if (!bytes) call.check().fail("bytes must not be NULL");
+    *bytes = needed_bytes<Operator>(context, args);
+  });
+}
+
+template <typename Operator, typename Args>
+ssm_cuda_status run(const ssm_cuda_context* given, const Args* args) {
+  return guarded(Operator::kName, given, [&](const Call& call, const ssm_cuda_context& context) {
+    const size_t bytes = context.workspace ? context.workspace_bytes : 0;
+    try {
+      run_in<Operator>(Arena(context.workspace, bytes), /*dry=*/false, context, args);
+    } catch (const OutOfWorkspace&) {
+      call.fail(SSM_CUDA_WORKSPACE_TOO_SMALL,
+                "the workspace must have " + std::to_string(needed_bytes<Operator>(context, args)) +
+                    " bytes, got " + std::to_string(bytes));
+    }
+  });
+}
+
+}  // namespace
+}  // namespace ssm::capi
+
+#define SSM_EXPORT(name, Args, Operator)                                                         \
+  ssm_cuda_status ssm_cuda_##name##_workspace(const ssm_cuda_context* context, const Args* args, \
+                                              size_t* bytes) {                                   \
+    return ssm::capi::measure<ssm::capi::Operator>(context, args, bytes);                        \
+  }                                                                                              \
+  ssm_cuda_status ssm_cuda_##name(const ssm_cuda_context* context, const Args* args) {           \
+    return ssm::capi::run<ssm::capi::Operator>(context, args);                                   \
+  }
+
+SSM_EXPORT(state_update, ssm_cuda_scan_args, StateUpdate)
+SSM_EXPORT(selective_scan_update, ssm_cuda_scan_args, SequenceUpdate<ssm::SelectiveScanUpdate>)
+SSM_EXPORT(chunk_scan_update, ssm_cuda_scan_args, SequenceUpdate<ssm::ChunkScanUpdate>)
+SSM_EXPORT(causal_conv1d_update, ssm_cuda_conv_args, ConvUpdate)
+SSM_EXPORT(s5_update, ssm_cuda_s5_args, S5Update)
+SSM_EXPORT(chunk_readout, ssm_cuda_readout_args, ChunkReadout)
+SSM_EXPORT(rms_norm, ssm_cuda_norm_args, RmsNorm)
+
+const char* ssm_cuda_last_error() { return ssm::capi::last_error; }
+const char* ssm_cuda_version() { return SSM_VERSION; }
+int32_t ssm_cuda_has_cuda() { return ssm::capi::kHasCuda; }

@@ -1,0 +1,74 @@
+// A thread has four values of one channel's state, and neighbouring threads neighbouring values.
+#include "cuda/common/divisor.cuh"
+#include "cuda/common/elements.cuh"
+#include "cuda/common/math.cuh"
+#include "cuda/pieces/launch.h"
+
+namespace ssm::cuda::pieces {
+namespace {
+
+constexpr int kThreads = 256, kValues = 4;
+
+struct CrossArgs {
+  Elements<4> own;
+  Elements<3> dt_sums, first, last;
+  Elements<2> rates, restarts;
+  int64_t pieces, states, channels;
+  bool reverse;
+  int lane_shift;  // The log2 of the threads that a block gives to one channel.
+  Divisor channel_blocks, parts;
+};
+
+__global__ void __launch_bounds__(kThreads) cross_kernel(const __grid_constant__ CrossArgs args) {
+  unsigned row = blockIdx.x;
+  const int lanes = 1 << args.lane_shift;
+  const int64_t begin =
+      int64_t{args.parts.take(row)} * kValues * lanes + (threadIdx.x & (lanes - 1));
+  const int64_t channel = int64_t{args.channel_blocks.take(row)} * (kThreads >> args.lane_shift) +
+                          (threadIdx.x >> args.lane_shift);
+  if (channel >= args.channels) return;
+  const auto gather = [&](float (&to)[kValues], const auto& tensor, auto... outer) {
+    tensor.gather(to, [&](int i) {
+      const int64_t state = begin + i * lanes;
+      return state < args.states ? tensor.offset(outer..., channel, state) : kAbsent;
+    });
+  };
+  float h[kValues], rate[kValues];
+  gather(h, args.first, row), gather(rate, args.rates);
+#pragma unroll 2
+  for (int64_t done = 0; done < args.pieces; ++done) {
+    const int64_t piece = args.reverse ? args.pieces - 1 - done : done;
+    float own[kValues];
+    gather(own, args.own, piece, row);
+    const float half_sum = 0.5f * args.dt_sums.load(piece, row, channel);
+    const auto* restarts = static_cast<const bool*>(args.restarts.data);
+    const bool cut = restarts && restarts[args.restarts.offset(piece, row)];
+#pragma unroll
+    for (int i = 0; i < kValues; ++i) {
+      // With a positive rate the whole decay can overflow where the state does not.
+      const float root = ptx::exp2(half_sum * base2_rate(rate[i]));
+      h[i] = cut || h[i] == 0.0f ? own[i] : fmaf(h[i] * root, root, own[i]);
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < kValues; ++i) {
+    if (begin + i * lanes < args.states) args.last.store(h[i], row, channel, begin + i * lanes);
+  }
+}
+
+}  // namespace
+
+void run(const Params& p, void*, StreamHandle stream) {
+  const int64_t rows = p.own.size[1], channels = p.own.size[2], states = p.own.size[3];
+  int shift = 0;
+  while (kValues << shift < states && 1 << shift < kThreads) ++shift;
+  const int64_t channel_blocks = ceil_div(channels, kThreads >> shift);
+  const int64_t parts = ceil_div(states, kValues << shift);
+  launch(
+      cross_kernel, {rows * channel_blocks * parts, kThreads}, stream,
+      CrossArgs{Elements<4>(p.own), Elements<3>(p.dt_sums), Elements<3>(p.first),
+                Elements<3>(p.last), Elements<2>(p.rates), Elements<2>(p.restarts), p.own.size[0],
+                states, channels, p.reverse, shift, Divisor(channel_blocks), Divisor(parts)});
+}
+
+}  // namespace ssm::cuda::pieces

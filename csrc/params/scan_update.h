@@ -1,0 +1,36 @@
+// The scans of whole sequences on a pool of states.
+#pragma once
+
+#include "params/chunk_scan.h"
+#include "params/selective_scan.h"
+
+namespace ssm {
+
+// The scan has neither an initial nor a final state.
+template <typename ForwardParams>
+struct ScanUpdate {
+  ForwardParams scan;
+  TensorView pool;
+  Slots slots;
+};
+
+struct SelectiveScanUpdate : ScanUpdate<selective_scan::ForwardParams> {
+  static constexpr const char* kName = "selective_scan_update";
+
+  // A pool's transfers see all the channels as one head.
+  static TensorView states_by_head(const TensorView& states) { return unsqueeze(states, 1); }
+  TensorView y_by_head() const { return unsqueeze(transpose(scan.y, 1, 2), 2); }
+};
+
+struct ChunkScanUpdate : ScanUpdate<chunk_scan::ForwardParams> {
+  static constexpr const char* kName = "chunk_scan_update";
+
+  static TensorView states_by_head(const TensorView& states) { return states; }
+  TensorView y_by_head() const { return scan.y; }
+};
+
+// These throw unless the inputs fit together, and set the scan's shape. They read no memory.
+void check(SelectiveScanUpdate& update);
+void check(ChunkScanUpdate& update);
+
+}  // namespace ssm

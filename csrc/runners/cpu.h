@@ -1,0 +1,62 @@
+#pragma once
+
+#include "cpu/causal_conv1d/launch.h"
+#include "cpu/chunk_scan/launch.h"
+#include "cpu/gamma/launch.h"
+#include "cpu/linear_scan/launch.h"
+#include "cpu/pool/launch.h"
+#include "cpu/rms_norm/launch.h"
+#include "cpu/s5/launch.h"
+#include "cpu/selective_scan/launch.h"
+#include "cpu/state_update/launch.h"
+#include "runners/runner.h"
+
+namespace ssm::runners {
+
+// Their functions are told apart by the type of the params.
+namespace cpu_kernels {
+using namespace cpu::causal_conv1d;
+using namespace cpu::chunk_scan;
+using namespace cpu::gamma;
+using namespace cpu::linear_scan;
+using namespace cpu::pool;
+using namespace cpu::rms_norm;
+using namespace cpu::s5;
+using namespace cpu::selective_scan;
+using namespace cpu::state_update;
+}  // namespace cpu_kernels
+
+template <typename Memory>
+class Cpu : Runner<Memory> {
+ public:
+  Cpu(const Memory& memory, int threads, bool dry = false)
+      : Runner<Memory>(memory, dry), threads_(threads) {}
+
+  // The kernels trust the values of indices, so a caller runs these two first.
+  void check_indices(const Checker& check, const Sequences& sequences, int64_t length) const {
+    if (!this->dry()) check.offsets(sequences.cu_seqlens, length);
+  }
+
+  void check_routes(const Checker& check, const Slots& slots, const TensorView& state,
+                    int64_t rows) const {
+    if (!slots.state_indices.present() && !slots.dst_indices.present()) return;
+    this->launch(state.size[0] * sizeof(int64_t), [&](void* workspace) {
+      ssm::check_routes(check, slots, state, rows, static_cast<int64_t*>(workspace));
+    });
+  }
+
+  template <typename Params>
+  void run(const Params& params) const {
+    const auto plan = cpu_kernels::plan(params, threads_);
+    this->launch(cpu_kernels::workspace_bytes(params, plan),
+                 [&](void* workspace) { cpu_kernels::run(params, plan, workspace); });
+  }
+
+  void run(const SelectiveScanUpdate& update) const { this->update_through_copies(*this, update); }
+  void run(const ChunkScanUpdate& update) const { this->update_through_copies(*this, update); }
+
+ private:
+  int threads_;
+};
+
+}  // namespace ssm::runners

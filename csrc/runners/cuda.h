@@ -1,0 +1,121 @@
+#pragma once
+
+#include <type_traits>
+
+#include "cuda/causal_conv1d/launch.h"
+#include "cuda/chunk_scan/launch.h"
+#include "cuda/gamma/launch.h"
+#include "cuda/linear_scan/launch.h"
+#include "cuda/pieces/launch.h"
+#include "cuda/pool/launch.h"
+#include "cuda/rms_norm/launch.h"
+#include "cuda/s5/launch.h"
+#include "cuda/selective_scan/launch.h"
+#include "cuda/state_update/launch.h"
+#include "runners/runner.h"
+
+namespace ssm::runners {
+
+// Their functions are told apart by the type of the params.
+namespace cuda_kernels {
+using namespace cuda::causal_conv1d;
+using namespace cuda::gamma;
+using namespace cuda::linear_scan;
+using namespace cuda::pieces;
+using namespace cuda::pool;
+using namespace cuda::rms_norm;
+using namespace cuda::s5;
+using namespace cuda::state_update;
+}  // namespace cuda_kernels
+
+// For tests and tuning. Zero leaves the choice to the plan.
+struct Forced {
+  int64_t segments = 0, relay_blocks = 0, group_tiles = 0;
+  cuda::chunk_scan::Forced chunk_scan;
+};
+
+// It works on the calling thread's current GPU.
+template <typename Memory>
+class Cuda : Runner<Memory> {
+ public:
+  Cuda(const Memory& memory, cuda::StreamHandle stream, const Forced& forced, bool dry = false)
+      : Runner<Memory>(memory, dry), stream_(stream), forced_(forced) {}
+
+  // Reading indices would synchronise. The kernels stay in bounds for any values instead.
+  void check_indices(const Checker&, const Sequences&, int64_t) const {}
+  void check_routes(const Checker&, const Slots&, const TensorView&, int64_t) const {}
+
+  template <typename Params>
+  void run(const Params& params) const {
+    if constexpr (kIsOneOf<Params, chunk_scan::ForwardParams, chunk_scan::BackwardParams>) {
+      run_chunk_scan(params, chunk_plan(params));
+    } else if constexpr (kIsOneOf<Params, selective_scan::ForwardParams,
+                                  selective_scan::BackwardParams>) {
+      run_selective_scan(params);
+    } else if constexpr (kIsOneOf<Params, linear_scan::ForwardParams, linear_scan::BackwardParams,
+                                  s5::ForwardParams, s5::BackwardParams>) {
+      run_affine_scan(params);
+    } else {
+      this->launch(cuda_kernels::workspace_bytes(params),
+                   [&](void* workspace) { cuda_kernels::run(params, workspace, stream_); });
+    }
+  }
+
+  void run(const SelectiveScanUpdate& update) const { this->update_through_copies(*this, update); }
+
+  void run(const ChunkScanUpdate& update) const {
+    TensorView rows = this->used_slots(update);
+    chunk_scan::UpdateParams params{update.scan, Routes(update.slots, update.pool)};
+    params.in.initial_state = params.final_state = rows;
+    const cuda::chunk_scan::Plan plan = chunk_plan(params);
+    if (!cuda::chunk_scan::can_update(update.pool, params.shape, plan)) {
+      return this->update_through_copies(*this, update);
+    }
+    run_chunk_scan(params, plan);
+    rows.data = nullptr;
+    run(this->writing(update, rows));
+  }
+
+ private:
+  template <typename Params, typename... Bases>
+  static constexpr bool kIsOneOf = (std::is_base_of_v<Bases, Params> || ...);
+
+  template <typename Params>
+  cuda::chunk_scan::Plan chunk_plan(const Params& params) const {
+    return cuda::chunk_scan::Launcher<Params>::plan(params, cuda::current_device(),
+                                                    forced_.chunk_scan);
+  }
+
+  template <typename Params>
+  void run_chunk_scan(const Params& params, const cuda::chunk_scan::Plan& plan) const {
+    using Launcher = cuda::chunk_scan::Launcher<Params>;
+    this->launch(Launcher::workspace_bytes(params, plan),
+                 [&](void* workspace) { Launcher::run(params, plan, workspace, stream_); });
+  }
+
+  template <typename Params>
+  void run_selective_scan(const Params& params) const {
+    namespace kernels = cuda::selective_scan;
+    constexpr bool kForward = std::is_same_v<Params, kernels::ForwardParams>;
+    const bool relays = kForward && forced_.relay_blocks > 0 && !params.only_summary();
+    const int64_t segments = relays ? 1 : forced_.segments;
+    kernels::Plan plan = segments > 0 ? kernels::plan_with_segments(params.shape, segments)
+                                      : kernels::plan(params, cuda::current_device());
+    if (segments > 0) plan.relay_blocks = forced_.relay_blocks;
+    this->launch(kernels::workspace_bytes(params, plan),
+                 [&](void* workspace) { kernels::run(params, plan, workspace, stream_); });
+  }
+
+  template <typename Params>
+  void run_affine_scan(const Params& params) const {
+    cuda::affine::Plan plan = cuda::affine::plan(params.shape, cuda::current_device());
+    if (forced_.group_tiles > 0) plan.group_tiles = forced_.group_tiles;
+    this->launch(cuda_kernels::workspace_bytes(params, plan),
+                 [&](void* workspace) { cuda_kernels::scan(params, plan, workspace, stream_); });
+  }
+
+  cuda::StreamHandle stream_;
+  Forced forced_;
+};
+
+}  // namespace ssm::runners

@@ -1,0 +1,131 @@
+"""The convolution over ranks. Each tells the others its last inputs, which make their states."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _causal_conv1d
+from .._checks import ALL_FLOATS, Checker
+from ..reference._recurrence import compute_dtype
+from ._ranks import Ranks
+
+
+class _Tap(torch.autograd.Function):
+    """x, and some of its steps. Their gradient is added into x's, which nothing else has seen."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, steps: Tensor) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(steps)
+        if x.shape[2] == 0:
+            return x.view_as(x), x.new_zeros(*x.shape[:2], len(steps))
+        return x.view_as(x), x.index_select(2, steps)
+
+    @staticmethod
+    def backward(ctx: Any, grad_x: Tensor, of_steps: Tensor) -> tuple[Tensor, None]:
+        if grad_x.shape[2] > 0:
+            grad_x.index_add_(2, ctx.saved_tensors[0], of_steps)
+        return grad_x, None
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, ranks: Ranks, values: Tensor, notes: Tensor) -> tuple[Tensor, Tensor]:
+        ctx.ranks = ranks
+        notes, values = ranks.gather(notes, values)
+        return values.clone(), notes.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, _: Any) -> tuple[None, Tensor, None]:
+        ctx.ranks.refuse_second_derivative()
+        return None, ctx.ranks.sum(grad)[ctx.ranks.place], None
+
+
+class _Recent:
+    """The initial state and every piece's last inputs, side by side in the order of the scan.
+
+    A short piece leaves some of its places empty.
+    """
+
+    def __init__(self, ranks: Ranks, a: Any) -> None:
+        batch, dim, length = a.x.shape
+        self.kept = kept = a.weight.shape[1] - 1
+        offsets = a.cu_seqlens
+        if offsets is None:
+            offsets = torch.arange(2, device=a.x.device) * length
+        begin, end, rows = offsets[:-1, None], offsets[1:, None], batch * (len(offsets) - 1)
+        back = torch.arange(kept - 1, -1, -1, device=a.x.device)
+        steps = (begin + back if a.reverse else end - 1 - back).clamp(0, max(length - 1, 0))
+        self.x, inputs = _Tap.apply(a.x, steps.flatten())
+        inputs = inputs.unflatten(2, steps.shape).transpose(1, 2).reshape(rows, dim, kept)
+        inputs = inputs.to(compute_dtype(a.x, a.weight, a.bias, a.initial_state))
+        initial = torch.zeros_like(inputs) if a.initial_state is None else a.initial_state
+
+        filled = (back < end - begin).expand(rows, kept).long()
+        has_labels = a.seq_idx is not None and length > 0
+        labels = a.seq_idx[:, steps[0]].long() if has_labels else torch.zeros_like(filled)
+        sent = torch.stack([initial.to(inputs.dtype), inputs]), torch.stack([filled, labels])
+        values, notes = _Gather.apply(ranks, *sent)
+        self.values = torch.cat([values[0, 0], *values[:, 1]], 2)
+        self.filled = torch.cat([torch.ones_like(filled), *notes[:, 0]], 1)
+        self.labels = torch.cat([labels, *notes[:, 1]], 1)
+
+    def state(self, pieces: int, next_label: Tensor | None = None) -> Tensor:
+        """After so many pieces. It has zeros before the start of the sequence that goes on."""
+        counts = self.filled[:, : (pieces + 1) * self.kept].cumsum(1)
+        wanted = counts[:, -1:] + torch.arange(1 - self.kept, 1, device=counts.device)
+        places = torch.searchsorted(counts, wanted)
+        labels = self.labels.gather(1, places)
+        after = torch.cat([labels[:, 1:], labels[:, -1:] if next_label is None else next_label], 1)
+        ends = (labels != after) & (places >= self.kept)  # The initial state has no labels.
+        is_cut = ends.flip(1).cumsum(1).flip(1) > 0
+        state = self.values.gather(2, places[:, None].expand(-1, self.values.shape[1], -1))
+        return state.masked_fill(is_cut[:, None], 0)
+
+
+def _convolve(a: Any, with_final: bool) -> Any:
+    options = a._asdict() | {"activation": "silu" if a.activation else None}
+    return _causal_conv1d.causal_conv1d(**options, return_final_state=with_final)
+
+
+@torch.compiler.disable
+def _run(check: Checker, group: Any, a: Any, with_final: bool) -> Any:
+    ranks = Ranks(check, group, a.reverse)
+    if ranks.count == 1:
+        return _convolve(a, with_final)
+    length = a.x.shape[2]
+    a = ranks.localize(a, length, with_final or a.initial_state is not None)
+    if a.weight.shape[1] == 1:
+        return _convolve(a, with_final)
+    recent = _Recent(ranks, a)
+    has_labels = a.seq_idx is not None and length > 0
+    state = recent.state(ranks.place, a.seq_idx[:, -a.reverse, None] if has_labels else None)
+    y = _convolve(a._replace(x=recent.x, initial_state=state), False)
+    return (y, recent.state(ranks.count)) if with_final else y
+
+
+def causal_conv1d(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    *,
+    initial_state: Tensor | None = None,
+    seq_idx: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    reverse: bool = False,
+    return_final_state: bool = False,
+    group: Any = None,
+) -> Any:
+    """`ssm_cuda.causal_conv1d` of a sequence whose pieces are on the ranks of `group`, in order.
+
+    It returns this rank's piece of `y`. `ssm_cuda.distributed` has the rules for the states.
+    """
+    check = Checker("distributed.causal_conv1d", ALL_FLOATS)
+    check.flags(reverse=reverse, return_final_state=return_final_state)
+    number = _causal_conv1d.number_of(check.operator, activation)
+    a = _causal_conv1d.Arguments(
+        x, weight, bias, number, initial_state, seq_idx, cu_seqlens, bool(reverse)
+    )
+    _causal_conv1d.check_all(check, a)
+    return _run(check, group, a, bool(return_final_state))

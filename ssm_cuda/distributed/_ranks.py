@@ -1,0 +1,79 @@
+"""The ranks that share a sequence, and all that passes between them."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .._checks import Checker
+
+_ALIGNMENT = 16  # Of each rank's message, in bytes.
+
+
+def _all_gather(message: Tensor, count: int, group: Any) -> Tensor:
+    received = message.new_empty(count, len(message))
+    # Later versions of torch have renamed it.
+    function = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+    function(received.view(-1), message, group)
+    return received
+
+
+class Ranks:
+    """`place`, and the first axis of what is gathered, follow the order of the scan.
+
+    Make it outside compiled code, which would keep one group's rank and size for another.
+    """
+
+    def __init__(self, check: Checker, group: Any, reverse: bool) -> None:
+        if not (dist.is_available() and dist.is_initialized()):
+            raise RuntimeError(f"{check.operator}: call torch.distributed.init_process_group first")
+        if isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:
+            raise check.invalid("this process is not in group")
+        if group is not None and not isinstance(group, dist.ProcessGroup):
+            kind = type(group).__name__
+            raise TypeError(f"{check.operator}: group must be a ProcessGroup or None, got {kind}")
+        self.check, self.group, self.reverse = check, group, reverse
+        self.rank, self.count = dist.get_rank(group), dist.get_world_size(group)
+        self.place = self.count - 1 - self.rank if reverse else self.rank
+
+    def gather(self, *tensors: Tensor) -> list[Tensor]:
+        """Every rank's copy of each, in one message. Give wider types first."""
+        parts = [tensor.contiguous().view(-1).view(torch.uint8) for tensor in tensors]
+        sizes = [len(part) for part in parts]
+        padding = parts[0].new_zeros(-sum(sizes) % _ALIGNMENT or _ALIGNMENT * (not any(sizes)))
+        message = torch.cat([*parts, padding]) if parts[1:] or len(padding) else parts[0]
+        received = _all_gather(message, self.count, self.group)
+        received = received.flip(0) if self.reverse else received
+        return [
+            part.view(tensor.dtype).unflatten(1, tensor.shape)
+            for part, tensor in zip(received[:, : sum(sizes)].split(sizes, 1), tensors, strict=True)
+        ]
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        total = tensor.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total, group=self.group)
+        return total
+
+    def refuse_second_derivative(self) -> None:
+        """For a backward pass to call."""
+        if torch.is_grad_enabled():
+            raise RuntimeError(f"{self.check.operator}: there is no second derivative across ranks")
+
+    def localize(self, a: Any, length: int, has_states: bool) -> Any:
+        """The arguments, with offsets into the whole sequence turned into this piece's boundaries.
+
+        For states, every sequence keeps a row on every rank, and is empty where it has no steps.
+        """
+        if a.cu_seqlens is None:
+            return a
+        lengths = self.gather(torch.full((1,), length, device=a.x.device))[0]
+        start = (lengths[self.place + 1 :] if self.reverse else lengths[: self.place]).sum()
+        if a.x.is_cpu:
+            self.check.offsets(a.cu_seqlens, int(lengths.sum()))
+        offsets = a.cu_seqlens - start
+        if has_states:
+            return a._replace(cu_seqlens=offsets.clamp(0, length))
+        steps = torch.arange(length, device=a.x.device)
+        labels = torch.searchsorted(offsets, steps, right=True)
+        return a._replace(cu_seqlens=None, seq_idx=labels[None], initial_state=None)

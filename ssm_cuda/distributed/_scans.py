@@ -1,0 +1,135 @@
+"""The scans over ranks.
+
+Each rank sums up what its piece does to a state. From all the summaries it finds the state that
+enters its piece, and then runs the plain scan. The backward pass does the same with the gradient of
+the state. So ranks work at the same time, and nothing is rounded twice.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _chunk_scan, _selective_scan
+from .._checks import ALL_FLOATS, Checker
+from . import _summaries
+from ._chain import Chain
+from ._ranks import Ranks
+
+
+class _Join(torch.autograd.Function):
+    """Passes on y and the final state. Backward, it gives the piece's last state its gradient."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        y: Tensor,
+        leaving: Tensor,
+        unread: Tensor | None,
+        final: list[Tensor],
+        chain: Chain,
+        a: Any,
+    ) -> tuple[Tensor, ...]:
+        a = a._replace(initial_state=None)
+        ctx.save_for_backward(*(v if isinstance(v, Tensor) else None for v in a))
+        ctx.options = type(a)(*(None if isinstance(v, Tensor) else v for v in a))
+        ctx.chain, ctx.native = chain, _summaries.has_kernels(a) and leaving.dtype == torch.float32
+        return tuple(
+            t.detach() for t in (y, *final)
+        )  # Unlike views, these may be changed in place.
+
+    @staticmethod
+    def backward(ctx: Any, grad_y: Tensor, grad_final: Tensor | None = None) -> Any:
+        ctx.chain.ranks.refuse_second_derivative()
+        saved = zip(ctx.saved_tensors, ctx.options, strict=True)
+        a = type(ctx.options)(*(option if t is None else t for t, option in saved))
+        zeros = grad_y.new_zeros((), dtype=ctx.chain.dtype).expand(ctx.chain.shape)
+        is_first = ctx.chain.ranks.place == 0  # No rank is waiting for its summary.
+        own = zeros if is_first else _summaries.entering_gradient(a, zeros, grad_y, ctx.native)
+        of_unread = zeros.clone() if ctx.needs_input_grad[2] else None
+        return grad_y, ctx.chain.leaving_gradient(own, grad_final), of_unread, None, None, None
+
+
+@torch.compiler.disable
+def _run(check: Checker, group: Any, a: Any, length: int, with_final: bool) -> Any:
+    ranks = Ranks(check, group, getattr(a, "reverse", False))
+    if ranks.count == 1:
+        y, state = _summaries.scan(a)
+        return (y, state) if with_final else y
+    a = ranks.localize(a, length, with_final or a.initial_state is not None)
+    unread = a.initial_state if ranks.place > 0 else None
+    if unread is not None:  # Its type still decides that of the messages.
+        a = a._replace(initial_state=unread.new_zeros(()).expand_as(unread))
+    with torch.no_grad():
+        chain = Chain(ranks, *_summaries.summary(a), a.A, a.seq_idx)
+        entering, final = chain.states(with_final)
+    y, leaving = _summaries.scan(a if entering is None else a._replace(initial_state=entering))
+    results = _Join.apply(y, leaving, unread, [final] * with_final, chain, a)
+    return results if with_final else results[0]
+
+
+def chunk_scan(
+    x: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor | None = None,
+    z: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    dt_softplus: bool = False,
+    *,
+    dt_limit: Sequence[float] | None = None,
+    initial_state: Tensor | None = None,
+    seq_idx: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    return_final_state: bool = False,
+    group: Any = None,
+) -> Any:
+    """`ssm_cuda.chunk_scan` of a sequence whose pieces are on the ranks of `group`, in order.
+
+    It returns this rank's piece of `y`. `ssm_cuda.distributed` has the rules for the states.
+    """
+    check = Checker("distributed.chunk_scan", ALL_FLOATS)
+    check.flags(dt_softplus=dt_softplus, return_final_state=return_final_state)
+    a = _chunk_scan.Arguments(
+        x, dt, A, B, C, D, z, dt_bias, bool(dt_softplus), dt_limit,
+        initial_state, seq_idx, cu_seqlens,
+    )  # fmt: skip
+    _chunk_scan.check_all(check, a)
+    return _run(check, group, a, x.shape[1], bool(return_final_state))
+
+
+def selective_scan(
+    x: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor | None = None,
+    z: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    dt_softplus: bool = False,
+    *,
+    dt_limit: Sequence[float] | None = None,
+    initial_state: Tensor | None = None,
+    seq_idx: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    reverse: bool = False,
+    out_dtype: torch.dtype | None = None,
+    return_final_state: bool = False,
+    group: Any = None,
+) -> Any:
+    """`ssm_cuda.selective_scan` of a sequence whose pieces are on the ranks of `group`, in order.
+
+    It returns this rank's piece of `y`. `ssm_cuda.distributed` has the rules for the states.
+    """
+    check = Checker("distributed.selective_scan", ALL_FLOATS)
+    check.flags(dt_softplus=dt_softplus, reverse=reverse, return_final_state=return_final_state)
+    a = _selective_scan.Arguments(
+        x, dt, A, B, C, D, z, dt_bias, bool(dt_softplus), dt_limit,
+        initial_state, seq_idx, cu_seqlens, bool(reverse), out_dtype,
+    )  # fmt: skip
+    _selective_scan.check_all(check, a)
+    return _run(check, group, a, x.shape[2], bool(return_final_state))
