@@ -24,6 +24,7 @@ class Trial:
     least: timing.Call | None = None
     may_be_wrong: bool = False  # A peer with a known fault is timed anyway, beside its error.
     sent_bytes: int | None = None  # To other ranks.
+    shown_only: bool = False  # A peer that the ratio is not taken against.
 
 
 @dataclass
@@ -60,6 +61,7 @@ class Row:
     most_adds: float | None = None
     by_wall: bool | None = None
     sent_bytes: int | None = None
+    shown_only: bool | None = None
 
     @property
     def time_us(self) -> float:
@@ -104,6 +106,7 @@ def measure(operator: str, case: Case, seconds: float) -> Iterator[Row]:
             most_adds=case.most_adds,
             by_wall=case.by_wall or None,
             sent_bytes=trial.sent_bytes,
+            shown_only=trial.shown_only or None,
         )
         if case.most_adds:
             row.adds = row.wall_us / timing.add_time(case.device, seconds)

@@ -10,7 +10,7 @@ from harness import BOTH, FORWARD, OURS, Row
 @dataclass
 class Comparison:
     ours: Row
-    peers: list[Row]  # Fastest first.
+    peers: list[Row]  # Fastest first, and those that are only shown last.
 
     @property
     def speedup(self) -> float | None:
@@ -19,7 +19,10 @@ class Comparison:
 
 def compare(rows: Sequence[Row], direction: str) -> list[Comparison]:
     rows = [row for row in rows if row.direction == direction]
-    peers = sorted((r for r in rows if r.implementation != OURS), key=lambda row: row.time_us)
+    peers = sorted(
+        (r for r in rows if r.implementation != OURS),
+        key=lambda row: (bool(row.shown_only), row.time_us),
+    )
     return [
         Comparison(row, [peer for peer in peers if peer.case == row.case])
         for row in rows

@@ -14,6 +14,7 @@ import peers
 import report
 import suite_chunk_scan
 import suite_context
+import suite_hybrid
 import suite_layers
 import suite_linear_models
 import suite_models
@@ -33,6 +34,7 @@ SUITES = {
     "linear_scan": suite_linear_models.linear_cases,
     "s5": suite_linear_models.s5_cases,
     "gamma": suite_linear_models.gamma_cases,
+    "hybrid": suite_hybrid.cases,
     "context": suite_context.cases,
     "models": suite_models.cases,
 }

@@ -1,6 +1,6 @@
 """Handwritten CUDA and OpenMP kernels for state-space models."""
 
-from . import compat, distributed, nn, reference
+from . import compat, distributed, hybrid, nn, reference
 from ._backends import get_backend, register_backend, set_backend, use_backend
 from ._causal_conv1d import causal_conv1d, causal_conv1d_update
 from ._chunk_scan import chunk_scan
@@ -28,6 +28,7 @@ __all__ = [
     "gamma_scan",
     "gamma_update",
     "get_backend",
+    "hybrid",
     "linear_scan",
     "nn",
     "reference",

@@ -52,6 +52,16 @@ def register(
     places: Sequence[int],
 ) -> None:
     """Gives an operator its autograd kernel, and its derivative the shapes of the gradients."""
+    register_kernel(name, function, with_defaults, places)
+    register_gradient_shapes(name, places)
+
+
+def register_kernel(
+    name: str,
+    function: type[torch.autograd.Function],
+    with_defaults: Callable[..., Any],
+    places: Sequence[int],
+) -> None:
     operator = getattr(torch.ops.ssm_cuda, name).default
 
     def kernel(*args: Any) -> Any:
@@ -66,6 +76,10 @@ def register(
             )
         return function.apply(*a)
 
+    _library.IMPLEMENTATIONS.impl(name, kernel, "Autograd")
+
+
+def register_gradient_shapes(name: str, places: Sequence[int]) -> None:
     def gradient_shapes(*args: Any) -> tuple[Tensor, ...]:
         return tuple(
             torch.empty_like(args[place])
@@ -74,14 +88,22 @@ def register(
             for i, place in enumerate(places)
         )
 
-    _library.IMPLEMENTATIONS.impl(name, kernel, "Autograd")
     torch.library.register_fake(f"ssm_cuda::{_backward_name(name)}", gradient_shapes)
+
+
+def save(ctx: Any, *values: Any) -> None:
+    """Tensors and anything else, which `saved` returns in the same order."""
+    ctx.save_for_backward(*(v if isinstance(v, Tensor) else None for v in values))
+    ctx.options = [None if isinstance(v, Tensor) else v for v in values]
+
+
+def saved(ctx: Any) -> list[Any]:
+    return [v if t is None else t for t, v in zip(ctx.saved_tensors, ctx.options, strict=True)]
 
 
 def save_inputs(ctx: Any, *inputs: Any) -> None:
     """Those of the backward operator, up to the incoming gradients."""
-    ctx.save_for_backward(*(v if isinstance(v, Tensor) else None for v in inputs))
-    ctx.options = [None if isinstance(v, Tensor) else v for v in inputs]
+    save(ctx, *inputs)
     ctx.set_materialize_grads(False)
     # Activation checkpointing lets the saved x be read only once.
     ctx.y_layout = inputs[0].shape, inputs[0].device, inputs[0].dtype
@@ -103,16 +125,22 @@ class _LastDerivative(torch.autograd.Function):
         )
 
 
+def last_derivative(name: str, backward: Callable[..., Any], *args: Any) -> Any:
+    """Calls a backward pass, whose results raise if they are differentiated."""
+    if torch.is_grad_enabled():
+        return _library.call(_LastDerivative.apply, name, backward, *args)
+    return _library.call(backward, *args)
+
+
 def gradients(
     name: str, ctx: Any, places: Sequence[int], *incoming: Tensor | None
 ) -> tuple[Tensor | None, ...]:
     """One for each argument of the forward pass."""
-    args = [v if t is None else t for t, v in zip(ctx.saved_tensors, ctx.options, strict=True)]
-    needed = ctx.needs_input_grad
+    args, needed = saved(ctx), ctx.needs_input_grad
     args += [*incoming, sum(needed[place] << i for i, place in enumerate(places))]
     operator = getattr(torch.ops.ssm_cuda, _backward_name(name)).default
     if torch.is_grad_enabled():
-        grads = _library.call(_LastDerivative.apply, name, operator, *args)
+        grads = last_derivative(name, operator, *args)
     else:
         # A derivative that is written in Python then makes its many views for half the cost.
         with torch._C._AutoDispatchBelowADInplaceOrView():

@@ -31,6 +31,11 @@ def _require_known(source: str, name: str) -> None:
         raise ValueError(f"{source} must be one of {known}, got {name!r}")
 
 
+def add_references(functions: Mapping[str, Operator]) -> None:
+    """For operators outside `ssm_cuda.reference`. Backends may then replace them too."""
+    _backends["reference"].update(functions)
+
+
 def is_known(name: str) -> bool:
     return name in _backends
 
@@ -79,8 +84,8 @@ def register_backend(name: str, operators: Mapping[str, Operator]) -> None:
         kind = type(operators).__name__
         raise TypeError(f"register_backend: operators must be a mapping, got {kind}")
     for operator, function in operators.items():
-        if operator not in reference.__all__:
-            known = ", ".join(reference.__all__)
+        if operator not in _backends["reference"]:
+            known = ", ".join(_backends["reference"])
             raise ValueError(f"register_backend: operators must be among {known}, got {operator!r}")
         if not callable(function):
             kind = type(function).__name__
@@ -88,11 +93,16 @@ def register_backend(name: str, operators: Mapping[str, Operator]) -> None:
     _backends[name] = dict(operators)
 
 
+def chosen(operator: str) -> Operator | None:
+    """The function that the backend in use has for an operator, if any."""
+    _require_known("SSM_CUDA_BACKEND", _active)
+    return _backends[_active].get(operator)
+
+
 def replacement(operator: str, arguments: Sequence[Any]) -> Operator | None:
     """The function that serves these checked arguments, or None if the kernels do."""
-    _require_known("SSM_CUDA_BACKEND", _active)
-    if operator in _backends[_active]:
-        return _backends[_active][operator]
+    if (function := chosen(operator)) is not None:
+        return function
     # As in torch, the type of a tensor without axes does not count.
     dtypes = [v.dtype if isinstance(v, Tensor) and v.dim() > 0 else v for v in arguments]
     wide = any(dtype is torch.float64 or dtype is torch.complex128 for dtype in dtypes)

@@ -111,7 +111,9 @@ class Checker:
     def shape_of_x(self, name: str, tensor: Tensor | None, x: Tensor) -> None:
         if tensor is not None and (tensor.dim() != x.dim() or tensor.shape != x.shape):
             expected, got = tuple(x.shape), tuple(tensor.shape)
-            raise self.invalid(f"{name} must have the shape of x, {expected}, got {got}")
+            raise self.invalid(
+                f"{name} must have the shape of {self.x_name}, {expected}, got {got}"
+            )
 
     def writable(self, name: str, tensor: Tensor) -> None:
         # Dynamo cannot ask. It goes on to the operator, which does.

@@ -105,7 +105,7 @@ class InPlace:
         length = self.check(check, a)
         _check_out(check, a[1], out)
         for name, value in (*zip(a._fields, a, strict=True), ("out", out)):
-            if isinstance(value, Tensor) and _has_derivative(value):
+            if isinstance(value, Tensor) and has_derivative(value):
                 raise RuntimeError(
                     f"{self.name}: it works in place and has no derivative, but {name} requires "
                     "a gradient. Call it under torch.no_grad()."
@@ -138,7 +138,7 @@ class InPlace:
     def _output_shape(self, *args: Any) -> Tensor:
         a = self.arguments(*args)
         self.check(Checker(self.name, NATIVE_FLOATS, a._fields[1]), a)
-        _pin_offset(a.state)
+        pin_offset(a.state)
         return torch.empty_like(a[1])
 
     def _no_output(self, *args: Any) -> None:
@@ -147,11 +147,11 @@ class InPlace:
         self.check(check, a)
         check.required(out=out)
         _check_out(check, a.x, out)
-        _pin_offset(a.state)
-        _pin_offset(out)
+        pin_offset(a.state)
+        pin_offset(out)
 
 
-def _pin_offset(written: Any) -> None:
+def pin_offset(written: Any) -> None:
     """Inductor takes the offset of a view that an operator writes for zero if it is symbolic."""
     offset = written.storage_offset()
     if isinstance(offset, torch.SymInt):
@@ -170,7 +170,7 @@ def _is_plain_limit(limit: Any) -> bool:
     )
 
 
-def _has_derivative(tensor: Tensor) -> bool:
+def has_derivative(tensor: Tensor) -> bool:
     if torch.is_grad_enabled() and tensor.requires_grad:
         return True
     return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None

@@ -18,6 +18,7 @@ from ._s5 import s5_scan, s5_update
 from ._scan_updates import chunk_scan_update, selective_scan_update
 from ._selective_scan import selective_scan
 from ._state_update import state_update
+from .hybrid._selfcheck import comparisons as hybrid_comparisons
 
 
 class Outcome(NamedTuple):
@@ -154,22 +155,30 @@ _OPERATORS: list[tuple[Callable[..., Any], ...]] = [
 ]
 
 
-def run(device: torch.device) -> Iterator[Outcome]:
-    """Compares outputs and gradients, and names the one that is closest to its bound."""
+def _comparisons(device: torch.device) -> Iterator[tuple[str, torch.dtype, str, Callable[[], Any]]]:
     for operator, exact, calls in _OPERATORS:
         for dtype in _testing.BOUNDS:
             for label, arguments in calls(dtype, device).items():
-                title = f"{operator.__name__:<23}{str(dtype).removeprefix('torch.'):<9}{label:<19}"
-                compare = (
-                    _testing.update_errors
-                    if "state" in arguments
-                    else _testing.errors_against_float64
+                in_place = "state" in arguments
+                compare = _testing.update_errors if in_place else _testing.errors_against_float64
+                yield (
+                    operator.__name__,
+                    dtype,
+                    label,
+                    functools.partial(compare, operator, exact, arguments),
                 )
-                try:
-                    with use_backend("native"):
-                        errors = compare(operator, exact, arguments)
-                except RuntimeError as failure:
-                    yield Outcome(False, f"{title}{failure}")
-                    continue
-                name, (error, bound) = max(errors.items(), key=lambda e: e[1][0] / e[1][1])
-                yield Outcome(error <= bound, f"{title}{name} off by {error:.1e}, bound {bound:g}")
+    yield from hybrid_comparisons(device)
+
+
+def run(device: torch.device) -> Iterator[Outcome]:
+    """Compares outputs and gradients, and names the one that is closest to its bound."""
+    for operator, dtype, label, compare in _comparisons(device):
+        title = f"{operator:<23}{str(dtype).removeprefix('torch.'):<9}{label:<19}"
+        try:
+            with use_backend("native"):
+                errors = compare()
+        except RuntimeError as failure:
+            yield Outcome(False, f"{title}{failure}")
+            continue
+        name, (error, bound) = max(errors.items(), key=lambda e: e[1][0] / e[1][1])
+        yield Outcome(error <= bound, f"{title}{name} off by {error:.1e}, bound {bound:g}")

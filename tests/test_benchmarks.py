@@ -17,6 +17,7 @@ from support import ROOT, run_python
         ("linear_scan", "linear-cpu"),
         ("s5", "s5-cpu"),
         ("gamma", "gamma-cpu"),
+        ("hybrid", "hybrid-silu-and-mul-cpu"),
         ("context", "context-ssd-cpu"),
         ("models", "decode-cpu-mamba2"),
     ],

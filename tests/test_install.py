@@ -57,6 +57,7 @@ def test_check_notices_a_wrong_kernel(capsys, monkeypatch):
 
     _, exact, calls = _selfcheck._OPERATORS[0]
     monkeypatch.setattr(_selfcheck, "_OPERATORS", [(selective_scan, exact, calls)])
+    monkeypatch.setattr(_selfcheck, "hybrid_comparisons", lambda device: [])
     assert _cli.main(["check"]) == 1
     assert capsys.readouterr().out.splitlines()[-1].startswith("0 passed")
 

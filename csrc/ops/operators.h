@@ -8,6 +8,8 @@
 #include "ops/chunk_scan.h"
 #include "ops/chunk_stages.h"
 #include "ops/gamma.h"
+#include "ops/hybrid_attention.h"
+#include "ops/hybrid_rows.h"
 #include "ops/linear_scan.h"
 #include "ops/rms_norm.h"
 #include "ops/s5.h"
@@ -29,6 +31,8 @@ void implement_operators(torch::stable::detail::StableLibrary& library) {
   LinearScan<Device>::implement(library);
   S5<Device>::implement(library);
   Gamma<Device>::implement(library);
+  HybridRows<Device>::implement(library);
+  HybridAttention<Device>::implement(library);
 }
 
 }  // namespace ssm::ops

@@ -37,11 +37,12 @@ class RmsNorm {
 
     // Returns the number of groups.
     int64_t view(const Call& call, Rows& rows, rms_norm::Inputs& in) const {
+      const int64_t width = rows.width();
       rows.add_input("x", x, in.x), rows.add_input("z", z, in.z);
       rows.add_input("residual", residual, in.residual);
       in.weight = call.view("weight", weight), in.bias = call.view("bias", bias);
       in.eps = static_cast<float>(eps), in.norm_before_gate = norm_before_gate;
-      const int64_t groups = rms_norm::check(in, rows.width(), group_size ? &*group_size : nullptr);
+      const int64_t groups = rms_norm::check(in, width, group_size ? &*group_size : nullptr);
       in.weight = unflatten(in.weight, 0, groups), in.bias = unflatten(in.bias, 0, groups);
       return groups;
     }

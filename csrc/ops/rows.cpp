@@ -11,21 +11,47 @@ std::string shape_text(const Tensor& tensor) {
   return ssm::shape_text(tensor.sizes().data(), tensor.dim());
 }
 
+// Whether its elements fill one block of memory, in any order of the axes.
+bool is_dense(const Tensor& tensor) {
+  for (int64_t filled = 1; filled < static_cast<int64_t>(tensor.numel());) {
+    int64_t axis = 0;
+    while (axis < tensor.dim() && (tensor.sizes()[axis] == 1 || tensor.strides()[axis] != filled))
+      ++axis;
+    if (axis == tensor.dim()) return false;
+    filled *= tensor.sizes()[axis];
+  }
+  return true;
+}
+
 }  // namespace
 
-Rows::Rows(const Call& call, const Tensor& x) : call_(call), x_(x) {
-  if (x.dim() == 0) call.check().fail("x must have shape (..., width), got ()");
+Rows::Rows(const Call& call, const Tensor& x, const char* x_name)
+    : call_(call), x_(x), x_name_(x_name) {}
+
+int64_t Rows::width() const {
+  if (x_.dim() == 0)
+    call_.check().fail(std::string(x_name_) + " must have shape (..., width), got ()");
+  return x_.sizes().back();
 }
 
 void Rows::add_input(const char* name, const OptionalTensor& tensor, TensorView& view) {
   view = call_.view(name, tensor);
   if (!view.present()) return;
   call_.check().floating(name, view);
-  if (!tensor->sizes().equals(x_.sizes())) {
-    call_.check().fail(std::string(name) + " must have the shape of x, " + shape_text(x_) +
-                       ", got " + shape_text(*tensor));
-  }
+  check_shape(name, *tensor);
   entries_.push_back({*tensor, &view, false, {}});
+}
+
+void Rows::check_shape(const char* name, const Tensor& tensor) const {
+  if (tensor.sizes().equals(x_.sizes())) return;
+  call_.check().fail(std::string(name) + " must have the shape of " + x_name_ + ", " +
+                     shape_text(x_) + ", got " + shape_text(tensor));
+}
+
+void Rows::check_out(const Tensor& out) const {
+  check_shape("out", out);
+  call_.check().same_type("out", dtype_of(out.scalar_type()), dtype_of(x_.scalar_type()));
+  call_.check().writable("out", out.sizes().data(), out.strides().data(), out.dim());
 }
 
 void Rows::add_result(const Tensor& tensor, TensorView& view) {
@@ -68,6 +94,28 @@ void Rows::arrange(int64_t groups) {
             {strides[axes[1]], strides[axes[0]], strides[last]}};
     if (runs > 2) stage(entry);
     view = unflatten(view, 2, groups);
+  }
+}
+
+void Rows::arrange() {
+  width();
+  arrange(1);
+  for (Entry& entry : entries_) *entry.view = squeeze(*entry.view, 2);
+}
+
+void Rows::arrange_elements(bool in_order) {
+  const auto like_x = [&](const Entry& entry) {
+    return entry.tensor.is_contiguous()
+               ? x_.is_contiguous()
+               : !in_order && entry.tensor.strides().equals(x_.strides()) && is_dense(x_);
+  };
+  if (!std::all_of(entries_.begin(), entries_.end(), like_x)) return arrange();
+  for (Entry& entry : entries_) {
+    *entry.view = {entry.view->data,
+                   entry.view->dtype,
+                   3,
+                   {1, 1, static_cast<int64_t>(x_.numel())},
+                   {0, 0, 1}};
   }
 }
 

@@ -8,18 +8,28 @@ namespace ssm::ops {
 // Merges their leading axes into two. Where the strides forbid that, it works on copies.
 class Rows {
  public:
-  // Throws if x has no axis.
-  Rows(const Call& call, const Tensor& x);
+  Rows(const Call& call, const Tensor& x, const char* x_name = "x");
 
-  int64_t width() const { return x_.sizes().back(); }
+  // Throws if x has no axis.
+  int64_t width() const;
 
   // These note where a tensor's view belongs, and accept one that is absent. An input must be
   // floating, and have the shape of x.
   void add_input(const char* name, const OptionalTensor& tensor, TensorView& view);
   void add_result(const Tensor& tensor, TensorView& view);
 
+  // Throws unless a tensor of the caller's has the shape and type of x, and can be written.
+  void check_out(const Tensor& out) const;
+
   // Gives each view the axes (outer, inner, groups, size).
   void arrange(int64_t groups);
+
+  // Gives each view the axes (outer, inner, width).
+  void arrange();
+
+  // The same for work on single elements. Tensors that all fill one block of memory in the same
+  // order are one row, though if `in_order` only where they are contiguous.
+  void arrange_elements(bool in_order);
 
   // Call it when the results have been computed.
   void finish();
@@ -32,11 +42,13 @@ class Rows {
     OptionalTensor copy;
   };
 
+  void check_shape(const char* name, const Tensor& tensor) const;
   bool merges(int64_t outer, int64_t inner) const;
   void stage(Entry& entry) const;
 
   const Call& call_;
   const Tensor& x_;
+  const char* x_name_;
   std::vector<Entry> entries_;
 };
 

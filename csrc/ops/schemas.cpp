@@ -32,6 +32,9 @@
 #define SSM_GAMMA_SCAN_ARGUMENTS                                                        \
   "Tensor u, Tensor A, Tensor B, Tensor C, Tensor? dt, Tensor? D, int discretization, " \
   "Tensor? initial_state"
+#define SSM_GROUPED_ARGUMENTS "Tensor q, Tensor k, Tensor v"
+#define SSM_LATENT_ARGUMENTS "Tensor q, Tensor qpe, Tensor kv, Tensor kpe"
+#define SSM_DECODE_OPTIONS ", float? sm_scale=None, SymInt? kv_len_per_split=None"
 
 // `out` is required, but an argument that follows those with defaults must have one.
 #define SSM_DEFINE_UPDATE(name, slots)                                            \
@@ -140,6 +143,29 @@ STABLE_TORCH_LIBRARY(ssm_cuda, m) {
   m.def(
       "_cross_pieces(Tensor own, Tensor dt_sums, Tensor rates, Tensor? restarts, Tensor? first, "
       "bool reverse) -> Tensor");
+
+  m.def("hybrid_swiglu(Tensor a, Tensor b) -> Tensor");
+  m.def(
+      "_hybrid_swiglu_backward(Tensor a, Tensor b, Tensor grad_y, int wanted) -> (Tensor, Tensor)");
+  m.def("hybrid_silu_and_mul(Tensor input) -> Tensor");
+  m.def("hybrid_silu_and_mul.out(Tensor input, Tensor(a!) out) -> ()");
+  m.def("_hybrid_silu_and_mul_backward(Tensor input, Tensor grad_y) -> Tensor");
+  m.def("hybrid_softmax(Tensor x) -> Tensor");
+  m.def("_hybrid_softmax_backward(Tensor y, Tensor grad_y) -> Tensor");
+  m.def("hybrid_dropout(Tensor x, SymInt seed, float p=0.5) -> Tensor");
+  m.def("hybrid_dropout.out(Tensor x, SymInt seed, float p, Tensor(a!) out) -> ()");
+  m.def(
+      "hybrid_rope(Tensor q, Tensor k, Tensor cos, Tensor sin, bool interleaved=False) -> "
+      "(Tensor, Tensor)");
+  m.def(
+      "_hybrid_rope_adjoint(Tensor q, Tensor k, Tensor cos, Tensor sin, bool interleaved) -> "
+      "(Tensor, Tensor)");
+  m.def(
+      "hybrid_splitk_reduce(Tensor attn_splitk_out, Tensor lse_splitk_out, Tensor(a!) attn_out) "
+      "-> ()");
+  m.def("hybrid_fmha_decode(" SSM_GROUPED_ARGUMENTS SSM_DECODE_OPTIONS ") -> Tensor");
+  m.def("hybrid_mla_decoding(" SSM_LATENT_ARGUMENTS SSM_DECODE_OPTIONS ") -> (Tensor, Tensor)");
+  m.def("hybrid_mla_decoding_split_kv(" SSM_LATENT_ARGUMENTS SSM_DECODE_OPTIONS ") -> Tensor");
 
   // For tests and tuning.
   m.def("_force_group_tiles(int tiles) -> ()");

@@ -109,7 +109,9 @@ DtTransform Call::dt_transform(bool softplus, const Limits& limit) const {
 }
 
 Tensor Call::empty(const int64_t* sizes, int64_t rank, ScalarType dtype) const {
-  int64_t strides[kMaxRank], elements = 1;
+  int64_t few[kMaxRank], elements = 1;
+  std::vector<int64_t> many(rank > kMaxRank ? rank : 0);
+  int64_t* strides = rank > kMaxRank ? many.data() : few;
   for (int64_t axis = rank - 1; axis >= 0; --axis) {
     strides[axis] = elements;
     elements *= std::max<int64_t>(sizes[axis], 1);

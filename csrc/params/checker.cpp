@@ -94,18 +94,26 @@ void Checker::shape_of_x(const char* name, const TensorView& tensor, const Tenso
 }
 
 void Checker::writable(const char* name, const TensorView& tensor) const {
-  if (std::count(tensor.size, tensor.size + std::max(tensor.rank, 0), 0) > 0) return;
-  for (int axis = 0; axis < tensor.rank; ++axis) {
-    if (tensor.size[axis] == 1 || tensor.stride[axis] != 0) continue;
+  writable(name, tensor.size, tensor.stride, std::clamp(tensor.rank, 0, kMaxRank));
+}
+
+void Checker::writable(const char* name, const int64_t* sizes, const int64_t* strides,
+                       int64_t rank) const {
+  if (std::count(sizes, sizes + rank, 0) > 0) return;
+  for (int axis = 0; axis < rank; ++axis) {
+    if (sizes[axis] == 1 || strides[axis] != 0) continue;
     fail(std::string(name) + " is written, so it must not be expanded, got stride 0 on axis " +
          std::to_string(axis));
   }
 }
 
+void Checker::same_type(const char* name, DType dtype, DType expected) const {
+  if (dtype == expected) return;
+  fail(std::string(name) + " must be " + dtype_text(expected) + ", got " + dtype_text(dtype));
+}
+
 void Checker::out(const char* name, const TensorView& out, const TensorView& x) const {
-  if (out.present() && out.dtype != x.dtype) {
-    fail(std::string(name) + " must be " + dtype_text(x.dtype) + ", got " + dtype_text(out.dtype));
-  }
+  if (out.present()) same_type(name, out.dtype, x.dtype);
   shape_of_x(name, out, x);
   writable(name, out);
 }

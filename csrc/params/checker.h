@@ -17,6 +17,8 @@ class Checker {
   [[noreturn]] void fail(const std::string& message) const;
 
   void floating(const char* name, DType dtype) const;
+  void same_type(const char* name, DType dtype, DType expected) const;
+  void writable(const char* name, const int64_t* sizes, const int64_t* strides, int64_t rank) const;
 
   // Each of these accepts a tensor that is absent. `axes` names the expected axes in the message.
   void floating(const char* name, const TensorView& tensor) const;

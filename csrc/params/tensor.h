@@ -58,6 +58,17 @@ inline TensorView unsqueeze(TensorView view, int axis) {
   return view;
 }
 
+// The same elements without an axis of size 1.
+inline TensorView squeeze(TensorView view, int axis) {
+  if (!view.present()) return view;
+  for (int i = axis + 1; i < view.rank; ++i) {
+    view.size[i - 1] = view.size[i];
+    view.stride[i - 1] = view.stride[i];
+  }
+  --view.rank;
+  return view;
+}
+
 // The same elements with one axis cut into `blocks` equal parts.
 inline TensorView unflatten(TensorView view, int axis, int64_t blocks) {
   if (!view.present()) return view;

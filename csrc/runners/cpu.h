@@ -3,6 +3,7 @@
 #include "cpu/causal_conv1d/launch.h"
 #include "cpu/chunk_scan/launch.h"
 #include "cpu/gamma/launch.h"
+#include "cpu/hybrid/launch.h"
 #include "cpu/linear_scan/launch.h"
 #include "cpu/pool/launch.h"
 #include "cpu/rms_norm/launch.h"
@@ -18,6 +19,7 @@ namespace cpu_kernels {
 using namespace cpu::causal_conv1d;
 using namespace cpu::chunk_scan;
 using namespace cpu::gamma;
+using namespace cpu::hybrid;
 using namespace cpu::linear_scan;
 using namespace cpu::pool;
 using namespace cpu::rms_norm;

@@ -5,6 +5,7 @@
 #include "cuda/causal_conv1d/launch.h"
 #include "cuda/chunk_scan/launch.h"
 #include "cuda/gamma/launch.h"
+#include "cuda/hybrid/launch.h"
 #include "cuda/linear_scan/launch.h"
 #include "cuda/pieces/launch.h"
 #include "cuda/pool/launch.h"
@@ -20,6 +21,7 @@ namespace ssm::runners {
 namespace cuda_kernels {
 using namespace cuda::causal_conv1d;
 using namespace cuda::gamma;
+using namespace cuda::hybrid;
 using namespace cuda::linear_scan;
 using namespace cuda::pieces;
 using namespace cuda::pool;

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _chunk_scan, _selective_scan
+from .. import _autograd, _chunk_scan, _selective_scan
 from .._checks import ALL_FLOATS, Checker
 from . import _summaries
 from ._chain import Chain
@@ -32,8 +32,8 @@ class _Join(torch.autograd.Function):
         a: Any,
     ) -> tuple[Tensor, ...]:
         a = a._replace(initial_state=None)
-        ctx.save_for_backward(*(v if isinstance(v, Tensor) else None for v in a))
-        ctx.options = type(a)(*(None if isinstance(v, Tensor) else v for v in a))
+        _autograd.save(ctx, *a)
+        ctx.arguments = type(a)
         ctx.chain, ctx.native = chain, _summaries.has_kernels(a) and leaving.dtype == torch.float32
         return tuple(
             t.detach() for t in (y, *final)
@@ -42,8 +42,7 @@ class _Join(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_y: Tensor, grad_final: Tensor | None = None) -> Any:
         ctx.chain.ranks.refuse_second_derivative()
-        saved = zip(ctx.saved_tensors, ctx.options, strict=True)
-        a = type(ctx.options)(*(option if t is None else t for t, option in saved))
+        a = ctx.arguments(*_autograd.saved(ctx))
         zeros = grad_y.new_zeros((), dtype=ctx.chain.dtype).expand(ctx.chain.shape)
         is_first = ctx.chain.ranks.place == 0  # No rank is waiting for its summary.
         own = zeros if is_first else _summaries.entering_gradient(a, zeros, grad_y, ctx.native)

@@ -94,10 +94,11 @@ def test_state_is_not_kept_in_16_bits(make):
 @pytest.mark.parametrize("first", [0.0, 2.0**-100])
 def test_growth_that_overflows_where_no_state_does(each_chunk_plan, first):
     """A third of the steps, or a chunk of chunk_states, grows by more than float32's range."""
-    first *= each_chunk_plan.dtype != torch.float16  # It has no such numbers.
-    steps = 200 if first else 1500
+    steps, doubling = 200 if first else 1500, 1
+    if each_chunk_plan.dtype == torch.float16:  # Its range must hold a chunk's growth.
+        first, steps, doubling = 0.0, 6000, 8
     args = each_chunk_plan(halving([first] + [0] * steps + [1]))
-    args["A"] = -args["A"]
+    args["A"] = -args["A"] / doubling
     expected = [first * 2.0**t if first else 0 for t in range(steps + 2)]
     expected[-1] += 1
     rtol = max(1e-4, _testing.BOUNDS[each_chunk_plan.dtype].output)

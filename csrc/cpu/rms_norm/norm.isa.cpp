@@ -6,7 +6,7 @@
 // A group is read once, and waits in the cache for its sums.
 #include <cmath>
 
-#include "cpu/common/panel.h"
+#include "cpu/common/line.h"
 #include "cpu/common/parallel.h"
 #include "cpu/rms_norm/kernels.h"
 
@@ -17,53 +17,6 @@ using rms_norm::Buffers;
 using rms_norm::Plan;
 using ssm::rms_norm::Inputs;
 using ssm::rms_norm::Shape;
-
-// One group of a tensor, which may be absent.
-class Line {
- public:
-  Line(const TensorView& view, int64_t offset)
-      : data_(view.present() ? view.data : nullptr),
-        dtype_(view.dtype),
-        offset_(offset),
-        stride_(view.present() ? view.stride[view.rank - 1] : 0) {}
-
-  bool present() const { return data_; }
-
-  SSM_INLINE Vec load(int64_t first, int lanes, float absent = 0) const {
-    if (!data_) return splat(absent);
-    return SSM_CPU_ISA::load(data_, dtype_, offset_ + first * stride_, stride_, lanes);
-  }
-
-  SSM_INLINE void store(Vec value, int64_t first, int lanes) const {
-    if (data_) SSM_CPU_ISA::store(value, data_, dtype_, offset_ + first * stride_, stride_, lanes);
-  }
-
- private:
-  void* data_;
-  DType dtype_;
-  int64_t offset_, stride_;
-};
-
-// Calls body(vector, its first element, its lanes). The last call alone may have fewer than all.
-template <typename Body>
-SSM_INLINE void for_vectors(int64_t size, Body body) {
-  for (int64_t i = 0; i < size / kLanes; ++i) body(i, i * kLanes, kLanes);
-  if (size % kLanes) body(size / kLanes, size / kLanes * kLanes, static_cast<int>(size % kLanes));
-}
-
-// A long sum in two levels, which keeps the error of a wide group small.
-class Sum {
- public:
-  SSM_INLINE void add(int64_t index, Vec term) {
-    recent_ += term;
-    if (index % kRun == kRun - 1) total_ += recent_, recent_ = Vec{};
-  }
-  float mean(int64_t size) const { return sum_of_lanes(total_ + recent_) / size; }
-
- private:
-  static constexpr int kRun = 256;
-  Vec total_{}, recent_{};
-};
 
 struct Group {
   const Shape& shape;

@@ -125,6 +125,31 @@ SSM_INLINE Vec lane_sums(const Vec* rows) {
   }
 }
 
+// The two halves of each lane's product. It returns the low one.
+SSM_INLINE Bits multiply_wide(Bits a, uint32_t b, Bits& high) {
+  using Wide = uint64_t __attribute__((vector_size(4 * kLanes)));
+  const auto of_even_lanes = [b](Wide pairs) SSM_ALWAYS -> Wide {
+#if defined(__AVX512F__)
+    return bit_cast<Wide>(
+        _mm512_maskz_mul_epu32(0xff, bit_cast<__m512i>(pairs), _mm512_set1_epi64(b)));
+#elif defined(__AVX2__)
+    return bit_cast<Wide>(_mm256_mul_epu32(bit_cast<__m256i>(pairs), _mm256_set1_epi64x(b)));
+#else
+    return (pairs & 0xffffffffu) * b;
+#endif
+  };
+  const Wide even = of_even_lanes(bit_cast<Wide>(a)), odd = of_even_lanes(bit_cast<Wide>(a) >> 32);
+  high = bit_cast<Bits>(even >> 32 | (odd & ~uint64_t{0xffffffffu}));
+  return bit_cast<Bits>((even & 0xffffffffu) | odd << 32);
+}
+
+// It ignores NaN.
+inline float largest_lane(Vec v) {
+  float largest = -__FLT_MAX__;
+  for (int lane = 0; lane < kLanes; ++lane) largest = v[lane] > largest ? v[lane] : largest;
+  return largest;
+}
+
 inline float sum_of_lanes(Vec v) {
   float sum = 0.0f;
   for (int lane = 0; lane < kLanes; ++lane) sum += v[lane];

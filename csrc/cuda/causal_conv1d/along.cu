@@ -115,7 +115,8 @@ class Window {
     const bool preceded = count > 0 && (t > 0 || team.segment > 0);
     if constexpr (Io::kPacked) {
       const uint2 words = preceded ? ptx::load(reinterpret_cast<uint2*>(line.at(t)) - 1) : uint2{};
-      before_ = {words.x, words.y};
+      // Or the compiler would widen them here, and so wait before it issues the other loads.
+      before_ = {ptx::opaque(words.x), ptx::opaque(words.y)};
     } else {
       Io::load(before_, line.at(t - kBefore), line.format, preceded ? kBefore : 0);
     }

@@ -50,6 +50,23 @@ void launch(void (*kernel)(Args), LaunchShape shape, StreamHandle stream, const 
   check(cudaGetLastError());
 }
 
+// A cluster of more than one block needs sm_90.
+template <typename Args>
+void launch_in_clusters(void (*kernel)(Args), LaunchShape shape, int cluster_blocks,
+                        StreamHandle stream, const Args& args) {
+  if (cluster_blocks == 1 || shape.blocks == 0 || shape.blocks > INT32_MAX)
+    return launch(kernel, shape, stream, args);
+  cudaLaunchAttribute cluster{cudaLaunchAttributeClusterDimension};
+  cluster.val.clusterDim = {static_cast<unsigned>(cluster_blocks), 1, 1};
+  const cudaLaunchConfig_t config{dim3(static_cast<unsigned>(shape.blocks)),
+                                  dim3(shape.threads),
+                                  static_cast<size_t>(shape.shared_bytes),
+                                  static_cast<cudaStream_t>(stream),
+                                  &cluster,
+                                  1};
+  check(cudaLaunchKernelEx(&config, kernel, args));
+}
+
 __device__ __forceinline__ int64_t global_thread() {
   return static_cast<int64_t>(blockIdx.x) * blockDim.x + threadIdx.x;
 }

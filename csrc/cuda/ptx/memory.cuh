@@ -42,6 +42,17 @@ __device__ __forceinline__ void wait_for_copies() {
   asm volatile("cp.async.wait_all;" ::: "memory");
 }
 
+// Closes a group of this thread's copies, which may be empty.
+__device__ __forceinline__ void commit_copy_group() {
+  asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+// Waits for all but the latest groups.
+template <int kPending>
+__device__ __forceinline__ void wait_for_copy_groups() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
 // The same value, but the compiler cannot tell. What is derived from it is then computed where it
 // is used, and not once before a loop, where a rare path's addresses would crowd out a hot one's.
 template <typename T>

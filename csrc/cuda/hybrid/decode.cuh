@@ -1,0 +1,48 @@
+// What the two decoding kernels share. A block takes some heads of one group through one split of
+// the cache, with a running softmax, and leaves their means and log-sums for merge.cu.
+#pragma once
+
+#include "cuda/hybrid/rows.cuh"
+
+namespace ssm::cuda::hybrid {
+
+struct DecodeArgs {
+  Elements<3> q, qpe;
+  OctetTensor<4> k, v, kpe;
+  Elements<4> parts;
+  Elements<3> lse;
+  int64_t width, extra_width, group_heads, length, split_length;
+  float scale;  // For base 2.
+  Divisor column_blocks, head_blocks, groups, splits;
+};
+
+// Blocks that read the same part of the cache are neighbours.
+struct Share {
+  unsigned column_block, group, split, batch;
+  int64_t first_head, begin, end;
+  int heads;
+
+  __device__ __forceinline__ Share(const DecodeArgs& args, int block_heads) : batch(blockIdx.x) {
+    column_block = args.column_blocks.take(batch);
+    const int64_t skipped = int64_t{args.head_blocks.take(batch)} * block_heads;
+    group = args.groups.take(batch), split = args.splits.take(batch);
+    first_head = group * args.group_heads + skipped;
+    heads = static_cast<int>(min(args.group_heads - skipped, int64_t{block_heads}));
+    begin = split * args.split_length, end = min(begin + args.split_length, args.length);
+  }
+};
+
+// How a kernel divides the work.
+struct Decoder {
+  void (*kernel)(DecodeArgs);
+  int threads, shared_bytes;
+  int block_heads, tile_steps;
+  int64_t column_blocks;
+  int most_resident;  // The blocks of a multiprocessor that are worth having.
+};
+
+// It has no kernel unless it serves these types, widths and alignments.
+Decoder tensor_core_decoder(const DecodeParams& params);
+Decoder general_decoder(const DecodeParams& params);
+
+}  // namespace ssm::cuda::hybrid

@@ -1,0 +1,43 @@
+// What the kernels on rows share: the policy for their octets, and the numbering of their rows.
+#pragma once
+
+#include "cuda/common/divisor.cuh"
+#include "cuda/common/math.cuh"
+#include "cuda/common/octet_tensor.cuh"
+#include "cuda/hybrid/launch.h"
+
+namespace ssm::cuda::hybrid {
+
+using Views = std::initializer_list<const TensorView*>;
+
+// Calls body(policy) with the cheapest that serves them all. Only the first must exist.
+template <typename Body>
+void with_policy(Views views, Body body) {
+  const auto whole = [](const TensorView* view) { return has_whole_octets(*view); };
+  std::all_of(views.begin(), views.end(), whole) ? with_octet_io<WholeIo>(views, body)
+                                                 : body(AnyIo{});
+}
+
+// The log2 of the fewest lanes, up to `most`, that have a place for so many items.
+inline int lane_shift_for(int64_t items, int most) {
+  int shift = 0;
+  while (1 << shift < items && 1 << shift < most) ++shift;
+  return shift;
+}
+
+// Two axes, counted as one.
+struct RowCount {
+  int64_t inner, rows;
+  Divisor by_inner;
+
+  RowCount(int64_t outer, int64_t inner) : inner(inner), rows(outer * inner), by_inner(inner) {}
+
+  // Returns the inner index, and leaves the outer one.
+  __device__ __forceinline__ int64_t take(int64_t& row) const {
+    const int64_t whole = row;
+    row = rows <= INT32_MAX / 2 ? by_inner.divide(static_cast<unsigned>(row)) : row / inner;
+    return whole - row * inner;
+  }
+};
+
+}  // namespace ssm::cuda::hybrid

@@ -1,0 +1,192 @@
+"""Matrix products and the attention of whole sequences, on torch's own kernels."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .. import _backends
+from .._checks import ALL_FLOATS, Checker
+from . import reference
+from ._decode import check_heads
+
+_ALIGNMENT = 8  # Of the fused kernels' rows, in elements.
+_MOST_BLOCKS = 65535  # Of their batch and their heads.
+
+
+def _check_product(
+    check: Checker, names: tuple[str, str], a: Tensor, b: Tensor, trans_a: bool, trans_b: bool
+) -> None:
+    tensors = dict(zip(names, (a, b), strict=True))
+    check.required(**tensors)
+    check.tensors(a, ALL_FLOATS, **tensors)
+    if a.dim() < 2:
+        raise check.invalid(f"{names[0]} must have shape (..., M, K), got {tuple(a.shape)}")
+    depth = a.shape[-2 if trans_a else -1]
+    if (
+        b.dim() < 2
+        or b.shape[-1 if trans_b else -2] != depth
+        or (b.dim() > 2 and b.shape[:-2] != a.shape[:-2])
+    ):
+        axes = f"N, {depth}" if trans_b else f"{depth}, N"
+        raise check.invalid(
+            f"{names[1]} must have shape ({axes}), with or without the leading axes of {names[0]}, "
+            f"got {tuple(b.shape)}"
+        )
+
+
+def matmul(
+    a: Tensor, b: Tensor, trans_a: bool | None = None, trans_b: bool | None = None,
+    static_persistent: bool | None = True, use_tma: bool | None = True, **hints: Any,
+) -> Tensor:  # fmt: skip
+    """`a @ b` for `(..., M, K)` and `([...,] K, N)`. A flag says that one has its axes swapped."""
+    check = Checker("matmul", ALL_FLOATS, "a")
+    check.flags(
+        trans_a=False if trans_a is None else trans_a, trans_b=False if trans_b is None else trans_b
+    )
+    _check_product(check, ("a", "b"), a, b, bool(trans_a), bool(trans_b))
+    y: Tensor = (_backends.chosen("hybrid_matmul") or reference.matmul)(a, b, trans_a, trans_b)
+    return y
+
+
+def group_gemm(
+    group_A: Sequence[Tensor], group_B: Sequence[Tensor], static_persistent: bool | None = True,
+    use_tma: bool | None = True, **hints: Any,
+) -> list[Tensor]:  # fmt: skip
+    """The `matmul` of each pair. Their sizes may differ."""
+    check = Checker("group_gemm", ALL_FLOATS, "its A")
+    for name, group in (("group_A", group_A), ("group_B", group_B)):
+        if not isinstance(group, list | tuple):
+            raise TypeError(
+                f"group_gemm: {name} must be a list of tensors, got {type(group).__name__}"
+            )
+    if len(group_A) != len(group_B):
+        raise check.invalid(
+            f"group_B must have the {len(group_A)} matrices of group_A, got {len(group_B)}"
+        )
+    for i, (a, b) in enumerate(zip(group_A, group_B, strict=True)):
+        _check_product(check, (f"group_A[{i}]", f"group_B[{i}]"), a, b, False, False)
+    products: list[Tensor] = (_backends.chosen("hybrid_group_gemm") or reference.group_gemm)(
+        group_A, group_B
+    )
+    return products
+
+
+def _check_attention(
+    check: Checker, scaling: float | None, is_causal: bool, **tensors: Tensor
+) -> None:
+    q, k, v = tensors["q"], tensors["k"], tensors["v"]
+    check.required(**tensors)
+    check.tensors(q, ALL_FLOATS, **tensors)
+    check.flags(is_causal=is_causal)
+    if scaling is not None:
+        check.number("scaling", scaling)
+    for name, tensor in tensors.items():
+        check.rank(name, tensor, "(B, H, S, D)", 4)
+    check.shape("k", k, "(B, H, S, D)", len(q), *k.shape[1:3], q.shape[3])
+    check.shape("v", v, "(B, H, S, D)", *k.shape[:3], v.shape[3])
+    check_heads(check, "k", k, q)
+
+
+def _fitted(x: Tensor, width: int) -> Tensor:
+    """With zeros up to this width, and in a layout that the fused kernels read."""
+    if x.shape[3] != width:
+        return F.pad(x, (0, width - x.shape[3])).contiguous()
+    fits = x.stride(3) == 1
+    if x.is_cuda:
+        fits = fits and all(x.stride(axis) % _ALIGNMENT == 0 for axis in range(3))
+        fits = fits and (torch.compiler.is_compiling() or x.storage_offset() % _ALIGNMENT == 0)
+    return x if fits else x.clone(memory_format=torch.contiguous_format)
+
+
+@torch.compiler.assume_constant_result
+def _has_cudnn_attention(device: torch.device) -> bool:
+    return torch.version.hip is None and torch.cuda.get_device_capability(device)[0] in (9, 10)
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, scale: float | None, is_causal: bool) -> Tensor:
+    """Gives torch only what one of its fused kernels takes. Its fallback builds all the scores."""
+    if q.numel() == 0 or k.numel() == 0 or v.numel() == 0:
+        return reference.fmha(q, k, v, scale, is_causal)
+    if q.is_cuda and max(q.shape[:2]) > _MOST_BLOCKS:
+        return _in_halves(q, k, v, scale, is_causal)
+    given, kind, width, value_width = q.dtype, q.device.type, q.shape[3], v.shape[3]
+    autocast = kind != "meta" and torch.is_autocast_enabled(kind)
+    dtype = torch.promote_types(torch.promote_types(q.dtype, k.dtype), v.dtype)
+    if autocast and dtype != torch.float64:
+        dtype = given = torch.get_autocast_dtype(kind)
+    q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
+    if scale is None:
+        scale = 1 / float(width) ** 0.5
+    elif scale <= 0:  # The kernels scale their mask too.
+        q, scale = (-q, -scale) if scale < 0 else (q * 0, 1.0)
+
+    widths = [width, value_width]
+    if q.is_cuda:
+        widths = [(each + _ALIGNMENT - 1) // _ALIGNMENT * _ALIGNMENT for each in widths]
+    flash = not q.is_cuda or (dtype.itemsize == 2 and max(widths) <= 256)
+    grouped = k.shape[1] != q.shape[1]
+    if flash and (not q.is_cuda or grouped or not _has_cudnn_attention(q.device)):
+        widths = [max(widths)] * 2
+    shares_heads = False  # A plain bool, where `grouped` may be symbolic.
+    if grouped and flash:
+        shares_heads = True
+    elif grouped:
+        k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
+    out = F.scaled_dot_product_attention(
+        _fitted(q, widths[0]), _fitted(k, widths[0]), _fitted(v, widths[1]),
+        is_causal=bool(is_causal), scale=scale, enable_gqa=shares_heads,
+    )  # fmt: skip
+    return (out if out.shape[3] == value_width else out[..., :value_width]).to(given)
+
+
+def _in_halves(q: Tensor, k: Tensor, v: Tensor, scale: float | None, is_causal: bool) -> Tensor:
+    axis = int(q.shape[0] <= _MOST_BLOCKS)
+    if k.shape[axis] == 1:
+        halves = [(half, k, v) for half in q.chunk(2, axis)]
+    else:
+        first = k.shape[axis] // 2
+        cuts = first * q.shape[axis] // k.shape[axis], first, first
+        parts = (x.tensor_split([cut], axis) for x, cut in zip((q, k, v), cuts, strict=True))
+        halves = list(zip(*parts, strict=True))
+    return torch.cat([_attend(*half, scale, is_causal) for half in halves], axis)
+
+
+def fmha(
+    q: Tensor, k: Tensor, v: Tensor, scaling: float | None = None, is_causal: bool = True,
+    **hints: Any,
+) -> Tensor:  # fmt: skip
+    """`softmax(scaling * q @ k.mT) @ v`, without the matrix of scores.
+
+    Args:
+        q: `(B, H, S, D)`.
+        k: Like `q`. Its heads may be a divisor of q's, and its length may differ.
+        v: Like `k`, with any width.
+        scaling: Default: `D ** -0.5`.
+        is_causal: Query `i` sees only the keys up to `i`.
+    """
+    _check_attention(Checker("fmha", ALL_FLOATS, "q"), scaling, is_causal, q=q, k=k, v=v)
+    out: Tensor = (_backends.chosen("hybrid_fmha") or _attend)(q, k, v, scaling, is_causal)
+    return out
+
+
+def mla(
+    q: Tensor, k: Tensor, v: Tensor, qpe: Tensor, kpe: Tensor, is_causal: bool,
+    scaling: float | None = None, **hints: Any,
+) -> Tensor:  # fmt: skip
+    """`fmha` with the scores `q @ k.mT + qpe @ kpe.mT`.
+
+    `qpe` is `(B, H, S, Dpe)`, `kpe` is `(B, 1, S, Dpe)`, and the default scale `(D + Dpe) ** -0.5`.
+    """
+    check = Checker("mla", ALL_FLOATS, "q")
+    _check_attention(check, scaling, is_causal, q=q, k=k, v=v, qpe=qpe, kpe=kpe)
+    check.shape("qpe", qpe, "(B, H, S, Dpe)", *q.shape[:3], qpe.shape[3])
+    check.shape("kpe", kpe, "(B, 1, S, Dpe)", len(k), 1, k.shape[2], qpe.shape[3])
+    if (function := _backends.chosen("hybrid_mla")) is not None:
+        out: Tensor = function(q, k, v, qpe, kpe, is_causal, scaling)
+        return out
+    keys = torch.cat([k, kpe.expand(-1, k.shape[1], -1, -1)], 3)
+    out = _attend(torch.cat([q, qpe], 3), keys, v, scaling, is_causal)
+    return out if q.dtype == qpe.dtype else out.to(q.dtype)

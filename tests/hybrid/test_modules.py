@@ -1,0 +1,118 @@
+"""The layers, and a small hybrid block made of them."""
+
+import copy
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from drop_in_support import assert_near, exact_of_module, of_module
+from hybrid_support import normal
+
+import ssm_cuda.nn
+from ssm_cuda import hybrid
+
+WIDTH, HEADS, GROUPS, HEAD_WIDTH = 32, 4, 2, 16
+CONFIG = SimpleNamespace(hidden_size=WIDTH, intermediate_size=45)
+Fused = hybrid.get_fused_swiglu_module()
+
+
+def mlp_by_hand(m, x):
+    return m.down_proj(F.silu(m.gate_proj(x)) * m.up_proj(x))
+
+
+def operators(layer, x):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as trace:
+        layer(x)
+    return [event.name for event in trace.events()]
+
+
+@pytest.mark.parametrize("kind", [hybrid.get_swiglu_module(), Fused])
+@pytest.mark.parametrize("bias", [False, True])
+def test_mlp_loads_a_llama_mlp(kind, bias, device):
+    llama = pytest.importorskip("transformers.models.llama.modeling_llama")
+    config = llama.LlamaConfig(**vars(CONFIG), num_attention_heads=4, mlp_bias=bias)
+    theirs, ours, x = llama.LlamaMLP(config), kind(config).to(device), normal(2, 7, WIDTH)
+    ours.load_state_dict(theirs.state_dict(), strict=True)
+    assert_near(of_module(ours, x.to(device)), exact_of_module(theirs, x, mlp_by_hand))
+
+
+def test_fused_mlp_has_one_product_and_no_copy():
+    layer, x = Fused(CONFIG), normal(2, 7, WIDTH)
+    for each, given in ((layer, x), (copy.deepcopy(layer).bfloat16(), x.bfloat16())):
+        names = operators(each, given)
+        assert names.count("aten::linear") == 2 and "aten::cat" not in names
+    apart = copy.deepcopy(layer)
+    apart.up_proj.weight = torch.nn.Parameter(apart.up_proj.weight.detach().clone())
+    assert_near(of_module(apart, x), of_module(layer, x))
+    apart.join_weights()
+    assert "aten::cat" not in operators(apart, x)
+    compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)
+    assert_near(of_module(layer, x, lambda _, x: compiled(x)), of_module(layer, x))
+
+
+def test_fused_mlp_follows_its_parameters():
+    layer, x = Fused(CONFIG), normal(2, 7, WIDTH)
+    layer(x).square().sum().backward()
+    torch.optim.SGD(layer.parameters(), 0.01).step()
+    assert_near(layer(x), mlp_by_hand(layer, x))
+    y = layer(x.requires_grad_())
+    with torch.no_grad():
+        layer.up_proj.weight.mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+    layer.up_proj.register_forward_hook(lambda module, inputs, y: y + 1)
+    assert_near(layer(x), mlp_by_hand(layer, x))
+    with pytest.raises(ValueError, match="hidden_act must be"):
+        Fused(SimpleNamespace(**vars(CONFIG), hidden_act="gelu"))
+
+
+def test_norm_module(device):
+    layer, x = hybrid.get_rms_norm_module()(WIDTH, 0.1).to(device), normal(3, WIDTH, device=device)
+    torch.nn.init.normal_(layer.weight)
+    exact = exact_of_module(layer, x, lambda m, x: F.rms_norm(x, (WIDTH,), m.weight, 0.1))
+    assert_near(of_module(layer, x), exact)
+
+
+class Block(torch.nn.Module):
+    """Mamba-2, attention and SwiGLU, each after a norm and beside a skip."""
+
+    def __init__(self):
+        super().__init__()
+        self.norms = torch.nn.ModuleList(hybrid.RMSNorm(WIDTH) for _ in range(3))
+        self.mamba = ssm_cuda.nn.Mamba2(WIDTH, d_state=16, headdim=16, layer_idx=0)
+        self.qkv = torch.nn.Linear(WIDTH, (HEADS + 2 * GROUPS) * HEAD_WIDTH)
+        self.out, self.mlp = torch.nn.Linear(HEADS * HEAD_WIDTH, WIDTH), Fused(CONFIG)
+
+    def forward(self, x, params, cache):
+        x = x + self.mamba(self.norms[0](x), inference_params=params)
+        first, end = params.seqlen_offset, params.seqlen_offset + x.shape[1]
+        heads = self.qkv(self.norms[1](x)).unflatten(2, (-1, HEAD_WIDTH)).transpose(1, 2)
+        q, k, v = heads.split([HEADS, GROUPS, GROUPS], 1)
+        rates = 0.6 ** torch.arange(HEAD_WIDTH // 2, device=x.device).repeat(2)
+        angles = torch.arange(first, end, device=x.device)[None, :, None] * rates
+        q, k = hybrid.apply_rope_base(q, k, angles.cos(), angles.sin())
+        cache[:, :, :, first:end] = torch.stack([k, v])
+        if first == 0:
+            mixed = hybrid.fmha(q, k, v)
+        else:
+            mixed = hybrid.fmha_decode(q, *cache[:, :, :, :end], None, kv_len_per_split=16)
+        x = x + self.out(mixed.transpose(1, 2).flatten(2))
+        params.seqlen_offset = end
+        return x + self.mlp(self.norms[2](x))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@torch.no_grad()
+def test_block_decodes_as_it_runs_whole(dtype, device):
+    torch.manual_seed(0)
+    block, x = Block().to(device, dtype), normal(2, 50, WIDTH, device=device, dtype=dtype)
+
+    def run(lengths):
+        params = ssm_cuda.nn.InferenceParams(50, 2)
+        cache = x.new_full((2, 2, GROUPS, 50, HEAD_WIDTH), torch.nan)
+        return torch.cat([block(piece, params, cache) for piece in x.split(lengths, 1)], 1)
+
+    whole = run([50])
+    assert_near(run([1] * 50), whole, dtype)
+    assert_near(run([20] + [1] * 30), whole, dtype)
