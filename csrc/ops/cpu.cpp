@@ -7,6 +7,7 @@
 #include "cuda/chunk_scan/plan.h"
 #include "cuda/selective_scan/plan.h"
 #include "ops/operators.h"
+#include "ops/projection.h"
 
 namespace ssm::ops {
 namespace {
@@ -74,7 +75,10 @@ std::vector<int64_t> chunk_scan_cuda_plan(int64_t batch, int64_t length, int64_t
 
 }  // namespace
 
-STABLE_TORCH_LIBRARY_IMPL(ssm_cuda, CPU, m) { implement_operators<CpuDevice>(m); }
+STABLE_TORCH_LIBRARY_IMPL(ssm_cuda, CPU, m) {
+  implement_operators<CpuDevice>(m);
+  m.impl("_few_rows_linear", &boxed_few_rows_linear<CpuDevice>);
+}
 
 STABLE_TORCH_LIBRARY_IMPL(ssm_cuda, CompositeExplicitAutograd, m) {
   m.impl("_cpu_isa", TORCH_BOX(&cpu_isa));

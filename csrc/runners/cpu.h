@@ -6,6 +6,7 @@
 #include "cpu/hybrid/launch.h"
 #include "cpu/linear_scan/launch.h"
 #include "cpu/pool/launch.h"
+#include "cpu/projection/launch.h"
 #include "cpu/rms_norm/launch.h"
 #include "cpu/s5/launch.h"
 #include "cpu/selective_scan/launch.h"
@@ -22,6 +23,7 @@ using namespace cpu::gamma;
 using namespace cpu::hybrid;
 using namespace cpu::linear_scan;
 using namespace cpu::pool;
+using namespace cpu::projection;
 using namespace cpu::rms_norm;
 using namespace cpu::s5;
 using namespace cpu::selective_scan;

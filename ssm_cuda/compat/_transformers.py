@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from . import _transformers_hooks as hooks
+from ._transformers_decoding import with_few_rows_projections
 
 _OLDEST, _NEWEST = (5, 17), (5, 27)
 # fmt: off
@@ -40,6 +41,11 @@ _NORMS = {
     "Mamba2RMSNorm": hooks.norm,
     "MambaRMSNorm": hooks.norm,
 }
+_MIXERS = (
+    "BambaMixer", "FalconH1Mixer", "FalconMambaMixer", "GraniteMoeHybridMambaLayer",
+    "JambaMambaMixer", "Mamba2Mixer", "MambaMixer", "NemotronHMamba2Mixer", "Zamba2MambaMixer",
+    "ZambaMambaMixer",
+)  # fmt: skip
 
 _lock = threading.Lock()
 _open_patches: set["Patch"] = set()
@@ -86,6 +92,9 @@ def _replacements() -> Iterator[tuple[Any, str, Any]]:
                 yield module, name, _FUNCTIONS[name]
             elif name in _NORMS:
                 yield value, "forward", _NORMS[name]
+            elif name in _MIXERS:
+                stock = _originals.get((value, "forward"), value.forward)
+                yield value, "forward", with_few_rows_projections(stock)
 
 
 def patch_transformers() -> Patch:
@@ -94,9 +103,9 @@ def patch_transformers() -> Patch:
     Returns a handle with `undo()`, which is also a context manager.
     """
     _require_known_version()
-    patch, replacements = Patch(), list(_replacements())
+    patch = Patch()
     with _lock:
-        for owner, name, replacement in replacements:
+        for owner, name, replacement in list(_replacements()):
             _originals.setdefault((owner, name), getattr(owner, name))
             setattr(owner, name, replacement)
         _open_patches.add(patch)

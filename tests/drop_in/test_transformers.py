@@ -6,7 +6,7 @@ import pytest
 import torch
 from drop_in_support import assert_near, operators_run
 
-from ssm_cuda import _testing
+from ssm_cuda import _library, _testing
 from ssm_cuda.compat import _transformers_hooks, patch_transformers
 
 transformers = pytest.importorskip("transformers")
@@ -126,6 +126,33 @@ def test_greedy_generation(family, padding, device):
     scans = scans_of(family)
     assert scans | {"causal_conv1d", "causal_conv1d_update"} <= ran
     assert ("state_update" in ran) == bool(scans)
+    assert ("_few_rows_linear" in ran) == (bool(scans) and device == "cpu")
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 1), (3, 37, 203), (4, 3352, 768), (0, 5, 7)], ids=str)
+@pytest.mark.parametrize("each_kernel", [f"cpu-{isa}" for isa in _library.CPU_ISAS], indirect=True)
+def test_projection_of_a_few_rows(shape, each_kernel):
+    rows, outputs, inputs = shape
+    args = torch.randn(rows, inputs + 1)[:, 1:], torch.randn(outputs, inputs), torch.randn(outputs)
+    exact = torch.nn.functional.linear(*(x.double() for x in args))
+    assert_near(torch.ops.ssm_cuda._few_rows_linear(*args), exact)
+
+
+def test_a_few_tokens_still_train_the_projections():
+    mixer, x = build("mamba").backbone.layers[0].mixer, torch.randn(1, 2, 32)
+    stock = torch.autograd.grad(mixer(x).sum(), mixer.in_proj.weight)[0]
+    with patch_transformers():
+        assert_near(torch.autograd.grad(mixer(x).sum(), mixer.in_proj.weight)[0], stock)
+
+
+@torch.no_grad()
+def test_a_step_runs_hooks_and_leaves_the_modules_alone():
+    mixer, x, seen = build("mamba").backbone.layers[0].mixer, torch.randn(1, 1, 32), []
+    mixer.in_proj.register_forward_hook(lambda module, inputs, y: seen.append(module) or 2 * y)
+    stock = mixer(x)
+    with patch_transformers():
+        assert_near(mixer(x), stock)
+    assert seen == [mixer.in_proj] * 2 and type(mixer.out_proj) is torch.nn.Linear
 
 
 @pytest.mark.parametrize("family", [name for name in FAMILIES if scans_of(name)])
