@@ -55,6 +55,7 @@ def _training_trials(layer: str) -> Iterator[Trial]:
     def trial(name: str, stack: nn.ModuleList) -> Trial:
         stack.load_state_dict(ours.state_dict())
         call = functools.partial(_train, stack, *inputs)
+        call()  # The peer's autotuner keeps what is best for the first shape that it sees.
         return Trial(name, BOTH, call, lambda: _errors(_train(stack, *short), exact))
 
     yield trial(OURS, ours)
