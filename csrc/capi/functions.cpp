@@ -2,6 +2,7 @@
 // exceptions into statuses.
 #include <algorithm>
 #include <cstdio>
+#include <thread>
 
 #include "capi/operators.h"
 #include "runners/cpu.h"
@@ -28,7 +29,7 @@ class Arena {
     if (bytes == 0) return body(nullptr);
     constexpr size_t kAlignment = Workspace::kAlignment;
     const size_t before = used_, room = bytes + kAlignment;
-    if (room > bytes_ - before) throw OutOfWorkspace{};
+    if (bytes < 0 || room > bytes_ - before) throw OutOfWorkspace{};
     peak_ = std::max(peak_, used_ += room);
     body(reinterpret_cast<void*>((base_ + before + kAlignment - 1) / kAlignment * kAlignment));
     used_ = before;
@@ -48,7 +49,9 @@ void run_in(const Arena& arena, bool dry, const ssm_cuda_context& context, const
     call.check().fail("threads must not be negative, got " + std::to_string(context.threads));
   }
   if (context.device == SSM_CUDA_DEVICE_CPU) {
-    Operator::run(call, args, runners::Cpu(arena, std::max(context.threads, 1), dry));
+    static const int processors = std::thread::hardware_concurrency();
+    const int threads = std::max(std::min(context.threads, processors), 1);
+    Operator::run(call, args, runners::Cpu(arena, threads, dry));
   } else if (context.device != SSM_CUDA_DEVICE_CUDA) {
     call.check().fail("device must be 0 (CPU) or 1 (CUDA), got " + std::to_string(context.device));
   } else if constexpr (kHasCuda) {

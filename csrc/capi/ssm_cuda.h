@@ -53,7 +53,7 @@ typedef struct ssm_cuda_tensor {
 typedef struct ssm_cuda_context {
   size_t struct_size;
   int32_t device;  /* With CUDA it is the calling thread's current GPU. */
-  int32_t threads; /* The most to use on the CPU. Zero means one. */
+  int32_t threads; /* The most to use on the CPU, up to its processors. Zero means one. */
   void* stream;    /* A cudaStream_t. */
   void* workspace; /* On the device, with any alignment. */
   size_t workspace_bytes;

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
 from .. import _backends, _library
 from ..nn._mixer import is_plain
@@ -23,6 +24,7 @@ def _suits_kernel(x: Tensor | None) -> bool:
         type(x) in (Tensor, nn.Parameter)
         and x.dtype == torch.float32
         and x.is_cpu
+        and x.layout == torch.strided
         and not (x.requires_grad and torch.is_grad_enabled())
     )
 
@@ -30,11 +32,11 @@ def _suits_kernel(x: Tensor | None) -> bool:
 class _FewRowsLinear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         weight, bias = self.weight, self.bias
-        if not (weight.is_contiguous() and all(map(_suits_kernel, (input, weight, bias)))):
+        if not (all(map(_suits_kernel, (input, weight, bias))) and weight.is_contiguous()):
             return super().forward(input)
         operator = torch.ops.ssm_cuda._few_rows_linear.default
         y: Tensor = _library.call(operator, input.flatten(0, -2).contiguous(), weight, bias)
-        return y.view(*input.shape[:-1], self.out_features)
+        return y.view(*input.shape[:-1], weight.shape[0])
 
 
 def _twin(module: nn.Module, kind: type, **changes: Any) -> Any:
@@ -55,6 +57,7 @@ def with_few_rows_projections(forward: Callable[..., Any]) -> Callable[..., Any]
             and hidden_states.shape[:-1].numel() <= _MOST_ROWS
             and not torch.is_autocast_enabled("cpu")
             and _backends.get_backend() == "native"
+            and not (_global_forward_hooks or _global_forward_pre_hooks)  # They would see twins.
         ):
             children = {
                 name: _twin(child, _FewRowsLinear)

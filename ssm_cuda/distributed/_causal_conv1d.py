@@ -101,6 +101,8 @@ def _run(check: Checker, group: Any, a: Any, with_final: bool) -> Any:
     has_labels = a.seq_idx is not None and length > 0
     state = recent.state(ranks.place, a.seq_idx[:, -a.reverse, None] if has_labels else None)
     y = _convolve(a._replace(x=recent.x, initial_state=state), False)
+    if length == 0:  # The others wait for this rank in the exchange's backward pass.
+        y = y + state[:, :, :0].sum().to(y.dtype)
     return (y, recent.state(ranks.count)) if with_final else y
 
 

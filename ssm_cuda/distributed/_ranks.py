@@ -11,6 +11,11 @@ from .._checks import Checker
 _ALIGNMENT = 16  # Of each rank's message, in bytes.
 
 
+def _bytes_of(tensor: Tensor) -> Tensor:
+    """A single element counts as contiguous with any stride, but `view` wants 1."""
+    return tensor.contiguous().as_strided([tensor.numel()], [1]).view(torch.uint8)
+
+
 def _all_gather(message: Tensor, count: int, group: Any) -> Tensor:
     received = message.new_empty(count, len(message))
     # Later versions of torch have renamed it.
@@ -39,7 +44,7 @@ class Ranks:
 
     def gather(self, *tensors: Tensor) -> list[Tensor]:
         """Every rank's copy of each, in one message. Give wider types first."""
-        parts = [tensor.contiguous().view(-1).view(torch.uint8) for tensor in tensors]
+        parts = [_bytes_of(tensor) for tensor in tensors]
         sizes = [len(part) for part in parts]
         padding = parts[0].new_zeros(-sum(sizes) % _ALIGNMENT or _ALIGNMENT * (not any(sizes)))
         message = torch.cat([*parts, padding]) if parts[1:] or len(padding) else parts[0]

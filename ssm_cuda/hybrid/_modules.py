@@ -89,7 +89,11 @@ class FusedSwiGLUMLP(SwiGLUMLP):
         gate, up = self.gate_proj.weight, self.up_proj.weight
         alike = (gate.dtype, gate.device, gate.shape) == (up.dtype, up.device, up.shape)
         if type(gate) is type(up) is nn.Parameter and alike and not _are_adjacent(gate, up):
-            gate.data, up.data = torch.stack([gate.data, up.data])
+            with torch.inference_mode(gate.is_inference()):
+                joined = torch.stack([gate.data, up.data])
+                if gate.is_cpu and gate.is_shared():
+                    joined.share_memory_()
+                gate.data, up.data = joined
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "FusedSwiGLUMLP":
         super()._apply(fn, recurse)
@@ -98,9 +102,11 @@ class FusedSwiGLUMLP(SwiGLUMLP):
 
     def forward(self, x: Tensor) -> Tensor:
         gate, up = self.gate_proj, self.up_proj
-        if not (is_plain(gate, nn.Linear) and is_plain(up, nn.Linear)):
+        plain = is_plain(gate, nn.Linear) and is_plain(up, nn.Linear)
+        if not plain or (gate.bias is None) != (up.bias is None):
             return super().forward(x)
-        if not torch.compiler.is_compiling() and _are_adjacent(gate.weight, up.weight):
+        is_traced = torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
+        if not is_traced and _are_adjacent(gate.weight, up.weight):
             weight = _Joined.apply(gate.weight, up.weight)
         else:
             weight = torch.cat([gate.weight, up.weight])

@@ -102,6 +102,7 @@ def apply_rope_base(
     if cos.dim() == 2 and sin.dim() == 2:
         if position_ids is not None:
             check.tensors(q, (torch.int32, torch.int64), position_ids=position_ids)
+            check.rank("position_ids", position_ids, "(1 or B, S)", 2)
         cos, sin = (_rows_of(check, table, position_ids) for table in (cos, sin))
     if unsqueeze_dim == 2 and q.dim() == 4 and k.dim() == 4:
         q, k = _rope(q.transpose(1, 2), k.transpose(1, 2), cos, sin, False)
@@ -114,7 +115,7 @@ def _rows_of(check: Checker, table: Tensor, positions: Tensor | None) -> Tensor:
     """A position outside the table raises on the CPU, and elsewhere gives NaN."""
     if positions is None:
         return table[None]
-    outside = (positions < 0) | (positions >= len(table))
+    outside = (positions < 0) | (positions >= table.shape[0])
     if positions.is_cpu and not torch.compiler.is_compiling() and outside.any():
         raise check.invalid(f"position_ids must be among the {len(table)} rows of cos and sin")
     return table[positions.masked_fill(outside, 0)].masked_fill(outside[..., None], torch.nan)
@@ -130,6 +131,9 @@ def _apply_interleaved(
     check = _rope.checker()
     check.required(q=q, freqs_cis=freqs_cis)
     check.tensors(q, check.complexes, freqs_cis=freqs_cis)
+    if freqs_cis.dim() not in (2, 3):
+        shape = tuple(freqs_cis.shape)
+        raise check.invalid(f"freqs_cis must have shape ([1 or B,] S, D / 2), got {shape}")
     parts = torch.view_as_real(freqs_cis.resolve_conj())
     q, k = _rope(q, k, *(parts if parts.dim() != 3 else parts[None]).unbind(-1), True)
     return q, k

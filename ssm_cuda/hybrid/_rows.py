@@ -188,9 +188,12 @@ def dropout(
         y = _dropout(x, seed, p)
         return y
     check.writable("x", x)
-    base = x if torch.compiler.is_compiling() or x._base is None else x._base
-    # torch refuses to change a leaf before it does so in copy_, but only afterwards in a Function.
-    if torch.compiler.is_compiling() or (base.is_leaf and base.requires_grad):
+    # Where torch refuses to change a leaf or a view, it does so before copy_ but after a Function.
+    if (
+        torch.compiler.is_compiling()
+        or torch._C._are_functorch_transforms_active()
+        or (x.requires_grad and (x.is_leaf or x._base is not None))
+    ):
         return x.copy_(_dropout(x, seed, p))
     y = _DropoutInPlace.apply(x, seed, p)
     return y

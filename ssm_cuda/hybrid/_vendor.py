@@ -53,10 +53,11 @@ def matmul(
 
 def group_gemm(
     group_A: Sequence[Tensor], group_B: Sequence[Tensor], static_persistent: bool | None = True,
-    use_tma: bool | None = True, **hints: Any,
+    use_tma: bool | None = True, *, transpose_b: bool = False, **hints: Any,
 ) -> list[Tensor]:  # fmt: skip
-    """The `matmul` of each pair. Their sizes may differ."""
+    """The `matmul` of each pair. Their sizes may differ. `transpose_b` is its `trans_b`."""
     check = Checker("group_gemm", ALL_FLOATS, "its A")
+    check.flags(transpose_b=transpose_b)
     for name, group in (("group_A", group_A), ("group_B", group_B)):
         if not isinstance(group, list | tuple):
             raise TypeError(
@@ -67,9 +68,9 @@ def group_gemm(
             f"group_B must have the {len(group_A)} matrices of group_A, got {len(group_B)}"
         )
     for i, (a, b) in enumerate(zip(group_A, group_B, strict=True)):
-        _check_product(check, (f"group_A[{i}]", f"group_B[{i}]"), a, b, False, False)
+        _check_product(check, (f"group_A[{i}]", f"group_B[{i}]"), a, b, False, transpose_b)
     products: list[Tensor] = (_backends.chosen("hybrid_group_gemm") or reference.group_gemm)(
-        group_A, group_B
+        group_A, [b.mT for b in group_B] if transpose_b else group_B
     )
     return products
 
@@ -85,7 +86,7 @@ def _check_attention(
         check.number("scaling", scaling)
     for name, tensor in tensors.items():
         check.rank(name, tensor, "(B, H, S, D)", 4)
-    check.shape("k", k, "(B, H, S, D)", len(q), *k.shape[1:3], q.shape[3])
+    check.shape("k", k, "(B, H, S, D)", q.shape[0], *k.shape[1:3], q.shape[3])
     check.shape("v", v, "(B, H, S, D)", *k.shape[:3], v.shape[3])
     check_heads(check, "k", k, q)
 
@@ -102,8 +103,27 @@ def _fitted(x: Tensor, width: int) -> Tensor:
 
 
 @torch.compiler.assume_constant_result
-def _has_cudnn_attention(device: torch.device) -> bool:
-    return torch.version.hip is None and torch.cuda.get_device_capability(device)[0] in (9, 10)
+def _capability(device: torch.device) -> tuple[int, int]:
+    return torch.cuda.get_device_capability(device)
+
+
+def _autocast_dtype(*tensors: Tensor) -> torch.dtype | None:
+    kind = tensors[0].device.type
+    if kind == "meta" or not torch.is_autocast_enabled(kind):
+        return None
+    is_wide = any(tensor.dtype == torch.float64 for tensor in tensors)
+    return None if is_wide else torch.get_autocast_dtype(kind)
+
+
+def _flash_takes(q: Tensor, k: Tensor, v: Tensor, width: int, is_causal: bool) -> bool:
+    """It is the only fused kernel that shares heads everywhere."""
+    if not q.is_cuda:
+        return True
+    has_gradient = torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v))
+    widest = 192 if has_gradient and _capability(q.device) not in ((8, 0), (9, 0)) else 256
+    if q.dtype.itemsize != 2 or width > widest:
+        return False
+    return not is_causal or q.shape[2] == k.shape[2]
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, scale: float | None, is_causal: bool) -> Tensor:
@@ -112,11 +132,9 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, scale: float | None, is_causal: boo
         return reference.fmha(q, k, v, scale, is_causal)
     if q.is_cuda and max(q.shape[:2]) > _MOST_BLOCKS:
         return _in_halves(q, k, v, scale, is_causal)
-    given, kind, width, value_width = q.dtype, q.device.type, q.shape[3], v.shape[3]
-    autocast = kind != "meta" and torch.is_autocast_enabled(kind)
-    dtype = torch.promote_types(torch.promote_types(q.dtype, k.dtype), v.dtype)
-    if autocast and dtype != torch.float64:
-        dtype = given = torch.get_autocast_dtype(kind)
+    width, value_width = q.shape[3], v.shape[3]
+    promoted = torch.promote_types(torch.promote_types(q.dtype, k.dtype), v.dtype)
+    dtype = _autocast_dtype(q, k, v) or promoted
     q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
     if scale is None:
         scale = 1 / float(width) ** 0.5
@@ -126,9 +144,10 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, scale: float | None, is_causal: boo
     widths = [width, value_width]
     if q.is_cuda:
         widths = [(each + _ALIGNMENT - 1) // _ALIGNMENT * _ALIGNMENT for each in widths]
-    flash = not q.is_cuda or (dtype.itemsize == 2 and max(widths) <= 256)
+    flash = _flash_takes(q, k, v, max(widths), is_causal)
     grouped = k.shape[1] != q.shape[1]
-    if flash and (not q.is_cuda or grouped or not _has_cudnn_attention(q.device)):
+    has_cudnn = q.is_cuda and _capability(q.device)[0] in (9, 10)  # It takes two widths.
+    if flash and (grouped or not has_cudnn):
         widths = [max(widths)] * 2
     shares_heads = False  # A plain bool, where `grouped` may be symbolic.
     if grouped and flash:
@@ -139,7 +158,7 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, scale: float | None, is_causal: boo
         _fitted(q, widths[0]), _fitted(k, widths[0]), _fitted(v, widths[1]),
         is_causal=bool(is_causal), scale=scale, enable_gqa=shares_heads,
     )  # fmt: skip
-    return (out if out.shape[3] == value_width else out[..., :value_width]).to(given)
+    return out if out.shape[3] == value_width else out[..., :value_width]
 
 
 def _in_halves(q: Tensor, k: Tensor, v: Tensor, scale: float | None, is_causal: bool) -> Tensor:
@@ -169,7 +188,7 @@ def fmha(
     """
     _check_attention(Checker("fmha", ALL_FLOATS, "q"), scaling, is_causal, q=q, k=k, v=v)
     out: Tensor = (_backends.chosen("hybrid_fmha") or _attend)(q, k, v, scaling, is_causal)
-    return out
+    return out.to(_autocast_dtype(q, k, v) or q.dtype)
 
 
 def mla(
@@ -183,10 +202,10 @@ def mla(
     check = Checker("mla", ALL_FLOATS, "q")
     _check_attention(check, scaling, is_causal, q=q, k=k, v=v, qpe=qpe, kpe=kpe)
     check.shape("qpe", qpe, "(B, H, S, Dpe)", *q.shape[:3], qpe.shape[3])
-    check.shape("kpe", kpe, "(B, 1, S, Dpe)", len(k), 1, k.shape[2], qpe.shape[3])
+    check.shape("kpe", kpe, "(B, 1, S, Dpe)", k.shape[0], 1, k.shape[2], qpe.shape[3])
     if (function := _backends.chosen("hybrid_mla")) is not None:
         out: Tensor = function(q, k, v, qpe, kpe, is_causal, scaling)
-        return out
-    keys = torch.cat([k, kpe.expand(-1, k.shape[1], -1, -1)], 3)
-    out = _attend(torch.cat([q, qpe], 3), keys, v, scaling, is_causal)
-    return out if q.dtype == qpe.dtype else out.to(q.dtype)
+    else:
+        keys = torch.cat([k, kpe.expand(-1, k.shape[1], -1, -1)], 3)
+        out = _attend(torch.cat([q, qpe], 3), keys, v, scaling, is_causal)
+    return out.to(_autocast_dtype(q, k, v, qpe, kpe) or q.dtype)

@@ -82,10 +82,15 @@ def rope(
     return rotated(q), rotated(k)
 
 
+def _autocast_unites(a: Tensor, b: Tensor) -> bool:
+    is_wide = torch.float64 in (a.dtype, b.dtype)
+    return not (is_wide or a.is_meta) and torch.is_autocast_enabled(a.device.type)
+
+
 def matmul(
     a: Tensor, b: Tensor, trans_a: bool | None = None, trans_b: bool | None = None
 ) -> Tensor:
-    if a.dtype != b.dtype and not torch.is_autocast_enabled(a.device.type):
+    if a.dtype != b.dtype and not _autocast_unites(a, b):
         dtype = torch.promote_types(a.dtype, b.dtype)
         a, b = a.to(dtype), b.to(dtype)
     return (a.mT if trans_a else a) @ (b.mT if trans_b else b)
@@ -115,8 +120,9 @@ def _attend(
         if is_causal:
             later = torch.ones(scores.shape[2:], dtype=torch.bool, device=v.device).triu(1)
             scores = scores.masked_fill(later, -math.inf)
-        out = by_groups(scores.softmax(3), v)
-        return out.to(pairs[0][0].dtype), scores.logsumexp(3) / math.log(2)
+        lse = scores.logsumexp(3)
+        out = by_groups(scores.softmax(3), v).masked_fill(lse[..., None] == -math.inf, 0)
+        return out.to(pairs[0][0].dtype), lse / math.log(2)
 
 
 def fmha(

@@ -254,6 +254,15 @@ def test_contexts(library):
         assert "CUDA" in message
 
 
+@pytest.mark.parametrize("name", CASES)
+def test_more_threads_than_processors(name, library):
+    call, _ = make_call(library, name)
+    call.context.threads = os.cpu_count()
+    enough = call.workspace_bytes()
+    call.context.threads = 2**31 - 1
+    assert call.workspace_bytes() == enough and call.run(enough) == (OK, "")
+
+
 def test_structs_from_a_later_header(library):
     call, _ = make_call(library, "state_update-mamba1")
 

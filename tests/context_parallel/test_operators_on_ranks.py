@@ -92,6 +92,12 @@ def test_outputs_and_gradients(name, lengths, dtype, device, on_ranks):
     on_ranks(len(lengths), _plain, name, lengths, dtype, device)
 
 
+@each_operator
+@pytest.mark.parametrize("lengths", [[0, 5], [5, 0]], ids=str)
+def test_an_empty_piece_on_the_reference(name, lengths, on_ranks):
+    on_ranks(2, _plain, name, lengths, torch.float64, "cpu")
+
+
 def _random_call(group, name, seed, device):
     draw, count = random.Random(seed), dist.get_world_size(group)
     lengths = [draw.choice([0, 1, 2, 3, 5, 32, 41, 70]) for _ in range(count)]
@@ -179,6 +185,19 @@ def _extremes(group, name, device):
 @each_scan
 def test_extreme_values(name, device, on_ranks):
     on_ranks(3, _extremes, name, device)
+
+
+def _one_number(group, name, device):
+    args = halving(name, [1.0], device=device)
+    x = args["x"].requires_grad_()
+    y, final = getattr(distributed, name)(**args, return_final_state=True, group=group)
+    (y.sum() + final.sum()).backward()
+    assert x.grad.item() == pytest.approx([2.5, 3][dist.get_rank(group)])
+
+
+@each_scan
+def test_a_state_of_one_number(name, device, on_ranks):
+    on_ranks(2, _one_number, name, device)
 
 
 def _nan_stays(group, name, form, device):

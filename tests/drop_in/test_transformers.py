@@ -5,6 +5,7 @@ import importlib.util
 import pytest
 import torch
 from drop_in_support import assert_near, operators_run
+from torch.nn.modules.module import register_module_forward_hook
 
 from ssm_cuda import _library, _testing
 from ssm_cuda.compat import _transformers_hooks, patch_transformers
@@ -153,6 +154,18 @@ def test_a_step_runs_hooks_and_leaves_the_modules_alone():
     with patch_transformers():
         assert_near(mixer(x), stock)
     assert seen == [mixer.in_proj] * 2 and type(mixer.out_proj) is torch.nn.Linear
+    with patch_transformers(), register_module_forward_hook(lambda module, *_: seen.append(module)):
+        mixer(x)
+    assert mixer.out_proj in seen
+
+
+@torch.no_grad()
+def test_a_step_takes_replaced_weights():
+    mixer, x = build("mamba").backbone.layers[0].mixer, torch.randn(1, 1, 32)
+    mixer.out_proj.weight = torch.nn.Parameter(mixer.out_proj.weight[:5])
+    stock = mixer(x)
+    with patch_transformers():
+        assert_near(mixer(x), stock)
 
 
 @pytest.mark.parametrize("family", [name for name in FAMILIES if scans_of(name)])

@@ -8,6 +8,7 @@ import torch
 from hybrid_support import assert_right, normal, tensors
 from support import LAYOUTS, each_dtype, poisoned_allocations
 
+import ssm_cuda
 from ssm_cuda import _testing, hybrid
 
 each_layout = pytest.mark.parametrize("layout", LAYOUTS)
@@ -217,8 +218,9 @@ def test_fmha(heads, groups, length, width, value_width, is_causal, dtype, devic
 @each_layout
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("scale", [0.3, -0.3, 0])
-def test_fmha_layouts_and_scales(scale, layout, dtype, device):
-    shapes = (2, 2, 9, 16), (2, 2, 21, 16), (2, 2, 21, 16)
+@pytest.mark.parametrize("heads", [2, 4])
+def test_fmha_layouts_and_scales(heads, scale, layout, dtype, device):
+    shapes = (2, heads, 9, 16), (2, 2, 21, 16), (2, 2, 21, 16)
     inputs = [LAYOUTS[layout](x) for x in tensors(*shapes, device=device, dtype=dtype)]
     assert_right(lambda *x: hybrid.fmha(*x, scale), grouped(scale, True), *inputs)
     assert_fused(lambda: hybrid.fmha(*inputs, scale))
@@ -271,3 +273,23 @@ def test_group_gemm(dtype, device):
         *inputs,
     )
     assert hybrid.group_gemm([], []) == []
+    swapped = hybrid.group_gemm(inputs[:3], [b.T for b in inputs[3:]], transpose_b=True)
+    assert all(map(torch.equal, swapped, hybrid.group_gemm(inputs[:3], inputs[3:])))
+
+
+@pytest.mark.parametrize("backend", ["native", "reference"])
+@pytest.mark.parametrize("length", [0, 5])
+def test_types_under_autocast(length, backend, device):
+    x = normal(1, 1, length, 8, device=device)
+    with ssm_cuda.use_backend(backend), torch.autocast(x.device.type, torch.bfloat16):
+        results = hybrid.fmha(x, x, x), hybrid.mla(x, x, x, x.bfloat16(), x, True)
+        assert {y.dtype for y in (*results, hybrid.matmul(x, x.half().mT))} == {torch.bfloat16}
+        assert hybrid.matmul(x, x.double().mT).dtype == torch.float64
+    assert hybrid.matmul(x.to("meta"), x.to("meta").half().mT).dtype == torch.float32
+
+
+@pytest.mark.parametrize("backend", ["native", "reference"])
+def test_decoding_with_every_score_masked(backend, device):
+    q, k = torch.ones(1, 1, 1, 8, device=device), torch.full((1, 1, 5, 8), -math.inf, device=device)
+    with ssm_cuda.use_backend(backend):
+        assert hybrid.fmha_decode(q, k, torch.ones_like(k), None).eq(0).all()

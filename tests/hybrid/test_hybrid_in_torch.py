@@ -165,6 +165,23 @@ def test_export_checkpointing_and_autocast(name):
         assert_same(results_of(function, inputs), expected)
 
 
+@pytest.mark.parametrize("name", ["fmha", "mla"])
+def test_export_for_any_batch(name):
+    function, inputs = call_of(name)
+    module = type("Module", (torch.nn.Module,), {"forward": lambda self, *x: function(*x)})()
+    shapes = (({0: torch.export.Dim("batch")},) * len(inputs),)
+    program = torch.export.export(module, tuple(inputs), dynamic_shapes=shapes)
+    larger = [torch.cat([x, x[:1]]) for x in inputs]
+    torch.testing.assert_close(program.module()(*larger), function(*larger))
+
+
+def test_refused_dropout_changes_nothing():
+    x = torch.ones(2, 50, requires_grad=True) * 1
+    with pytest.raises(RuntimeError, match="is a view and is being modified inplace"):
+        hybrid.dropout(x.unbind()[0], 1, inplace=True)
+    assert x.eq(1).all()
+
+
 @each_door
 def test_each_gradient_alone_and_no_second_one(name):
     function, inputs = call_of(name)

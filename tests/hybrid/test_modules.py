@@ -67,6 +67,22 @@ def test_fused_mlp_follows_its_parameters():
         Fused(SimpleNamespace(**vars(CONFIG), hidden_act="gelu"))
 
 
+def test_joining_keeps_what_the_weights_are():
+    layer, x = Fused(CONFIG), normal(2, 7, WIDTH)
+    assert all(weight.is_shared() for weight in copy.deepcopy(layer).share_memory().parameters())
+    apart = copy.deepcopy(layer)
+    with torch.inference_mode():
+        apart.to("cpu")
+    assert_near(of_module(apart, x), of_module(layer, x))
+    for name in ("gate_proj", "up_proj"):
+        biased = copy.deepcopy(layer)
+        getattr(biased, name).bias = torch.nn.Parameter(normal(CONFIG.intermediate_size))
+        assert_near(biased(x), mlp_by_hand(biased, x))
+    with ssm_cuda.use_backend("reference"):
+        gradient = torch.func.grad(lambda x: layer(x).sum())(x)
+    assert_near(gradient, torch.func.grad(lambda x: mlp_by_hand(layer, x).sum())(x))
+
+
 def test_norm_module(device):
     layer, x = hybrid.get_rms_norm_module()(WIDTH, 0.1).to(device), normal(3, WIDTH, device=device)
     torch.nn.init.normal_(layer.weight)

@@ -43,7 +43,25 @@ def test_swiglu(shape, dtype, each_kernel):
 @each_dtype
 @pytest.mark.parametrize(
     "width",
-    [1, 2, 9, 32, 100, 129, 135, 1024, 1025, 4104, 8200, 16384, 16392, 50257, 131080, 300001],
+    [
+        1,
+        2,
+        9,
+        32,
+        100,
+        129,
+        135,
+        1024,
+        1025,
+        4104,
+        8200,
+        16384,
+        16392,
+        32776,
+        50257,
+        131080,
+        300001,
+    ],
 )
 def test_softmax(width, dtype, each_kernel):
     x = 3 * normal(3, 3, width, device=each_kernel, dtype=dtype)
