@@ -95,7 +95,7 @@ def test_outputs_and_gradients(name, lengths, dtype, device, on_ranks):
 @each_operator
 @pytest.mark.parametrize("lengths", [[0, 5], [5, 0]], ids=str)
 def test_an_empty_piece_on_the_reference(name, lengths, on_ranks):
-    on_ranks(2, _plain, name, lengths, torch.float64, "cpu")
+    on_ranks(2, assert_right, name, lengths, _testing.in_float64(arguments(name, 2, 5)), ["y"])
 
 
 def _random_call(group, name, seed, device):

@@ -61,6 +61,7 @@ def test_swiglu(shape, dtype, each_kernel):
         50257,
         131080,
         300001,
+        524296,
     ],
 )
 def test_softmax(width, dtype, each_kernel):

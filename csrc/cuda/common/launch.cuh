@@ -50,12 +50,16 @@ void launch(void (*kernel)(Args), LaunchShape shape, StreamHandle stream, const 
   check(cudaGetLastError());
 }
 
-// A cluster of more than one block needs sm_90.
+constexpr int kPortableCluster = 8;
+
+// A cluster of more than one block needs sm_90, which also takes twice the portable size.
 template <typename Args>
 void launch_in_clusters(void (*kernel)(Args), LaunchShape shape, int cluster_blocks,
                         StreamHandle stream, const Args& args) {
   if (cluster_blocks == 1 || shape.blocks == 0 || shape.blocks > INT32_MAX)
     return launch(kernel, shape, stream, args);
+  if (cluster_blocks > kPortableCluster)
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
   cudaLaunchAttribute cluster{cudaLaunchAttributeClusterDimension};
   cluster.val.clusterDim = {static_cast<unsigned>(cluster_blocks), 1, 1};
   const cudaLaunchConfig_t config{dim3(static_cast<unsigned>(shape.blocks)),

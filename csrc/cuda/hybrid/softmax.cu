@@ -1,7 +1,8 @@
 // y = exp(x - max) / sum, and backward dx = y * (dy - sum(y * dy)).
 //
 // A team of threads takes one row: part of a warp for a short one, a block, or on Hopper a cluster
-// of blocks. A thread holds a few octets in registers between summing and scaling them. A row too
+// of blocks. A thread holds a few octets in registers between summing and scaling them. It holds
+// them as loaded, and widens them twice: the speed follows the bytes that are in flight. A row too
 // wide for that has further turns, which are read again, last first, while L2 may still have them.
 //
 // Where contiguous rows are not whole, aligned octets, the few elements at their edges go to one
@@ -14,76 +15,74 @@ namespace ssm::cuda::hybrid {
 namespace {
 
 constexpr int kMostThreads = 512, kLeastThreads = 128;
-constexpr int kMostParts = 8, kPartThreads = 256;  // The blocks of a cluster, and their best size.
+constexpr int kMostParts = 16, kPartThreads = 256;  // The blocks of a cluster, and their best size.
 
-// A pass turns a thread's values into a Total, joins Totals, and finishes the values from the
-// row's.
+// A pass adds values into a total, joins totals, and finishes the values from the row's.
 struct Forward {
-  static constexpr int kInputs = 1, kHeld = 4;
+  static constexpr int kInputs = 1;
   static constexpr float kFiller = -INFINITY;
 
   // The largest value, and the sum of the exponentials relative to it.
-  using Total = float2;
-  static __device__ __forceinline__ Total nothing() { return {-FLT_MAX, 0.0f}; }
+  static __device__ __forceinline__ float2 nothing() { return {-FLT_MAX, 0.0f}; }
 
   static __device__ __forceinline__ float relative(float x, float max) {
     return ptx::exp2((x - max) * kLog2e);
   }
 
   template <int kCount>
-  static __device__ __forceinline__ Total sum(float (&v)[kInputs][kCount]) {
-    Total total = nothing();
+  static __device__ __forceinline__ void add(float2& total, const float (&v)[kInputs][kCount]) {
+    float max = total.x, sum = 0.0f;
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) total.x = fmaxf(total.x, v[0][i]);
+    for (int i = 0; i < kCount; ++i) max = fmaxf(max, v[0][i]);
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      float& value = v[0][i];
-      total.y += value = relative(value, total.x);
-    }
-    return total;
+    for (int i = 0; i < kCount; ++i) sum += relative(v[0][i], max);
+    total = {max, fmaf(total.y, relative(total.x, max), sum)};
   }
 
   // Both orders give the same bits, so every lane of a team ends with one value.
-  static __device__ __forceinline__ Total join(Total a, Total b) {
-    const Total high = a.x < b.x ? b : a, low = a.x < b.x ? a : b;
+  static __device__ __forceinline__ float2 join(float2 a, float2 b) {
+    const float2 high = a.x < b.x ? b : a, low = a.x < b.x ? a : b;
     return {high.x, fmaf(low.y, relative(low.x, high.x), high.y)};
   }
 
+  static __device__ __forceinline__ float2 close(float2 row) { return {row.x, 1.0f / row.y}; }
+
   template <int kCount>
-  static __device__ __forceinline__ void finish(float (&v)[kInputs][kCount], Total own, Total row) {
-    const float scale = relative(own.x, row.x) / row.y;
+  static __device__ __forceinline__ void finish(float (&v)[kInputs][kCount], float2 closed) {
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) v[0][i] *= scale;
+    for (int i = 0; i < kCount; ++i) v[0][i] = relative(v[0][i], closed.x) * closed.y;
   }
 };
 
 struct Backward {
-  static constexpr int kInputs = 2, kHeld = 2;
+  static constexpr int kInputs = 2;
   static constexpr float kFiller = 0.0f;
 
-  using Total = float2;  // Only the first counts.
-  static __device__ __forceinline__ Total nothing() { return {}; }
+  // Only the first of a total's numbers counts.
+  static __device__ __forceinline__ float2 nothing() { return {}; }
 
   template <int kCount>
-  static __device__ __forceinline__ Total sum(float (&v)[kInputs][kCount]) {
-    float total = 0.0f;
+  static __device__ __forceinline__ void add(float2& total, const float (&v)[kInputs][kCount]) {
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      total = fmaf(v[0][i], v[1][i], total);
-    }
-    return {total, 0.0f};
+    for (int i = 0; i < kCount; ++i) total.x = fmaf(v[0][i], v[1][i], total.x);
   }
 
-  static __device__ __forceinline__ Total join(Total a, Total b) { return {a.x + b.x, 0.0f}; }
+  static __device__ __forceinline__ float2 join(float2 a, float2 b) { return {a.x + b.x, 0.0f}; }
+
+  static __device__ __forceinline__ float2 close(float2 row) { return row; }
 
   template <int kCount>
-  static __device__ __forceinline__ void finish(float (&v)[kInputs][kCount], Total, Total row) {
+  static __device__ __forceinline__ void finish(float (&v)[kInputs][kCount], float2 closed) {
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      v[0][i] *= v[1][i] - row.x;
-    }
+    for (int i = 0; i < kCount; ++i) v[0][i] *= v[1][i] - closed.x;
   }
 };
+
+// The octets of each input that a thread holds: 32 registers in all.
+template <typename Pass>
+__host__ __device__ constexpr int held_octets(bool packed) {
+  return (packed ? 8 : 4) / Pass::kInputs;
+}
 
 struct SoftmaxArgs {
   RowCount count;
@@ -144,10 +143,18 @@ class Parts {
   const int count, own;
 };
 
+// The compiler would rather keep the floats, which do not fit.
+template <typename Raw>
+__device__ __forceinline__ void forget_widening(Raw& raw) {
+#pragma unroll
+  for (uint32_t& word : reinterpret_cast<uint32_t (&)[sizeof(Raw) / 4]>(raw))
+    word = ptx::opaque(word);
+}
+
 template <typename Io, typename Pass, bool kEdges, bool kTurns>
 __global__ void __launch_bounds__(kMostThreads, 2)
     softmax_kernel(const __grid_constant__ SoftmaxArgs args) {
-  constexpr int kInputs = Pass::kInputs, kHeld = Pass::kHeld, kEdge = kHeld * kOctet;
+  constexpr int kInputs = Pass::kInputs, kHeld = held_octets<Pass>(Io::kPacked);
   const Parts parts(args.part_shift);
   unsigned team = threadIdx.x;
   const unsigned member = args.by_threads.take(team);
@@ -190,7 +197,6 @@ __global__ void __launch_bounds__(kMostThreads, 2)
 
     typename Io::Raw raw[kInputs][kHeld];
     Fetched raw_edge[kInputs];
-    float values[kInputs][kEdge + kEdges];
 #pragma unroll
     for (int i = 0; i < kInputs; ++i) {
       const OctetTensor<3>& from = args.inputs[i];
@@ -200,32 +206,44 @@ __global__ void __launch_bounds__(kMostThreads, 2)
       for (int k = 0; k < kHeld; ++k)
         Io::load(raw[i][k], at(inputs[i], from, k), from.format, count(k));
     }
+    const auto widen = [&](Octet(&values)[kInputs], int k) {
 #pragma unroll
-    for (int n = 0; n < kInputs * kHeld; ++n) {
-      const int i = n / kHeld, k = n % kHeld;
-      Octet octet;
-      Io::widen(octet, raw[i][k], args.inputs[i].format, count(k), false);
+      for (int i = 0; i < kInputs; ++i) {
+        Io::widen(values[i], raw[i][k], args.inputs[i].format, count(k), false);
 #pragma unroll
-      for (int j = 0; j < kOctet; ++j)
-        values[i][k * kOctet + j] = j < count(k) ? octet[j] : Pass::kFiller;
-      if constexpr (kEdges)
-        values[i][kEdge] =
-            has_edge ? raw_edge[i].widen(args.inputs[i].format.dtype) : Pass::kFiller;
+        for (int j = 1; j < kOctet; ++j) values[i][j] = j < count(k) ? values[i][j] : Pass::kFiller;
+      }
+    };
+    Octet values[kInputs];
+    float at_edge[kInputs][1];
+    if (turn <= 0) {
+#pragma unroll
+      for (int k = 0; k < kHeld; ++k) {
+        if (count(k) == 0) break;
+        widen(values, k);
+        Pass::add(total, values);
+      }
     }
-    const float2 own = Pass::sum(values);
-    if (turn <= 0) total = Pass::join(total, own);
-    if (turn == 0) total = parts.join<Pass>(join_team<Pass>(total, args.team_threads));
+    if (has_edge) {
+#pragma unroll
+      for (int i = 0; i < kInputs; ++i)
+        at_edge[i][0] = raw_edge[i].widen(args.inputs[i].format.dtype);
+      Pass::add(total, at_edge);
+    }
+    if (turn == 0) total = Pass::close(parts.join<Pass>(join_team<Pass>(total, args.team_threads)));
     if (turn < 0) continue;
-    Pass::finish(values, own, total);
+    if (has_edge) {
+      Pass::finish(at_edge, total);
+      store_float(result, args.result.format.dtype, edge, at_edge[0][0]);
+    }
 #pragma unroll
     for (int k = 0; k < kHeld; ++k) {
-      Octet octet;
+      if (count(k) == 0) break;
 #pragma unroll
-      for (int j = 0; j < kOctet; ++j) octet[j] = values[0][k * kOctet + j];
-      Io::store(at(result, args.result, k), octet, args.result.format, count(k), false);
-    }
-    if constexpr (kEdges) {
-      if (has_edge) store_float(result, args.result.format.dtype, edge, values[0][kEdge]);
+      for (int i = 0; i < kInputs; ++i) forget_widening(raw[i][k]);
+      widen(values, k);
+      Pass::finish(values, total);
+      Io::store(at(result, args.result, k), values[0], args.result.format, count(k), false);
     }
   }
 }
@@ -252,18 +270,28 @@ void run_pass(Views views, StreamHandle stream) {
   if (width == 0) return;
   const bool alike = width >= 2 * kOctet * kOctet && share_alignment(views);
   const bool edges = alike && !has_whole_octets(result);
+  const int most_parts = current_device().hopper ? kMostParts : 1;
   const int64_t octets = ceil_div(width, kOctet);
-  const int64_t wanted = ceil_div(octets, Pass::kHeld);  // Threads, for one turn.
-  const int part_shift = wanted > kMostThreads && current_device().hopper
-                             ? lane_shift_for(ceil_div(wanted, kPartThreads), kMostParts)
-                             : 0;
+  bool packed = edges && result.dtype != DType::kFloat32, whole = false;
+  with_policy(views, [&](auto io) {
+    packed |= decltype(io)::kPacked;
+    whole = !std::is_same_v<decltype(io), AnyIo>;
+  });
+  packed &= octets <= most_parts * kMostThreads * held_octets<Pass>(true);  // They have no turns.
+  const int held = held_octets<Pass>(packed);
+  const int64_t wanted = ceil_div(octets, held);  // Threads, for one turn.
+  const int parts = std::min(
+      wanted > kPortableCluster * kMostThreads ? kMostParts : kPortableCluster, most_parts);
+  const int part_shift =
+      wanted > kMostThreads ? lane_shift_for(ceil_div(wanted, kPartThreads), parts) : 0;
   const int64_t turns = ceil_div(wanted, kMostThreads << part_shift);
-  int threads = edges ? 2 * kOctet : 1;
+  // A team's load covers a whole cache line, if the row has two.
+  int threads = edges ? 2 * kOctet : 1 << lane_shift_for(octets / 2, 8);
   while (threads * turns << part_shift < wanted) threads += std::min(threads, kWarpSize);
   const int teams = threads <= kWarpSize ? kLeastThreads / threads : 1;
   SoftmaxArgs args{RowCount(result.size[0], result.size[1]),
                    width,
-                   (turns - 1) * threads * Pass::kHeld << part_shift,
+                   (turns - 1) * threads * held << part_shift,
                    threads,
                    teams,
                    part_shift,
@@ -274,17 +302,18 @@ void run_pass(Views views, StreamHandle stream) {
     const LaunchShape shape{ceil_div(args.count.rows, teams) << part_shift, threads * teams};
     launch_in_clusters(kernel, shape, 1 << part_shift, stream, args);
   };
+  if (packed) {
+    if (result.dtype == DType::kFloat16) {
+      return start(edges ? softmax_kernel<Float16Io, Pass, true, false>
+                         : softmax_kernel<Float16Io, Pass, false, false>);
+    }
+    return start(edges ? softmax_kernel<BFloat16Io, Pass, true, false>
+                       : softmax_kernel<BFloat16Io, Pass, false, false>);
+  }
   const auto general = softmax_kernel<AnyIo, Pass, false, true>;
   if (turns > 1) return start(alike ? softmax_kernel<WholeIo, Pass, true, true> : general);
-  if (edges) {
-    return start(result.dtype == DType::kFloat32   ? softmax_kernel<WholeIo, Pass, true, false>
-                 : result.dtype == DType::kFloat16 ? softmax_kernel<Float16Io, Pass, true, false>
-                                                   : softmax_kernel<BFloat16Io, Pass, true, false>);
-  }
-  with_policy(views, [&](auto io) {
-    using Io = decltype(io);
-    start(softmax_kernel<Io, Pass, false, std::is_same_v<Io, AnyIo>>);
-  });
+  if (edges) return start(softmax_kernel<WholeIo, Pass, true, false>);
+  start(whole ? softmax_kernel<WholeIo, Pass, false, false> : general);
 }
 
 }  // namespace
