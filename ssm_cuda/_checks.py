@@ -14,6 +14,7 @@ NATIVE_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 ALL_FLOATS = (*NATIVE_FLOATS, torch.float64)
 INTEGERS = (torch.int32, torch.int64)
 _NUMBERS = (int, float, torch.SymFloat, Real)
+_PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 
 
 def _type_name(dtype: object) -> str:
@@ -22,6 +23,17 @@ def _type_name(dtype: object) -> str:
 
 def _listed(names: Sequence[str]) -> str:
     return f"{', '.join(names[:-1])} or {names[-1]}" if names[:-1] else names[0]
+
+
+def _lacks_memory(tensor: Tensor) -> bool:
+    """Sharding and offloading free a parameter's storage between its uses, and keep its shape."""
+    return (
+        not torch.compiler.is_compiling()
+        and type(tensor) in _PLAIN_TENSORS
+        and torch._C._has_storage(tensor)
+        and tensor.untyped_storage().nbytes() == 0
+        and tensor.numel() > 0
+    )
 
 
 class Checker:
@@ -53,9 +65,13 @@ class Checker:
             if not isinstance(flag, int):
                 raise self._mistyped(name, "a bool", type(flag).__name__)
 
-    def integer(self, name: str, value: Any) -> None:
+    def integer(self, name: str, value: Any, any_size: bool = False) -> None:
         if not isinstance(value, (int, torch.SymInt)):
             raise self._mistyped(name, "an int", type(value).__name__)
+        # In compiled code a comparison would constrain a symbolic size.
+        is_plain = not torch.compiler.is_compiling() and isinstance(value, int)
+        if is_plain and not any_size and not -(2**63) <= value < 2**63:
+            raise self.invalid(f"{name} must fit in 64 bits, got {value}")
 
     def number(self, name: str, value: Any) -> None:
         if not isinstance(value, _NUMBERS):
@@ -95,6 +111,17 @@ class Checker:
             if tensor.device != device:
                 like = f"{device} like {self.x_name}"
                 raise self.invalid(f"{name} must be on {like}, got {tensor.device}")
+            if _lacks_memory(tensor):
+                raise self._without_memory(name)
+
+    def _without_memory(self, name: str) -> ValueError:
+        return self.invalid(f"{name} must have memory, got a tensor whose storage is empty")
+
+    def memory(self, **values: Any) -> None:
+        """For a backward pass, whose tensors have passed the other checks before."""
+        for name, value in values.items():
+            if _lacks_memory(value):
+                raise self._without_memory(name)
 
     def floating(self, x: Tensor, **others: Any) -> None:
         self.tensors(x, self.floats, **{self.x_name: x}, **others)

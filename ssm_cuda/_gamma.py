@@ -35,7 +35,7 @@ def _dt_tensor(check: Checker, dt: float | Tensor, u: Any) -> Tensor:
         return dt
     check.number("dt", dt)
     if not torch.compiler.is_compiling():
-        return torch.full((), dt, dtype=torch.float64, device="cpu")
+        return torch.full((), float(dt), dtype=torch.float64, device="cpu")
     # `full` would make a graph for each value.
     device = u.device if isinstance(u, Tensor) and u.is_cuda else "cpu"
     return torch.ones((), dtype=torch.float64, device=device) * dt

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from . import _autograd, _gamma_discretization, _library
+from ._checks import NATIVE_FLOATS, Checker
 from ._gamma_discretization import EULER, discretize
 from ._projections import operand, outer_sum, product, read_out, shaped_like, skip_gradient
 
@@ -47,6 +48,8 @@ def forward(a: Arguments) -> tuple[Tensor, ...]:
 @_library.implement("_gamma_scan_backward")
 def _backward(*args: Any) -> tuple[Tensor, ...]:
     a, (h, M, G, X, grad_y, grad_final_state, mask) = Arguments(*args[:-7]), args[-7:]
+    kept = {"h": h, "M": M, "G": G, "X": X, "grad_y": grad_y, "grad_final_state": grad_final_state}
+    Checker("gamma_scan", NATIVE_FLOATS).memory(**a._asdict(), **kept)
     wanted = {name for i, name in enumerate(_GRADIENT_NAMES) if mask >> i & 1}
     grad_y = operand(grad_y)
     u = operand(a.u) if wanted & {"A", "B", "dt", "D"} else a.u

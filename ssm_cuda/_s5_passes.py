@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from . import _autograd, _library
+from ._checks import NATIVE_FLOATS, Checker
 from ._projections import operand, outer_sum, product, read_out, shaped_like, skip_gradient
 
 _ops = torch.ops.ssm_cuda
@@ -70,6 +71,8 @@ def forward(a: Arguments, keeps_inputs: bool) -> tuple[Tensor, Tensor, Tensor, T
 @_library.implement("_s5_scan_backward")
 def _backward(*args: Any) -> tuple[Tensor, ...]:
     a, (Bx, h, grad_y, grad_final_state, mask) = Arguments(*args[:-5]), args[-5:]
+    kept = {"Bx": Bx, "h": h, "grad_y": grad_y, "grad_final_state": grad_final_state}
+    Checker("s5_scan", NATIVE_FLOATS).memory(**a._asdict(), **kept)
     names = [a._fields[place] for place in GRADIENT_PLACES]
     wanted = {name for i, name in enumerate(names) if mask >> i & 1}
     grad_y, scale = operand(grad_y), 1 + a.conj_sym

@@ -79,6 +79,12 @@ TensorView Call::view(const char* name, const Tensor& tensor) const {
     check_.fail(std::string(name) + " must be on " + device_text(device_type_, device_index_) +
                 " like " + x_name_ + ", got " + device_text(type, index));
   }
+  // Sharding and offloading free a parameter's storage between its uses, and keep its shape.
+  int64_t storage_bytes;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_storage_size(tensor.get(), &storage_bytes));
+  if (storage_bytes == 0 && tensor.numel() > 0) {
+    check_.fail(std::string(name) + " must have memory, got a tensor whose storage is empty");
+  }
   TensorView view;
   // New results are written through this pointer too. They share memory with nothing.
   view.data = const_cast<void*>(tensor.const_data_ptr());

@@ -134,7 +134,7 @@ class _Dropout(NamedTuple):
 def _check_dropout(check: Checker, a: _Dropout) -> None:
     check.required(x=a.x)
     check.floating(a.x)
-    check.integer("seed", a.seed)
+    check.integer("seed", a.seed, any_size=True)
     check.number("p", a.p)
     if not 0 <= a.p <= 1:
         raise check.invalid(f"p must be from 0 to 1, got {a.p:g}")

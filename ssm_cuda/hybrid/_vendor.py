@@ -1,19 +1,24 @@
 """Matrix products and the attention of whole sequences, on torch's own kernels."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .. import _backends
+from .. import _backends, _library
 from .._checks import ALL_FLOATS, Checker
+from ..reference._recurrence import autocast_dtype
 from . import reference
 from ._decode import check_heads
 
 _ALIGNMENT = 8  # Of the fused kernels' rows, in elements.
 _MOST_BLOCKS = 65535  # Of their batch and their heads.
+
+
+def _run(name: str, default: Callable[..., Any], *args: Any) -> Any:
+    return _library.call(_backends.chosen(f"hybrid_{name}") or default, *args)
 
 
 def _check_product(
@@ -47,7 +52,7 @@ def matmul(
         trans_a=False if trans_a is None else trans_a, trans_b=False if trans_b is None else trans_b
     )
     _check_product(check, ("a", "b"), a, b, bool(trans_a), bool(trans_b))
-    y: Tensor = (_backends.chosen("hybrid_matmul") or reference.matmul)(a, b, trans_a, trans_b)
+    y: Tensor = _run("matmul", reference.matmul, a, b, trans_a, trans_b)
     return y
 
 
@@ -69,9 +74,8 @@ def group_gemm(
         )
     for i, (a, b) in enumerate(zip(group_A, group_B, strict=True)):
         _check_product(check, (f"group_A[{i}]", f"group_B[{i}]"), a, b, False, transpose_b)
-    products: list[Tensor] = (_backends.chosen("hybrid_group_gemm") or reference.group_gemm)(
-        group_A, [b.mT for b in group_B] if transpose_b else group_B
-    )
+    right = [b.mT for b in group_B] if transpose_b else group_B
+    products: list[Tensor] = _run("group_gemm", reference.group_gemm, group_A, right)
     return products
 
 
@@ -107,14 +111,6 @@ def _capability(device: torch.device) -> tuple[int, int]:
     return torch.cuda.get_device_capability(device)
 
 
-def _autocast_dtype(*tensors: Tensor) -> torch.dtype | None:
-    kind = tensors[0].device.type
-    if kind == "meta" or not torch.is_autocast_enabled(kind):
-        return None
-    is_wide = any(tensor.dtype == torch.float64 for tensor in tensors)
-    return None if is_wide else torch.get_autocast_dtype(kind)
-
-
 def _flash_takes(q: Tensor, k: Tensor, v: Tensor, width: int, is_causal: bool) -> bool:
     """It is the only fused kernel that shares heads everywhere."""
     if not q.is_cuda:
@@ -134,7 +130,7 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, scale: float | None, is_causal: boo
         return _in_halves(q, k, v, scale, is_causal)
     width, value_width = q.shape[3], v.shape[3]
     promoted = torch.promote_types(torch.promote_types(q.dtype, k.dtype), v.dtype)
-    dtype = _autocast_dtype(q, k, v) or promoted
+    dtype = autocast_dtype(q, k, v) or promoted
     q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
     if scale is None:
         scale = 1 / float(width) ** 0.5
@@ -187,8 +183,15 @@ def fmha(
         is_causal: Query `i` sees only the keys up to `i`.
     """
     _check_attention(Checker("fmha", ALL_FLOATS, "q"), scaling, is_causal, q=q, k=k, v=v)
-    out: Tensor = (_backends.chosen("hybrid_fmha") or _attend)(q, k, v, scaling, is_causal)
-    return out.to(_autocast_dtype(q, k, v) or q.dtype)
+    out: Tensor = _run("fmha", _attend, q, k, v, scaling, is_causal)
+    return out.to(autocast_dtype(q, k, v) or q.dtype)
+
+
+def _attend_with_positions(
+    q: Tensor, k: Tensor, v: Tensor, qpe: Tensor, kpe: Tensor, is_causal: bool, scale: float | None
+) -> Tensor:
+    keys = torch.cat([k, kpe.expand(-1, k.shape[1], -1, -1)], 3)
+    return _attend(torch.cat([q, qpe], 3), keys, v, scale, is_causal)
 
 
 def mla(
@@ -203,9 +206,5 @@ def mla(
     _check_attention(check, scaling, is_causal, q=q, k=k, v=v, qpe=qpe, kpe=kpe)
     check.shape("qpe", qpe, "(B, H, S, Dpe)", *q.shape[:3], qpe.shape[3])
     check.shape("kpe", kpe, "(B, 1, S, Dpe)", k.shape[0], 1, k.shape[2], qpe.shape[3])
-    if (function := _backends.chosen("hybrid_mla")) is not None:
-        out: Tensor = function(q, k, v, qpe, kpe, is_causal, scaling)
-    else:
-        keys = torch.cat([k, kpe.expand(-1, k.shape[1], -1, -1)], 3)
-        out = _attend(torch.cat([q, qpe], 3), keys, v, scaling, is_causal)
-    return out.to(_autocast_dtype(q, k, v, qpe, kpe) or q.dtype)
+    out: Tensor = _run("mla", _attend_with_positions, q, k, v, qpe, kpe, is_causal, scaling)
+    return out.to(autocast_dtype(q, k, v, qpe, kpe) or q.dtype)

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..reference._recurrence import compute_dtype, without_autocast
+from ..reference._recurrence import autocast_dtype, compute_dtype, without_autocast
 
 __all__ = [
     "dropout",
@@ -82,15 +82,10 @@ def rope(
     return rotated(q), rotated(k)
 
 
-def _autocast_unites(a: Tensor, b: Tensor) -> bool:
-    is_wide = torch.float64 in (a.dtype, b.dtype)
-    return not (is_wide or a.is_meta) and torch.is_autocast_enabled(a.device.type)
-
-
 def matmul(
     a: Tensor, b: Tensor, trans_a: bool | None = None, trans_b: bool | None = None
 ) -> Tensor:
-    if a.dtype != b.dtype and not _autocast_unites(a, b):
+    if a.dtype != b.dtype and autocast_dtype(a, b) is None:
         dtype = torch.promote_types(a.dtype, b.dtype)
         a, b = a.to(dtype), b.to(dtype)
     return (a.mT if trans_a else a) @ (b.mT if trans_b else b)

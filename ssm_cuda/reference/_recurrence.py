@@ -17,6 +17,15 @@ def complex_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.complex128 if dtype == torch.float64 else torch.complex64
 
 
+def autocast_dtype(*tensors: Tensor) -> torch.dtype | None:
+    """The type to which autocast would cast the operands of a product, if any."""
+    kind = tensors[0].device.type
+    if kind == "meta" or not torch.is_autocast_enabled(kind):
+        return None
+    is_wide = any(tensor.dtype == torch.float64 for tensor in tensors)
+    return None if is_wide else torch.get_autocast_dtype(kind)
+
+
 def without_autocast(x: Tensor) -> AbstractContextManager[object]:
     """Or matrix products would round their operands to 16 bits."""
     kind = x.device.type
