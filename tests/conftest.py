@@ -3,6 +3,7 @@ import contextlib
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from plan_support import CHUNK_PLANS, CUDA_PLANS, GROUP_TILES, instruction_set, threads
 from rank_support import Processes
 from support import Placement
 
@@ -16,25 +17,6 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
-
-# Segments of time, where zero leaves the choice to the plan, and the blocks of a relay.
-CUDA_PLANS = {
-    "chosen": (0, 0),
-    "whole": (1, 0),
-    "halves": (2, 0),
-    "thirds": (3, 0),
-    "tiles": (128, 0),
-    "relay": (3, 5),
-}
-
-# What is forced on the chunk scan's plan, and the types that it is tried with.
-CHUNK_PLANS = {
-    "chosen": ({}, ["bfloat16", "float16", "float32"]),
-    "alone": ({"block_strips": 1, "segments": 1}, ["bfloat16"]),
-    "split": ({"block_strips": 3, "segments": 3, "rounds": 3}, ["bfloat16", "float16", "float32"]),
-    "portable": ({"portable": True, "block_strips": 2, "segments": 2}, ["bfloat16", "float16"]),
-    "small": ({"portable": True, "shared_bytes": 100 * 1024}, ["bfloat16", "float32"]),
-}
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -53,6 +35,13 @@ def spare_gpu_memory():
         torch.cuda.empty_cache()
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--random-calls", type=int, default=25, help="for each operator, in tests/random_calls"
+    )
+    parser.addoption("--first-seed", type=int, default=0, help="of those calls")
+
+
 def pytest_itemcollected(item):
     """`-k cuda` also chooses the tests that run on a GPU alone."""
     if "cuda" in item.fixturenames:
@@ -65,17 +54,6 @@ def require_gpu():
     reason = _library.why_no_kernels(torch.device("cuda"))
     if reason:
         pytest.skip(reason)
-
-
-@contextlib.contextmanager
-def instruction_set(name):
-    ops = torch.ops.ssm_cuda
-    active, best = ops._cpu_isa()
-    if _library.CPU_ISAS.index(name) > best:
-        pytest.skip(f"this processor has no {name}")
-    ops._set_cpu_isa(_library.CPU_ISAS.index(name))
-    yield
-    ops._set_cpu_isa(active)
 
 
 @pytest.fixture
@@ -121,11 +99,8 @@ def each_chunk_plan(request):
         yield Placement(device, getattr(torch, detail))
         torch.ops.ssm_cuda._force_chunk_plan()
         return
-    before = torch.get_num_threads()
-    with instruction_set(choice):
-        torch.set_num_threads(int(detail))
+    with instruction_set(choice), threads(int(detail)):
         yield Placement(device, torch.float32)
-        torch.set_num_threads(before)
 
 
 @pytest.fixture(params=[*(f"cpu-{isa}" for isa in _library.CPU_ISAS), "cuda"])
@@ -139,10 +114,10 @@ def each_kernel(request):
 
 
 @pytest.fixture(
-    params=[f"cpu-{isa}" for isa in _library.CPU_ISAS] + [f"cuda-{tiles}" for tiles in (0, 1, 3)]
+    params=[f"cpu-{isa}" for isa in _library.CPU_ISAS] + [f"cuda-{tiles}" for tiles in GROUP_TILES]
 )
 def each_group(request):
-    """Each instruction set, and on a GPU each size of a group of tiles. Zero is the plan's own."""
+    """Each instruction set, and on a GPU each size of a group of tiles."""
     device, choice = request.param.split("-")
     if device == "cuda":
         require_gpu()
@@ -152,6 +127,12 @@ def each_group(request):
         return
     with instruction_set(choice):
         yield device
+
+
+@pytest.fixture
+def seeds(request):
+    first = request.config.getoption("--first-seed")
+    return range(first, first + request.config.getoption("--random-calls"))
 
 
 @pytest.fixture(scope="session")

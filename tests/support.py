@@ -1,6 +1,7 @@
 """Helpers that the tests of every operator share."""
 
 import contextlib
+import ctypes
 import os
 import subprocess
 import sys
@@ -45,14 +46,28 @@ def run_python(*arguments, cwd=None, **environment):
     )
 
 
+_CPU_ALLOCATOR_FILLS = ctypes.c_bool.in_dll(
+    ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libc10.so")),
+    "FLAGS_caffe2_cpu_allocator_do_junk_fill",
+)
+
+
 @contextlib.contextmanager
 def poisoned_allocations():
-    """Fills torch.empty with NaN, so that a result or workspace that was not written shows."""
-    torch.use_deterministic_algorithms(True)
+    """Fills new tensors with NaN, so that a result or workspace that was not written shows.
+
+    torch.empty does that in deterministic mode. On the CPU the stable ABI goes past it, straight to
+    the allocator, whose own filling is NaN in float32 and in every other 16-bit element.
+    """
+    # initcheck of compute-sanitizer would take the filling for a kernel's own writes.
+    fill = os.environ.get("SSM_CUDA_TEST_POISON") != "0"
+    torch.use_deterministic_algorithms(fill)
+    _CPU_ALLOCATOR_FILLS.value = fill
     try:
         yield
     finally:
         torch.use_deterministic_algorithms(False)
+        _CPU_ALLOCATOR_FILLS.value = False
 
 
 def _on_cpu(reference, device):

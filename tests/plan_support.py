@@ -1,0 +1,73 @@
+"""What the tests force on the kernels, in place of their own choices."""
+
+import contextlib
+
+import pytest
+import torch
+
+from ssm_cuda import _library
+
+# Segments of time, where zero leaves the choice to the plan, and the blocks of a relay.
+CUDA_PLANS = {
+    "chosen": (0, 0),
+    "whole": (1, 0),
+    "halves": (2, 0),
+    "thirds": (3, 0),
+    "tiles": (128, 0),
+    "relay": (3, 5),
+}
+
+# What is forced on the chunk scan's plan, and the types that it is tried with.
+CHUNK_PLANS = {
+    "chosen": ({}, ["bfloat16", "float16", "float32"]),
+    "alone": ({"block_strips": 1, "segments": 1}, ["bfloat16"]),
+    "split": ({"block_strips": 3, "segments": 3, "rounds": 3}, ["bfloat16", "float16", "float32"]),
+    "portable": ({"portable": True, "block_strips": 2, "segments": 2}, ["bfloat16", "float16"]),
+    "small": ({"portable": True, "shared_bytes": 100 * 1024}, ["bfloat16", "float32"]),
+}
+
+# Of the linear scan and S5. Zero is the plan's own.
+GROUP_TILES = (0, 1, 3)
+
+
+@contextlib.contextmanager
+def instruction_set(name):
+    ops = torch.ops.ssm_cuda
+    active, best = ops._cpu_isa()
+    if _library.CPU_ISAS.index(name) > best:
+        pytest.skip(f"this processor has no {name}")
+    ops._set_cpu_isa(_library.CPU_ISAS.index(name))
+    try:
+        yield
+    finally:
+        ops._set_cpu_isa(active)
+
+
+@contextlib.contextmanager
+def threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+@contextlib.contextmanager
+def any_plan(device, choice):
+    """`choice` picks one of a list."""
+    ops = torch.ops.ssm_cuda
+    if device == "cpu":
+        name = choice(_library.CPU_ISAS[: ops._cpu_isa()[1] + 1])
+        with instruction_set(name), threads(choice([1, 2, 3, 7])):
+            yield
+        return
+    ops._force_segments(*choice(list(CUDA_PLANS.values())))
+    ops._force_chunk_plan(**choice(list(CHUNK_PLANS.values()))[0])
+    ops._force_group_tiles(choice(GROUP_TILES))
+    try:
+        yield
+    finally:
+        ops._force_segments(0)
+        ops._force_chunk_plan()
+        ops._force_group_tiles(0)

@@ -1,0 +1,86 @@
+import ctypes
+import functools
+from pathlib import Path
+
+import pytest
+import torch
+from draws import Draw
+from outcomes import faults_of
+from plan_support import any_plan
+from recipes import OPERATORS, Call, random_call
+from support import in_layout, poisoned_allocations
+
+import ssm_cuda
+from ssm_cuda import _testing
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("operator", OPERATORS)
+def test_random_calls(operator, device, seeds):
+    reports = []
+    for seed in seeds:
+        call = random_call(operator, seed, device)
+        with any_plan(device, call.draw.choice):
+            try:
+                faults = faults_of(call)
+            except Exception as error:
+                faults = [repr(error)]
+        if faults:
+            reports.append(f"seed {seed}: {'; '.join(faults)}{call}")
+    if reports:
+        pytest.fail("\n".join(reports), pytrace=False)
+
+
+def test_poison_reaches_what_the_bindings_allocate(device):
+    shim = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so"))
+    place = getattr(shim, f"aoti_torch_device_type_{device}")(), -1
+    sizes, strides, handle = (ctypes.c_int64 * 1)(999), (ctypes.c_int64 * 1)(1), ctypes.c_void_p()
+    with poisoned_allocations():
+        status = shim.aoti_torch_empty_strided(
+            ctypes.c_int64(1), sizes, strides, shim.aoti_torch_dtype_float32(), *place,
+            ctypes.byref(handle),
+        )  # fmt: skip
+    assert status == 0
+    new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)
+    capsule = new_capsule(("PyCapsule_New", ctypes.pythonapi))(handle, None, None)
+    assert torch._C._aoti.alloc_tensor_by_stealing_from_void_ptr(capsule).isnan().all()
+
+
+def _with_fault(function, fault):
+    @functools.wraps(function)
+    def faulty(**args):
+        result = function(**args)
+        return fault(result, args) if ssm_cuda.get_backend() == "native" else result
+
+    return faulty
+
+
+def _write_beside_the_state(y, args):
+    state = args["state"]
+    state.as_strided((1,), (1,), state.storage_offset() - 1).zero_()
+    return y
+
+
+def _spoil_gradient(y, args):
+    return y.detach() + 1.001 * (y - y.detach())
+
+
+@pytest.mark.parametrize(
+    ("function", "fault", "words"),
+    [
+        (ssm_cuda.linear_scan, lambda y, args: y * 1.0001, "0 is off"),
+        (ssm_cuda.linear_scan, lambda y, args: y + torch.empty_like(y), "0 is off by inf"),
+        (ssm_cuda.linear_scan, _spoil_gradient, "('d', 'b') is off"),
+        (ssm_cuda.gamma_update, _write_beside_the_state, "state was overwritten"),
+    ],
+)
+def test_small_faults_are_found(function, fault, words):
+    if function is ssm_cuda.linear_scan:
+        args = _testing.linear_scan_arguments(2, 30, 9)
+    else:
+        args = in_layout(_testing.for_pool(_testing.gamma_arguments(2, 3, hidden=5)), "padded")
+    draw = Draw(0)
+    draw.one_of = lambda *values: values[-1]  # Every gradient.
+    assert faults_of(Call(function, args, draw)) == []
+    faults = faults_of(Call(_with_fault(function, fault), args, draw))
+    assert any(words in text for text in faults), faults

@@ -1,0 +1,165 @@
+"""Valid calls with an argument or two spoiled. Each raises or returns, and the process lives."""
+
+import contextlib
+import warnings
+
+import pytest
+import torch
+from outcomes import run, snapshot, stray_writes
+from recipes import OPERATORS, Call, random_call
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from ssm_cuda import _selfcheck, _testing
+
+TRIES = 8  # For each valid call.
+INTEGERS = [-1, 0, 1, 2, 3, 7, 2**45, 2**62, 2**63 - 1, -(2**63)]
+ODD_TYPES = [
+    torch.bool, torch.uint8, torch.int16, torch.int32, torch.int64, torch.float8_e4m3fn,
+    torch.float16, torch.float32, torch.float64, torch.complex64, torch.complex128,
+]  # fmt: skip
+STRANGERS = [None, "a", 1.5, 3, 2**70, [], (1.0,), (2.0, 1.0), torch.nan, torch.int8, object()]
+
+
+def _resized(draw, tensor):
+    shape = list(tensor.shape) or [1]
+    axis = draw.randrange(len(shape))
+    shape[axis] = draw.one_of(0, 1, shape[axis] + 1, max(shape[axis] - 1, 0), 2 * shape[axis])
+    return tensor.new_zeros(shape)
+
+
+def _with_wild_values(draw, tensor):
+    values = tensor.clone(memory_format=torch.contiguous_format)
+    if tensor.numel() > 0 and tensor.dtype in (torch.int32, torch.int64):
+        limits = torch.iinfo(tensor.dtype)
+        wild = draw.one_of(-2, -1, 0, 1, 1000, limits.min, limits.max, limits.max // 64)
+        values.view(-1)[draw.randrange(tensor.numel())] = wild
+    elif tensor.is_floating_point():
+        values.fill_(draw.one_of(torch.nan, torch.inf, -torch.inf, torch.finfo(tensor.dtype).max))
+    return values
+
+
+def _without_memory(tensor):
+    """As sharding and offloading leave a parameter between its uses."""
+    tensor = tensor.clone()
+    tensor.untyped_storage().resize_(0)
+    return tensor
+
+
+TENSOR_FAULTS = [
+    _resized,
+    _resized,
+    _with_wild_values,
+    _with_wild_values,
+    lambda draw, t: t.to(draw.choice(ODD_TYPES)),
+    lambda draw, t: t.new_zeros(t.shape[1:]),
+    lambda draw, t: t.new_zeros(()),
+    lambda draw, t: t.unsqueeze(draw.randint(0, t.dim())),
+    lambda draw, t: t[(None,) * draw.one_of(3, 9)],
+    lambda draw, t: t.permute(draw.sample(range(t.dim()), t.dim())),
+    lambda draw, t: t.new_zeros(()).expand(t.shape),
+    lambda draw, t: t.new_zeros((), dtype=torch.float32).expand(2**45, *t.shape[1:][-1:]),
+    lambda draw, t: t.to(draw.one_of("meta", "cpu")),
+    lambda draw, t: t.new_zeros(t.shape).to_sparse(),
+    lambda draw, t: t if t.dtype == torch.bool else torch._neg_view(t),
+    lambda draw, t: _without_memory(t),
+    lambda draw, t: draw.choice(STRANGERS),
+]
+
+
+def _spoiled_value(draw, value):
+    if torch.is_tensor(value):
+        return draw.choice(TENSOR_FAULTS)(draw, value)
+    if isinstance(value, int) and draw.chance(0.7):
+        return draw.choice(INTEGERS)
+    return draw.choice([*STRANGERS, torch.ones(2), -1.0, torch.inf])
+
+
+def spoiled(call):
+    args, draw = dict(snapshot(call).args), call.draw
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for name in draw.sample(list(args), min(draw.one_of(1, 1, 2), len(args))):
+            args[name] = _spoiled_value(draw, args[name])
+    return call._replace(args=args)
+
+
+def _is_readable(value):
+    dense = torch.is_tensor(value) and value.layout == torch.strided and not value.is_meta
+    return dense and not value.is_neg() and value.untyped_storage().nbytes() > 0
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("operator", OPERATORS)
+def test_function_says_what_is_wrong_and_changes_nothing(operator, device, seeds):
+    reports, refused = [], 0
+    for seed in seeds:
+        valid = random_call(operator, seed, device)
+        for call in (spoiled(valid) for _ in range(TRIES)):
+            readable = call._replace(args={k: v for k, v in call.args.items() if _is_readable(v)})
+            before = snapshot(readable)
+            try:
+                call.function(**call.args)
+            except Exception as error:
+                refused += 1
+                clear = isinstance(error, ValueError | TypeError) and ": " in str(error)[:24]
+                if not (clear or isinstance(error, torch.OutOfMemoryError)):
+                    reports.append(f"seed {seed}: {error!r:.300}{call}")
+                if changed := stray_writes(readable, before):
+                    reports.append(f"seed {seed}: {changed} changed before {error!r:.300}{call}")
+    if reports:
+        pytest.fail("\n".join(reports), pytrace=False)
+    assert refused >= len(seeds)
+
+
+class _Recorder(TorchDispatchMode):
+    """Keeps the calls that reach our operators, the backward ones too."""
+
+    def __init__(self, draw):
+        super().__init__()
+        self.draw, self.calls = draw, []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if operator.namespace == "ssm_cuda":
+            schema = operator._schema.arguments
+            values = [v.detach() if torch.is_tensor(v) else v for v in args]
+            values += [argument.default_value for argument in schema[len(args) :]]
+            named = {argument.name: v for argument, v in zip(schema, values, strict=True)}
+            self.calls.append(snapshot(Call(operator, named, self.draw)))
+        return operator(*args, **kwargs or {})
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("operator", [n for n in OPERATORS if n not in ("fmha", "mla", "matmul")])
+@pytest.mark.filterwarnings("ignore")
+def test_torch_ops_survive(operator, device, seeds):
+    refused = 0
+    for seed in seeds:
+        valid = random_call(operator, seed, device)
+        with _Recorder(valid.draw) as recorder:
+            run(valid)
+        for call in (spoiled(call) for call in recorder.calls for _ in range(TRIES)):
+            refused += 1
+            with contextlib.suppress(Exception):
+                call.function(*call.args.values())
+                refused -= 1
+    if device == "cuda":
+        torch.cuda.synchronize()  # A fault in a kernel shows here.
+    assert refused >= len(seeds)
+
+
+@pytest.mark.parametrize("entry", _selfcheck._OPERATORS, ids=lambda entry: entry[0].__name__)
+def test_a_freed_tensor_is_named(entry, device):
+    function, _, calls = entry
+    args = next(iter(calls(torch.float32, device).values()))
+    for name in (name for name, value in args.items() if torch.is_tensor(value)):
+        with pytest.raises(ValueError, match=f"{function.__name__}: {name} must have memory"):
+            function(**args | {name: _without_memory(args[name])})
+    if "state" not in args:
+        name = next(name for name in ("C", "B", "weight", "a") if name in args)
+        leaf = args[name].clone().requires_grad_()
+        x = _testing.input_of(args).requires_grad_()
+        y = tree_leaves(function(**args | {name: leaf}))[0]
+        leaf.untyped_storage().resize_(0)
+        with pytest.raises(ValueError, match=f"{name} must have memory"):
+            torch.autograd.grad(y.sum(), x)
