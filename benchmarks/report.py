@@ -70,7 +70,7 @@ def _cells(c: Comparison) -> dict[str, str]:
     }
 
 
-def _markdown(lines: Sequence[dict[str, str]]) -> str:
+def markdown(lines: Sequence[dict[str, str]]) -> str:
     columns = [name for name in lines[0] if any(line[name] for line in lines)]
     widths = [max(len(name), *(len(line[name]) for line in lines)) for name in columns]
 
@@ -84,7 +84,7 @@ def _markdown(lines: Sequence[dict[str, str]]) -> str:
 def tables(rows: Sequence[Row]) -> str:
     """Where a cell has two figures, they are ours and the fastest peer's."""
     return "\n\n".join(
-        f"{direction.capitalize()}:\n\n{_markdown([_cells(c) for c in comparisons])}"
+        f"{direction.capitalize()}:\n\n{markdown([_cells(c) for c in comparisons])}"
         for direction in (FORWARD, BOTH)
         if (comparisons := compare(rows, direction))
     )

@@ -71,7 +71,7 @@ def _exact(problem: Problem) -> Results:
 
 
 @contextlib.contextmanager
-def _equal_precision(dtype: torch.dtype) -> Iterator[None]:
+def equal_precision(dtype: torch.dtype) -> Iterator[None]:
     """Triton multiplies float32 as TF32 by default. Three such products are as exact as ours."""
     knobs = importlib.import_module("triton").knobs.language
     with knobs.scope():
@@ -80,7 +80,7 @@ def _equal_precision(dtype: torch.dtype) -> Iterator[None]:
         yield
 
 
-def _gpu_peers() -> Iterator[tuple[str, Scan]]:
+def gpu_peers() -> Iterator[tuple[str, Scan]]:
     module = peers.mamba_ssm("ops.triton.ssd_combined")
     for chunk_size in (128, 256) if module else ():
         assert module is not None
@@ -130,8 +130,8 @@ def _trials(problem: Problem, portable: bool) -> Iterator[Trial]:
     if problem.device == "cpu":
         yield from _cpu_peer_trials(problem, args)
         return
-    for name, scan in _gpu_peers():
-        with _equal_precision(problem.dtype):
+    for name, scan in gpu_peers():
+        with equal_precision(problem.dtype):
             yield from trials_of(name, scan)
 
 

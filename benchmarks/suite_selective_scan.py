@@ -68,7 +68,7 @@ def _positional(function: Scan) -> Scan:
     return lambda **args: function(*(args.get(name) for name in POSITIONAL))
 
 
-def _peers(device: str) -> Iterator[tuple[str, Scan]]:
+def peer_scans(device: str) -> Iterator[tuple[str, Scan]]:
     if device == "cuda" and (module := peers.mamba_ssm("ops.selective_scan_interface")):
         yield "mamba_ssm", _positional(module.selective_scan_fn)
     if device == "cpu" and hasattr(module := peers.transformers("mamba"), "mamba_selective_scan"):
@@ -142,7 +142,7 @@ def _trials(problem: Problem, layout: str) -> Iterator[Trial]:
         yield Trial(name, BOTH, lambda: both(scan, gradient), errors)
 
     yield from trials_of(OURS, ssm_cuda.selective_scan)
-    for name, scan in _peers(device):
+    for name, scan in peer_scans(device):
         yield from trials_of(name, scan)
     if device == "cpu" and (ggml := peers.Ggml.find()):
         yield _ggml_trial(ggml, args, sample)

@@ -1,5 +1,7 @@
+import dataclasses
 import json
 
+import cliffs
 import harness
 import pytest
 import report
@@ -59,3 +61,31 @@ def test_table_compares_with_the_floor_and_with_torch_add(time, adds, missed):
         "operator", "case", "", harness.FORWARD, harness.OURS, 95, None, 1e-6, time, **goals
     )
     assert report.tables([row]).count("MISSED") == missed
+
+
+def test_sweep_times_each_operator_layout_and_direction(tmp_path):
+    options = ["--device", "cpu", "--types", "float32", "--lengths", "9", "--batches"]
+    result = run_python(ROOT / "benchmarks" / "sweep.py", *options, "--output", tmp_path / "out")
+    assert result.returncode == 0, result.stderr
+    points = [
+        cliffs.Point(**json.loads(line)) for line in (tmp_path / "out").read_text().splitlines()
+    ]
+    assert len({(p.operator, p.series) for p in points if p.time_us > 0}) == 6 * 2 * 2
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({}, None),
+        ({"time_us": 250}, "2.1x the time per step of (1, 100)"),
+        ({"length": 50, "time_us": 120, "peak_mib": 1}, "2.0x the time of (1, 100)"),
+        ({"peak_mib": 16}, "4.0x the memory per step of (1, 100)"),
+        ({"layout": "other", "length": 100}, "1.8x the time of channel-last"),
+        ({"peer_us": 100}, "1.10x the time of the peer"),
+    ],
+)
+def test_cliffs(changes, words):
+    first = cliffs.Point("scan", harness.FORWARD, "float32", "channel-last", 1, 100, 60, 2, 99)
+    linear = dataclasses.replace(first, length=200, time_us=110, peak_mib=4, peer_us=None)
+    found = cliffs.find([first, dataclasses.replace(linear, **changes)])
+    assert [line.partition(": ")[2] for line in found] == [words] * bool(words)
