@@ -4,6 +4,10 @@
 
 #include "params/tensor.h"
 
+#ifdef SSM_GUARD_WORKSPACES
+#include <sanitizer/asan_interface.h>
+#endif
+
 namespace ssm {
 
 // Cuts buffers out of one allocation. An operator runs the same cuts twice: without memory to
@@ -19,7 +23,17 @@ class Workspace {
   template <typename T>
   T* take(int64_t count) {
     T* buffer = reinterpret_cast<T*>(base_ + used_);
-    used_ += ceil_div(count * static_cast<int64_t>(sizeof(T)), kAlignment) * kAlignment;
+    const int64_t bytes = count * static_cast<int64_t>(sizeof(T));
+    used_ += ceil_div(bytes, kAlignment) * kAlignment;
+#ifdef SSM_GUARD_WORKSPACES
+    // AddressSanitizer sees one allocation, and would miss a buffer that runs into the next.
+    used_ += kAlignment;
+    if (base_ != 0) {
+      char* const end = reinterpret_cast<char*>(buffer) + bytes;
+      ASAN_UNPOISON_MEMORY_REGION(buffer, bytes);
+      ASAN_POISON_MEMORY_REGION(end, reinterpret_cast<char*>(base_ + used_) - end);
+    }
+#endif
     return buffer;
   }
 

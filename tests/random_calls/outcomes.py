@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from recipes import Call
 from support import poisoned_allocations
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import ssm_cuda
@@ -125,6 +126,23 @@ def snapshot(call):
     """The call with copies of its tensors, and of all the memory around them."""
     args = {k: _with_own_memory(v) if torch.is_tensor(v) else v for k, v in call.args.items()}
     return Call(call.function, args, call.draw)
+
+
+class Recorder(TorchDispatchMode):
+    """Keeps the calls that reach our operators, the backward ones too."""
+
+    def __init__(self, draw):
+        super().__init__()
+        self.draw, self.calls = draw, []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if operator.namespace == "ssm_cuda":
+            schema = operator._schema.arguments
+            values = [v.detach() if torch.is_tensor(v) else v for v in args]
+            values += [argument.default_value for argument in schema[len(args) :]]
+            named = {argument.name: v for argument, v in zip(schema, values, strict=True)}
+            self.calls.append(snapshot(Call(operator, named, self.draw)))
+        return operator(*args, **kwargs or {})
 
 
 def stray_writes(call, before, allowed=()):

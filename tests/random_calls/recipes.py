@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 from draws import TYPES, Draw
+from support import swap_inner_axes
 
 import ssm_cuda
 from ssm_cuda import _testing, hybrid
@@ -46,10 +47,11 @@ def _with_any_dt(draw, args):
 
 def _selective_arguments(draw, batch, length, rows):
     groups = draw.one_of(None, None, 1, 2, 3)
-    sizes = batch, (groups or 1) * draw.size(70), length, draw.size(40), groups
-    return _with_any_dt(
-        draw, _testing.selective_scan_arguments(*sizes, state_rows=rows, **draw.options())
-    )
+    states = draw.one_of(1, 4, 16, 16, draw.size(40), draw.size(40), draw.size(270))
+    sizes = batch, (groups or 1) * draw.size(70 if states < 50 else 9), length, states, groups
+    args = _testing.selective_scan_arguments(*sizes, state_rows=rows, **draw.options())
+    channel_last = draw.one_of((), _testing.ACTIVATIONS, ("x", "z", "B", "C"))
+    return _with_any_dt(draw, args | {name: swap_inner_axes(args[name]) for name in channel_last})
 
 
 def _chunk_sizes(draw, batch, length):
@@ -121,14 +123,14 @@ def rms_norm(draw):
 
 
 def _pooled(draw, args, has_out=True):
-    args = _testing.for_pool(args, draw.one_of(torch.float32, draw.dtype))
+    args = _testing.for_pool(args, draw.one_of(torch.float32, draw.dtype, draw.choice(TYPES)))
     if has_out and draw.chance(0.3):
         args["out"] = torch.full_like(args["x"], torch.nan)
     return draw.some_of(args, *RECURRENCE_OPTIONS)
 
 
 def state_update(draw):
-    batch, tokens = draw.size(9), draw.one_of(None, None, 1, 2, 5)
+    batch, tokens = draw.size(9), draw.one_of(None, None, None, None, 1, 2, 5)
     slots, routes = draw.slots(batch, tokens)
     if draw.chance():
         args = _selective_arguments(draw, batch, tokens or 1, slots)

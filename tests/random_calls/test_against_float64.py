@@ -1,11 +1,12 @@
 import ctypes
 import functools
+import itertools
 from pathlib import Path
 
 import pytest
 import torch
 from draws import Draw
-from outcomes import faults_of
+from outcomes import Recorder, faults_of
 from plan_support import any_plan
 from recipes import OPERATORS, Call, random_call
 from support import in_layout, poisoned_allocations
@@ -29,6 +30,21 @@ def test_random_calls(operator, device, seeds):
             reports.append(f"seed {seed}: {'; '.join(faults)}{call}")
     if reports:
         pytest.fail("\n".join(reports), pytrace=False)
+
+
+def test_every_public_operator_is_reached():
+    names = {
+        name.partition("::")[2]
+        for name in torch._C._dispatch_get_all_op_names()
+        if name.startswith("ssm_cuda::")
+    }
+    with Recorder(Draw(0)) as recorder:
+        for operator, seed in itertools.product(OPERATORS, range(12)):
+            call = random_call(operator, seed, "cpu")
+            call.function(**call.args)
+    reached = {call.function.name().partition("::")[2] for call in recorder.calls}
+    # The first takes no tensor, and the second is `dropout` with `inplace`.
+    assert {n for n in names - reached if n[0] != "_"} == {"gamma_matrix", "hybrid_dropout.out"}
 
 
 def test_poison_reaches_what_the_bindings_allocate(device):

@@ -5,9 +5,8 @@ import warnings
 
 import pytest
 import torch
-from outcomes import run, snapshot, stray_writes
-from recipes import OPERATORS, Call, random_call
-from torch.utils._python_dispatch import TorchDispatchMode
+from outcomes import Recorder, run, snapshot, stray_writes
+from recipes import OPERATORS, random_call
 from torch.utils._pytree import tree_leaves
 
 from ssm_cuda import _selfcheck, _testing
@@ -112,23 +111,6 @@ def test_function_says_what_is_wrong_and_changes_nothing(operator, device, seeds
     assert refused >= len(seeds)
 
 
-class _Recorder(TorchDispatchMode):
-    """Keeps the calls that reach our operators, the backward ones too."""
-
-    def __init__(self, draw):
-        super().__init__()
-        self.draw, self.calls = draw, []
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        if operator.namespace == "ssm_cuda":
-            schema = operator._schema.arguments
-            values = [v.detach() if torch.is_tensor(v) else v for v in args]
-            values += [argument.default_value for argument in schema[len(args) :]]
-            named = {argument.name: v for argument, v in zip(schema, values, strict=True)}
-            self.calls.append(snapshot(Call(operator, named, self.draw)))
-        return operator(*args, **kwargs or {})
-
-
 @pytest.mark.sanitize
 @pytest.mark.parametrize("operator", [n for n in OPERATORS if n not in ("fmha", "mla", "matmul")])
 @pytest.mark.filterwarnings("ignore")
@@ -136,7 +118,7 @@ def test_torch_ops_survive(operator, device, seeds):
     refused = 0
     for seed in seeds:
         valid = random_call(operator, seed, device)
-        with _Recorder(valid.draw) as recorder:
+        with Recorder(valid.draw) as recorder:
             run(valid)
         for call in (spoiled(call) for call in recorder.calls for _ in range(TRIES)):
             refused += 1

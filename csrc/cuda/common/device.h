@@ -3,6 +3,10 @@
 
 namespace ssm::cuda {
 
+// What one block may have on the GPUs with the least: sm_86, sm_89 and sm_120. A kernel that does
+// not plan its shared memory from the device asserts that it needs no more.
+inline constexpr int kBlockSharedBytes = 99 * 1024;
+
 struct Device {
   int multiprocessors;
   int shared_bytes;     // Shared memory of one multiprocessor.

@@ -12,6 +12,7 @@ namespace ssm::cuda::hybrid {
 namespace {
 
 constexpr int kSide = 16, kSlab = 128, kSlabSides = kSlab / kSide, kStages = 3, kMostWarps = 4;
+constexpr int kMostSlabs = 2;  // Where keys and values differ.
 
 // A token's row of a stage, in pieces of 16 bytes: the key's slab, then the value's or the
 // positional features. An odd length spreads the rows over the banks.
@@ -225,7 +226,8 @@ __global__ void __launch_bounds__(kMostWarps* kWarpSize, 3)
 
 template <bool kLatent>
 Decoder decoder_of(DType dtype, int warps) {
-  constexpr int kResidentWarps = 8;
+  constexpr int kResidentWarps = 8, kWarps = kLatent ? kMostWarps : kMostSlabs;
+  static_assert(kWarps * kStages * sizeof(Stage<kLatent>) + sizeof(Exchange) <= kBlockSharedBytes);
   const int bytes = warps * kStages * sizeof(Stage<kLatent>) + (warps > 1 ? sizeof(Exchange) : 0);
   return {dtype == DType::kFloat16 ? decode_kernel<DType::kFloat16, kLatent>
                                    : decode_kernel<DType::kBFloat16, kLatent>,
@@ -246,9 +248,8 @@ Decoder tensor_core_decoder(const DecodeParams& p) {
   for (const TensorView* cache : {&p.k, &p.v, &p.kpe}) {
     fits &= has_whole_octets(*cache) && (!cache->present() || cache->dtype == dtype);
   }
-  // More than two slabs of keys and values would not fit in every GPU's shared memory.
   fits &= p.latent() ? width <= kMostWarps * kSlab && p.extra_width() <= kMostWarps * kSide
-                     : width <= 2 * kSlab;
+                     : width <= kMostSlabs * kSlab;
   if (!fits) return {};
   return p.latent() ? decoder_of<true>(dtype, kMostWarps)
                     : decoder_of<false>(dtype, static_cast<int>(ceil_div(width, kSlab)));

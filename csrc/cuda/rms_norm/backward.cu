@@ -175,6 +175,7 @@ template <typename Io>
 __global__ void __launch_bounds__(kResident<Io>, 1)
     norm_backward_kernel(const __grid_constant__ BackwardArgs args) {
   __shared__ float2 room[2][kWarpSize];
+  static_assert(sizeof(room) + 2 * kResident<Io> * kHeld * sizeof(Octet) <= kBlockSharedBytes);
   const Team<Io> team(args);
   const Terms terms(args);
   const auto rows = static_cast<Index<Io>>(args.rows),

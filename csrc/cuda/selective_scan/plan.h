@@ -24,6 +24,7 @@ inline constexpr int kPipelinedResidency = 4;
 inline constexpr int kBackwardResidency = 2;
 inline constexpr int kPipelinedSharedBytes = 40 * 1024;
 inline constexpr int kBackwardSharedBytes = 88 * 1024;
+static_assert(kBackwardSharedBytes <= kBlockSharedBytes);
 
 // A block combines the summaries of all the segments before its own, so their number is bounded.
 inline constexpr int kMaxSegments = 128;
