@@ -41,9 +41,18 @@ SSM_INLINE To bit_cast(From from) {
 
 SSM_INLINE Vec splat(float value) { return value - Vec{}; }
 
-// These two return `value` where it is NaN.
+// These two return `value` where it is NaN. Without masks, GCC makes a comparison and a blend of
+// the plain form.
+#if defined(__AVX2__) && !defined(__AVX512F__)
+SSM_INLINE Vec at_least(Vec value, float low) { return _mm256_max_ps(splat(low), value); }
+SSM_INLINE Vec at_most(Vec value, float high) { return _mm256_min_ps(splat(high), value); }
+#elif defined(__x86_64__) && !defined(__AVX2__)
+SSM_INLINE Vec at_least(Vec value, float low) { return _mm_max_ps(splat(low), value); }
+SSM_INLINE Vec at_most(Vec value, float high) { return _mm_min_ps(splat(high), value); }
+#else
 SSM_INLINE Vec at_least(Vec value, float low) { return value < low ? splat(low) : value; }
 SSM_INLINE Vec at_most(Vec value, float high) { return value > high ? splat(high) : value; }
+#endif
 
 SSM_INLINE Vec abs(Vec x) { return bit_cast<Vec>(bit_cast<Bits>(x) & 0x7fffffffu); }
 
