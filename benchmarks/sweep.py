@@ -31,8 +31,8 @@ from ssm_cuda._testing import Arguments
 LENGTHS = [length + odd for length in (8, 64, 512, 4096, 2**15, 2**18, 2**20) for odd in (0, 1)]
 BATCHES = [1, 2, 3, 8, 17, 64, 129, 512]
 BATCH_LENGTH = 256
-WIDTHS = {"cuda": 1024, "cpu": 256}
-MOST_ELEMENTS = {"cuda": 2**30 + 2**20, "cpu": 2**26 + 2**16}  # Of x.
+WIDTHS = {"cuda": 1024, "cpu": 128}
+MOST_ELEMENTS = {"cuda": 2**30 + 2**20, "cpu": 2**27 + 2**16}  # Of x.
 HEAD_DIM = 64
 
 Function = Callable[..., Tensor]
@@ -90,7 +90,7 @@ def _calls(function: Function, args: Arguments) -> dict[str, timing.Call]:
 
 def _time(call: timing.Call, device: str) -> float:
     if device == "cpu":
-        return timing.wall_time(call, device, 0.1)
+        return timing.least_time(call, 0.1)
     call()
     return timing.kernel_time(call, repeats=3)
 

@@ -54,6 +54,16 @@ def wall_time(call: Call, device: str, seconds: float) -> float:
     return statistics.median(loop(count) for _ in range(5)) * 1e6
 
 
+def least_time(call: Call, seconds: float) -> float:
+    """On the CPU: the quickest of at least two calls, which a busy machine disturbs least."""
+    times: list[float] = []
+    while len(times) < 2 or sum(times) < seconds:
+        start = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - start)
+    return min(times) * 1e6
+
+
 def time_beyond(call: Call, least: Call, seconds: float) -> float:
     """On the CPU: how much longer than `least` a call takes. They alternate, to share the noise."""
     samples: tuple[list[float], list[float]] = [], []
