@@ -1,5 +1,6 @@
 """Which implementation the Python functions call."""
 
+import functools
 import os
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from . import _library, reference
+from ._checks import ALL_FLOATS, Checker
 
 Operator = Callable[..., Any]
 
@@ -99,13 +101,19 @@ def chosen(operator: str) -> Operator | None:
     return _backends[_active].get(operator)
 
 
-def replacement(operator: str, arguments: Sequence[Any]) -> Operator | None:
-    """The function that serves these checked arguments, or None if the kernels do."""
-    if (function := chosen(operator)) is not None:
+def replacement(operator: str, arguments: Any, wide: bool = False) -> Operator | None:
+    """The function that serves a named tuple of checked arguments, or None if the kernels do."""
+    function = chosen(operator) or _fallback(operator, arguments, wide)
+    if function is None or torch.compiler.is_compiling():
         return function
+    Checker(operator.removeprefix("hybrid_"), ALL_FLOATS).memory(**arguments._asdict())
+    return functools.partial(_library.call, function)
+
+
+def _fallback(operator: str, arguments: Sequence[Any], wide: bool) -> Operator | None:
     # As in torch, the type of a tensor without axes does not count.
     dtypes = [v.dtype if isinstance(v, Tensor) and v.dim() > 0 else v for v in arguments]
-    wide = any(dtype is torch.float64 or dtype is torch.complex128 for dtype in dtypes)
+    wide = wide or any(dtype is torch.float64 or dtype is torch.complex128 for dtype in dtypes)
     if wide or not _library.has_kernels(arguments[0].device):
         return _backends["reference"][operator]
     return None

@@ -25,17 +25,6 @@ def _listed(names: Sequence[str]) -> str:
     return f"{', '.join(names[:-1])} or {names[-1]}" if names[:-1] else names[0]
 
 
-def _lacks_memory(tensor: Tensor) -> bool:
-    """Sharding and offloading free a parameter's storage between its uses, and keep its shape."""
-    return (
-        not torch.compiler.is_compiling()
-        and type(tensor) in _PLAIN_TENSORS
-        and torch._C._has_storage(tensor)
-        and tensor.untyped_storage().nbytes() == 0
-        and tensor.numel() > 0
-    )
-
-
 class Checker:
     """The checks of one call. Each accepts None for a tensor, except `required`."""
 
@@ -111,17 +100,18 @@ class Checker:
             if tensor.device != device:
                 like = f"{device} like {self.x_name}"
                 raise self.invalid(f"{name} must be on {like}, got {tensor.device}")
-            if _lacks_memory(tensor):
-                raise self._without_memory(name)
-
-    def _without_memory(self, name: str) -> ValueError:
-        return self.invalid(f"{name} must have memory, got a tensor whose storage is empty")
 
     def memory(self, **values: Any) -> None:
-        """For a backward pass, whose tensors have passed the other checks before."""
+        """Sharding and offloading free a parameter's storage between its uses, and keep its shape.
+
+        The bindings check this themselves. torch's own operators would crash.
+        """
+        if torch.compiler.is_compiling():
+            return
         for name, value in values.items():
-            if _lacks_memory(value):
-                raise self._without_memory(name)
+            is_plain = type(value) in _PLAIN_TENSORS and torch._C._has_storage(value)
+            if is_plain and value.untyped_storage().nbytes() == 0 and value.numel() > 0:
+                raise self.invalid(f"{name} must have memory, got a tensor whose storage is empty")
 
     def floating(self, x: Tensor, **others: Any) -> None:
         self.tensors(x, self.floats, **{self.x_name: x}, **others)

@@ -144,8 +144,9 @@ def gamma_scan(  # type: ignore[misc]  # _Options names the keywords once for th
 
 
 def _checked(*args: Any) -> Arguments:
-    a = Arguments(*args)
-    _check(Checker(_NAME, NATIVE_FLOATS, "u"), a)
+    a, check = Arguments(*args), Checker(_NAME, NATIVE_FLOATS, "u")
+    _check(check, a)
+    check.memory(**a._asdict())
     return a
 
 
@@ -202,12 +203,14 @@ def _step(*args: Any) -> Tensor:
     a, check = _UpdateArguments(*args), Checker(_UPDATE_NAME, NATIVE_FLOATS, "u")
     if a.discretization == EULER:
         _check_dt(check, a.dt, a.u)  # The binding checks the rest.
+        check.memory(dt=a.dt)
         on_gpu = a.dt is not None and not a.dt.is_cpu
         plain_dt = DEFAULT_DT if a.dt is None or on_gpu else a.dt.item()
         dt = a.dt.float() if a.dt is not None and on_gpu else None
         y: Tensor = _ops._gamma_euler_step.default(*a[:5], dt, a.D, plain_dt)
         return y
     _check_update(check, a)
+    check.memory(**a._asdict())
     with torch.no_grad():
         M, G, _ = discretize(a.A, a.B, a.dt, a.discretization)
         u = a.u.double()

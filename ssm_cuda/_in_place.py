@@ -114,6 +114,7 @@ class InPlace:
         if function is None:
             y: Tensor = _library.call(self._run, a, out)
             return y
+        check.memory(out=out)
         if self.has_slots:
             check.offsets(getattr(a, "cu_seqlens", None), length)
             _pools.check_routes(check, a)
@@ -131,6 +132,7 @@ class InPlace:
         check = Checker(self.name, NATIVE_FLOATS)
         written = args[0], *args[len(self.arguments._fields) :]
         for name, tensor in zip(("state", "out"), written, strict=False):
+            check.required(**{name: tensor})
             check.writable(name, tensor)
         plain = (v.resolve_conj().resolve_neg() if isinstance(v, Tensor) else v for v in args)
         return operator(*plain)

@@ -65,10 +65,10 @@ def has_kernels(device: torch.device) -> bool:
     return _has_kernels(device)
 
 
-def call(operator: Callable[..., Any], *args: Any) -> Any:
+def call(operator: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
     """The stable ABI cannot throw torch's own exception types, so the bindings use its words."""
     try:
-        return operator(*args)
+        return operator(*args, **keywords)
     except torch.OutOfMemoryError:
         raise
     except RuntimeError as error:

@@ -63,8 +63,9 @@ def _check(check: Checker, a: Arguments) -> None:
 
 
 def _checked(*args: Any) -> Arguments:
-    a = Arguments(*args)
-    _check(Checker(_NAME, NATIVE_FLOATS), a)
+    a, check = Arguments(*args), Checker(_NAME, NATIVE_FLOATS)
+    _check(check, a)
+    check.memory(**a._asdict())
     return a
 
 

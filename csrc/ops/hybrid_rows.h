@@ -68,6 +68,7 @@ class HybridRows {
     const int64_t width = Rows(call, whole, "input").width();
     if (width % 2 != 0)
       call.check().fail("input must have an even width, got " + std::to_string(width));
+    call.view("input", whole);  // Its error says more than torch's would.
     return torch::stable::narrow(whole, whole.dim() - 1, which * width / 2, width / 2);
   }
 

@@ -44,7 +44,7 @@ class Operator:
 
     def replacement(self, a: Any) -> Callable[..., Any] | None:
         wide = any(isinstance(value, Tensor) and value.dtype == torch.float64 for value in a)
-        return _backends.replacement(self.full_name, [*a, torch.float64] if wide else a)
+        return _backends.replacement(self.full_name, a, wide)
 
     def __call__(self, *args: Any) -> Any:
         a = self.checked(args)
@@ -85,6 +85,7 @@ class Operator:
                     "requires a gradient. Call it under torch.no_grad()."
                 )
         if (function := self.replacement(a)) is not None:
+            self.checker().memory(out=out)
             return out.copy_(function(*args))
         _library.call(operator, *(_resolved(value) for value in args), out)
         if not torch.compiler.is_compiling():  # The stable ABI does not do it. Compiled code does.

@@ -102,12 +102,14 @@ def apply_rope_base(
         raise check.invalid(f"unsqueeze_dim must be 1 or 2, got {unsqueeze_dim!r}")
     if cos.dim() == 2 and sin.dim() == 2:
         check.floating(q, cos=cos, sin=sin)
+        check.memory(cos=cos, sin=sin, position_ids=position_ids)
         if position_ids is not None:
             check.tensors(q, (torch.int32, torch.int64), position_ids=position_ids)
             check.rank("position_ids", position_ids, "(1 or B, S)", 2)
         cos, sin = (_rows_of(check, table, position_ids) for table in (cos, sin))
     if unsqueeze_dim == 2 and q.dim() == 4 and k.dim() == 4:
         check.floating(q, k=k)
+        check.memory(q=q, k=k)
         q, k = _rope(q.transpose(1, 2), k.transpose(1, 2), cos, sin, False)
         return q.transpose(1, 2), k.transpose(1, 2)
     q, k = _rope(q, k, cos, sin, False)

@@ -221,6 +221,7 @@ def rms_norm(
     if len(shape) == 1:
         return _rms_norm.rms_norm(input, weight, bias, eps)
     check.floating(input, weight=weight, bias=bias)
+    check.memory(input=input, weight=weight, bias=bias)
     check.shape("weight", weight, "normalized_shape", *shape)
     check.shape("bias", bias, "normalized_shape", *shape)
     weight, bias = (None if each is None else each.flatten() for each in (weight, bias))

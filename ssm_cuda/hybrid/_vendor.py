@@ -27,6 +27,7 @@ def _check_product(
     tensors = dict(zip(names, (a, b), strict=True))
     check.required(**tensors)
     check.tensors(a, ALL_FLOATS, **tensors)
+    check.memory(**tensors)
     if a.dim() < 2:
         raise check.invalid(f"{names[0]} must have shape (..., M, K), got {tuple(a.shape)}")
     depth = a.shape[-2 if trans_a else -1]
@@ -85,6 +86,7 @@ def _check_attention(
     q, k, v = tensors["q"], tensors["k"], tensors["v"]
     check.required(**tensors)
     check.tensors(q, ALL_FLOATS, **tensors)
+    check.memory(**tensors)
     check.flags(is_causal=is_causal)
     if scaling is not None:
         check.number("scaling", scaling)

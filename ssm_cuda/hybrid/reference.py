@@ -111,7 +111,7 @@ def _attend(
 
     with without_autocast(v):
         first, *others = (by_groups(q, k.mT) for q, k in pairs)
-        scores = sum(others, first) * scale
+        scores = sum(others, first) * float(scale)
         if is_causal:
             later = torch.ones(scores.shape[2:], dtype=torch.bool, device=v.device).triu(1)
             scores = scores.masked_fill(later, -math.inf)

@@ -22,7 +22,7 @@ def rms_norm(
     v = u if gate is None or norm_before_gate else u * gate
     size = group_size or x.shape[-1]
     v = v.unflatten(-1, (x.shape[-1] // max(size, 1), size))
-    y = (v * torch.rsqrt(v.square().mean(-1, keepdim=True) + eps)).flatten(-2)
+    y = (v * torch.rsqrt(v.square().mean(-1, keepdim=True) + float(eps))).flatten(-2)
     y = y if weight is None else y * weight
     y = y if bias is None else y + bias
     y = torch.empty_like(x).copy_(y * gate if gate is not None and norm_before_gate else y)

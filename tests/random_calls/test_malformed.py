@@ -9,6 +9,8 @@ from outcomes import Recorder, run, snapshot, stray_writes
 from recipes import OPERATORS, random_call
 from torch.utils._pytree import tree_leaves
 
+import ssm_cuda
+import ssm_cuda.hybrid
 from ssm_cuda import _selfcheck, _testing
 
 TRIES = 8  # For each valid call.
@@ -130,18 +132,52 @@ def test_torch_ops_survive(operator, device, seeds):
     assert refused >= len(seeds)
 
 
-@pytest.mark.parametrize("entry", _selfcheck._OPERATORS, ids=lambda entry: entry[0].__name__)
-def test_a_freed_tensor_is_named(entry, device):
+@pytest.mark.parametrize("backend", ["native", "reference"])
+@pytest.mark.parametrize("operator", OPERATORS)
+def test_a_freed_tensor_is_refused(operator, backend, device):
+    for function, args, _ in (random_call(operator, seed, device) for seed in range(8)):
+        for name in [name for name, v in args.items() if torch.is_tensor(v) and v.numel() > 0]:
+            with ssm_cuda.use_backend(backend), pytest.raises(ValueError, match="must have memory"):
+                function(**args | {name: _without_memory(args[name])})
+
+
+DIFFERENTIABLE = [entry for entry in _selfcheck._OPERATORS if "update" not in entry[0].__name__]
+
+
+@pytest.mark.parametrize("entry", DIFFERENTIABLE, ids=lambda entry: entry[0].__name__)
+def test_a_tensor_freed_before_the_backward_pass_is_named(entry, device):
     function, _, calls = entry
     args = next(iter(calls(torch.float32, device).values()))
-    for name in (name for name, value in args.items() if torch.is_tensor(value)):
-        with pytest.raises(ValueError, match=f"{function.__name__}: {name} must have memory"):
-            function(**args | {name: _without_memory(args[name])})
-    if "state" not in args:
-        name = next(name for name in ("C", "B", "weight", "a") if name in args)
-        leaf = args[name].clone().requires_grad_()
-        x = _testing.input_of(args).requires_grad_()
-        y = tree_leaves(function(**args | {name: leaf}))[0]
-        leaf.untyped_storage().resize_(0)
-        with pytest.raises(ValueError, match=f"{name} must have memory"):
-            torch.autograd.grad(y.sum(), x)
+    name = next(name for name in ("C", "B", "weight", "a") if name in args)
+    leaf = args[name].clone().requires_grad_()
+    x = _testing.input_of(args).requires_grad_()
+    y = tree_leaves(function(**args | {name: leaf}))[0]
+    leaf.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match=f"{name} must have memory"):
+        torch.autograd.grad(y.sum(), x)
+
+
+@pytest.mark.parametrize("backend", ["native", "reference"])
+def test_an_integer_of_any_size_serves_as_a_float(backend):
+    q = torch.ones(1, 1, 2, 4)
+    with ssm_cuda.use_backend(backend):
+        torch.testing.assert_close(ssm_cuda.hybrid.fmha(q, q, q, 2**70), q)
+        torch.testing.assert_close(ssm_cuda.rms_norm(q, None, eps=2**70) * 2.0**35, q)
+
+
+def test_a_missing_state_is_named_beside_a_lazy_input():
+    args = _testing.for_pool(_testing.s5_arguments(1, 4, modes=4))
+    with pytest.raises(TypeError, match="s5_update: state must be a tensor"):
+        ssm_cuda.s5_update(**args | {"state": None, "B": args["B"].conj()})
+
+
+def test_an_index_beyond_64_bits_is_named():
+    with pytest.raises(ValueError, match="state_update: pad_index must fit in 64 bits"):
+        ssm_cuda.state_update(**_testing.state_update_arguments(1, 2, 3), pad_index=2**63)
+
+
+@pytest.mark.parametrize("backend", ["native", "reference"])
+def test_out_of_memory_has_its_type_in_either_backend(backend):
+    args = _testing.chunk_states_arguments(2**45, 1, 3, 1, 2, 2)
+    with ssm_cuda.use_backend(backend), pytest.raises(torch.OutOfMemoryError):
+        ssm_cuda.chunk_states(**args)

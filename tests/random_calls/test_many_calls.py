@@ -75,7 +75,6 @@ def _growth(call, times, device):
     return (after[0] - before[0]) / times, after[1] - before[1]
 
 
-@pytest.mark.measures_memory
 @pytest.mark.parametrize(
     "name", ["state_update", "causal_conv1d_update", "s5_update", "gamma_update"]
 )
@@ -106,8 +105,9 @@ def test_no_call_keeps_a_tensor(operator, device):
 
         before = users()
         run(call)
+        name, first = next(iter(tensors.items()))
         with pytest.raises((ValueError, TypeError)):
-            call.function(**call.args | {name: tensors[name].byte() for name in list(tensors)[:1]})
+            call.function(**call.args | {name: torch.zeros_like(first, dtype=torch.uint8)})
         if users() != before:
             gc.collect()
         assert users() == before
