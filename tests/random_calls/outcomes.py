@@ -104,13 +104,14 @@ def _norm(tensor):
 
 
 def _distance(result, exact):
-    """A value beyond the type's range is rightly infinite."""
+    """A value beyond the type's range is rightly infinite, and a float32 denormal rightly zero."""
     most = torch.finfo(result.dtype).max
     result, exact = (
         (torch.view_as_real(v) if v.is_complex() else v).clamp(-most, most)
         for v in (_wide(result), _wide(exact))
     )
-    return float((result - exact).norm().nan_to_num(torch.inf, torch.inf))
+    flushed = (result == 0) & (exact.abs() < torch.finfo(torch.float32).tiny)
+    return float((result - exact)[~flushed].norm().nan_to_num(torch.inf, torch.inf))
 
 
 def _memory(tensor):

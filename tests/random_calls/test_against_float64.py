@@ -100,3 +100,13 @@ def test_small_faults_are_found(function, fault, words):
     assert faults_of(Call(function, args, draw)) == []
     faults = faults_of(Call(_with_fault(function, fault), args, draw))
     assert any(words in text for text in faults), faults
+
+
+@pytest.mark.parametrize(
+    ("value", "factor", "is_right"), [(1e-39, 0, True), (1e-39, 2, False), (2e-38, 0, False)]
+)
+def test_a_denormal_may_only_become_zero(value, factor, is_right):
+    function = _with_fault(lambda x: x.clone(), lambda y, args: y * factor)
+    call = Call(function, {"x": torch.full((9,), value)}, Draw(0))
+    call.draw.one_of = lambda *values: values[0]  # No gradient.
+    assert (faults_of(call) == []) == is_right
