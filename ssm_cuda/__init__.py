@@ -1,6 +1,6 @@
 """Handwritten CUDA and OpenMP kernels for state-space models."""
 
-from . import compat, distributed, hybrid, nn, reference
+from . import _lazy, compat, distributed, hybrid, nn, reference
 from ._backends import get_backend, register_backend, set_backend, use_backend
 from ._causal_conv1d import causal_conv1d, causal_conv1d_update
 from ._chunk_scan import chunk_scan
@@ -13,6 +13,8 @@ from ._scan_updates import chunk_scan_update, selective_scan_update
 from ._selective_scan import selective_scan
 from ._state_update import state_update
 from ._version import __version__
+
+_lazy.register()
 
 __all__ = [
     "__version__",

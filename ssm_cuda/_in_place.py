@@ -5,8 +5,6 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from functools import partial
-from itertools import product
 from typing import Any
 
 import torch
@@ -23,7 +21,6 @@ Check = Callable[[Checker, Any], int]
 
 _OPTION_TYPES = {"pad_index": int, "dt_softplus": bool, "conj_sym": bool}
 _FIRST_KEYWORDS = ("dt_limit", "state_indices", "discretization")
-_LAZY_KEYS = ("Conjugate", "Negative")
 _AFTER_FLOATS = ("dt_softplus", "activation", "discretization")
 
 
@@ -57,9 +54,6 @@ class InPlace:
         torch.library.register_fake(self.operator)(self._output_shape)
         if self.into is not None:
             torch.library.register_fake(self.into)(self._no_output)
-        # torch's own handling of lazy inputs fails an internal assertion if one is written.
-        for operator, key in product(filter(None, (self.operator, self.into)), _LAZY_KEYS):
-            _library.IMPLEMENTATIONS.impl(operator, partial(self._resolve, operator), key)
 
     def __call__(self, args: Sequence[Any], out: Tensor | None = None) -> Tensor:
         # The binding checks everything too, and changes nothing when it refuses. Checking here
@@ -127,15 +121,6 @@ class InPlace:
         with torch.inference_mode() if any(t.is_inference() for t in written) else nullcontext():
             y = function(*a[: self.positional], **keywords)
         return y
-
-    def _resolve(self, operator: Callable[..., Any], *args: Any) -> Any:
-        check = Checker(self.name, NATIVE_FLOATS)
-        written = args[0], *args[len(self.arguments._fields) :]
-        for name, tensor in zip(("state", "out"), written, strict=False):
-            check.required(**{name: tensor})
-            check.writable(name, tensor)
-        plain = (v.resolve_conj().resolve_neg() if isinstance(v, Tensor) else v for v in args)
-        return operator(*plain)
 
     def _output_shape(self, *args: Any) -> Tensor:
         a = self.arguments(*args)

@@ -35,11 +35,15 @@ int64_t Rows::width() const {
 }
 
 void Rows::add_input(const char* name, const OptionalTensor& tensor, TensorView& view) {
-  view = call_.view(name, tensor);
-  if (!view.present()) return;
+  view = {};
+  if (tensor && tensor->defined()) add_input(name, *tensor, view);
+}
+
+void Rows::add_input(const char* name, const Tensor& required, TensorView& view) {
+  view = call_.view(name, required);
   call_.check().floating(name, view);
-  check_shape(name, *tensor);
-  entries_.push_back({*tensor, &view, false, {}});
+  check_shape(name, required);
+  entries_.push_back({required, &view, false, {}});
 }
 
 void Rows::check_shape(const char* name, const Tensor& tensor) const {

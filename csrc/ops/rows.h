@@ -13,9 +13,10 @@ class Rows {
   // Throws if x has no axis.
   int64_t width() const;
 
-  // These note where a tensor's view belongs, and accept one that is absent. An input must be
-  // floating, and have the shape of x.
+  // These note where a tensor's view belongs. An input must be floating, and have the shape of x.
+  // A result's view may be absent.
   void add_input(const char* name, const OptionalTensor& tensor, TensorView& view);
+  void add_input(const char* name, const Tensor& required, TensorView& view);
   void add_result(const Tensor& tensor, TensorView& view);
 
   // Throws unless a tensor of the caller's has the shape and type of x, and can be written.

@@ -87,12 +87,7 @@ class Operator:
         if (function := self.replacement(a)) is not None:
             self.checker().memory(out=out)
             return out.copy_(function(*args))
-        _library.call(operator, *(_resolved(value) for value in args), out)
+        _library.call(operator, *args, out)
         if not torch.compiler.is_compiling():  # The stable ABI does not do it. Compiled code does.
             torch.autograd.graph.increment_version(out)
         return out
-
-
-def _resolved(value: Any) -> Any:
-    """torch's own handling of a lazy negation fails in an operator that returns nothing."""
-    return value.resolve_neg() if isinstance(value, Tensor) else value

@@ -113,16 +113,26 @@ def test_function_says_what_is_wrong_and_changes_nothing(operator, device, seeds
     assert refused >= len(seeds)
 
 
+each_with_kernels = pytest.mark.parametrize(
+    "operator", [name for name in OPERATORS if name not in ("fmha", "mla", "matmul")]
+)
+
+
+def operator_calls(operator, seed, device):
+    valid = random_call(operator, seed, device)
+    with Recorder(valid.draw) as recorder:
+        run(valid)
+    return recorder.calls
+
+
 @pytest.mark.sanitize
-@pytest.mark.parametrize("operator", [n for n in OPERATORS if n not in ("fmha", "mla", "matmul")])
+@each_with_kernels
 @pytest.mark.filterwarnings("ignore")
 def test_torch_ops_survive(operator, device, seeds):
     refused = 0
     for seed in seeds:
-        valid = random_call(operator, seed, device)
-        with Recorder(valid.draw) as recorder:
-            run(valid)
-        for call in (spoiled(call) for call in recorder.calls for _ in range(TRIES)):
+        calls = operator_calls(operator, seed, device)
+        for call in (spoiled(call) for call in calls for _ in range(TRIES)):
             refused += 1
             with contextlib.suppress(Exception):
                 call.function(*call.args.values())
@@ -130,6 +140,37 @@ def test_torch_ops_survive(operator, device, seeds):
     if device == "cuda":
         torch.cuda.synchronize()  # A fault in a kernel shows here.
     assert refused >= len(seeds)
+
+
+def tensor_arguments(operator, device):
+    """Each call of some of our operators, with the schema of each tensor that it must have."""
+    for call in (call for seed in range(8) for call in operator_calls(operator, seed, device)):
+        for argument in call.function._schema.arguments:
+            if isinstance(argument.type, torch.TensorType):
+                yield call, argument
+
+
+@each_with_kernels
+def test_torch_ops_refuse_none_for_a_tensor(operator, device):
+    """torch lets it through, as an undefined tensor."""
+    in_python = ("_s5_scan_backward", "_gamma_scan_backward")  # They read only what they need.
+    for call, argument in tensor_arguments(operator, device):
+        if call.function.overloadpacket.__name__ not in in_python:
+            # The last is torch's, if no tensor is left to choose a device by.
+            with pytest.raises((ValueError, TypeError, NotImplementedError)):
+                call.function(*(call.args | {argument.name: None}).values())
+
+
+@pytest.mark.parametrize(
+    "operator",
+    [name for name in OPERATORS if "update" in name or name in ("silu_and_mul", "splitk_reduce")],
+)
+def test_torch_ops_write_no_lazy_tensor(operator, device):
+    written = [(c, a.name) for c, a in tensor_arguments(operator, device) if a.is_write]
+    for call, name in written:
+        with pytest.raises(ValueError, match=f"{name} is written, so it must not be a lazy"):
+            call.function(*(call.args | {name: torch._neg_view(call.args[name])}).values())
+    assert written
 
 
 @pytest.mark.parametrize("backend", ["native", "reference"])
