@@ -33,6 +33,13 @@ struct Strips {
     if (head_strips == 1) return {number, 0, number, local};
     return {number / head_strips, number % head_strips * kStripChannels, number, local};
   }
+
+  // The next one of a part.
+  __device__ __forceinline__ Strip after(const Strip& strip) const {
+    const bool last = strip.channel == (head_strips - 1) * kStripChannels;
+    return {strip.head + last, last ? 0 : strip.channel + kStripChannels, strip.number + 1,
+            strip.local + 1};
+  }
 };
 
 // float32 states (batch, rows, H, P, N), of one slice and with whole pieces. They may be absent.
@@ -128,7 +135,8 @@ struct ScanArgs {
   Pipeline pipeline;
 
   __device__ __forceinline__ const Step* steps_of(int batch_row, int head, int start) const {
-    return steps + (int64_t{batch_row} * heads + head) * chunks.length + start;
+    const Step* row = steps + int64_t{batch_row} * heads * chunks.length;
+    return row + (int64_t{head} * chunks.length + start);
   }
 
   __device__ __forceinline__ tiles::Box rows_box(int batch_row, const Chunk& chunk,
@@ -186,7 +194,7 @@ struct AdjointArgs : ScanArgs {
   tiles::Rows grad_x;
   Elements<2> D;
   int channels, all_strips, turn_chunks;
-  StepGradient* grad_steps;  // (batch, all_strips, length)
+  float* grad_steps;  // Each StepTerm, for all the strips.
   // dB, then dC, as each part sees it: (parts, batch, length, groups, width). Either may be null.
   float* grad_projections[2];
   int width;

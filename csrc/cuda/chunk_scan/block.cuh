@@ -38,13 +38,15 @@ __device__ __forceinline__ Control& control(const ScanArgs& args) {
 // The warps that arrive at each barrier.
 struct Arrivals {
   int ready, read, done;
+  int idle_crews = 0;  // Those that copy nothing, and never arrive at `full`.
 };
 
 template <typename Engine>
 __device__ __forceinline__ void init_barriers(const ScanArgs& args, const Arrivals& warps) {
   if (threadIdx.x < args.pipeline.stages) {
     StageBarriers& barriers = control(args).stage[threadIdx.x];
-    barriers.full.init(Engine::Copier::kArrivals), barriers.ready.init(warps.ready * kWarpSize);
+    barriers.full.init(Engine::Copier::kArrivals - warps.idle_crews);
+    barriers.ready.init(warps.ready * kWarpSize);
     barriers.read.init(warps.read * kWarpSize), barriers.done.init(warps.done * kWarpSize);
     Engine::publish();
   }
@@ -101,17 +103,6 @@ struct WalkBlock {
     strips = args.strips.in_part(part);
   }
 };
-
-// In a walk, each strip has a crew, and the last crew copies B and C.
-template <typename Copier, typename Body>
-__device__ __forceinline__ void each_own_strip(int crew, int strips, Body body) {
-  if constexpr (Copier::kCrews >= kMostStrips) {
-    if (crew < strips) body(crew);
-  } else {
-#pragma unroll 1
-    for (int index = 0; index < strips; ++index) body(index);
-  }
-}
 
 template <typename Copier>
 __device__ __forceinline__ void load_steps(Copier& copier, Step* to, const ScanArgs& args,

@@ -73,6 +73,17 @@ struct Walk {
   __device__ __forceinline__ Chunk at(const ChunkTable& table, int position) const {
     return table.at(batch, reverse ? count - 1 - position : position);
   }
+
+  // The same for a walk forward, from the chunk before, which spares most looks at the table.
+  // Before the first chunk comes an empty one.
+  __device__ __forceinline__ void move_on(Chunk& chunk, const ChunkTable& table,
+                                          int position) const {
+    if (__builtin_expect(chunk.sequence_end - chunk.start <= kChunkSteps, false)) {
+      chunk = at(table, position);
+    } else {
+      chunk.start += kChunkSteps;
+    }
+  }
 };
 
 // The chunks of a batch row that a launch should expect. Kernels take more in further turns.

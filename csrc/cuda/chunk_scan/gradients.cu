@@ -11,7 +11,7 @@ constexpr int kParameters = 3;  // A, the bias and D.
 constexpr int kRunSteps = 256;  // That one thread adds up for a channel's D.
 
 struct FinishArgs {
-  const StepGradient* steps;
+  const float* steps;
   const float* of_decays;
   Decays decays;
   Elements<3> grad_dt;
@@ -35,17 +35,16 @@ __global__ void __launch_bounds__(kPanelThreads)
   };
 
   constexpr int kTurns = kPanelHeads / kPanelWarps;
-  float4 sums[kTurns][2] = {};
+  float sums[kTurns][2][kStepTerms] = {};
   for (int strip = 0; strip < args.head_strips; ++strip) {
     unrolled<kTurns * 2>([&](int i) {
       const int head = first_head + warp + i / 2 * kPanelWarps;
       const int64_t step = start + lane() + i % 2 * kWarpSize;
-      const StepGradient* from =
-          args.steps + ((batch * args.heads + head) * args.head_strips + strip) * args.length +
-          step;
+      const int64_t row = (batch * args.heads + head) * args.head_strips + strip;
+      const float* from = args.steps + row * kStepTerms * args.length + step;
       const bool exists = head < args.heads && step < args.length;
-      sums[i / 2][i % 2] =
-          add(sums[i / 2][i % 2], exists ? *reinterpret_cast<const float4*>(from) : float4{});
+      unrolled<kStepTerms>(
+          [&](int k) { sums[i / 2][i % 2][k] += exists ? from[k * args.length] : 0.0f; });
     });
   }
   const int head = first_head + lane();
@@ -57,10 +56,10 @@ __global__ void __launch_bounds__(kPanelThreads)
   unrolled<kTurns>([&](int turn) {
     const int row = warp + turn * kPanelWarps;
     unrolled<2>([&](int i) {
-      of_dt[row][lane() + i * kWarpSize] = sums[turn][i].x;
-      of_decay[row][lane() + i * kWarpSize] = sums[turn][i].y;
+      of_dt[row][lane() + i * kWarpSize] = sums[turn][i][kOfDt];
+      of_decay[row][lane() + i * kWarpSize] = sums[turn][i][kOfDecay];
     });
-    const float skip = sum_warp(sums[turn][0].z + sums[turn][1].z);
+    const float skip = sum_warp(sums[turn][0][kOfSkip] + sums[turn][1][kOfSkip]);
     if (lane() == 0 && first_head + row < args.heads) term(2, first_head + row) = skip;
   });
   __syncthreads();
@@ -139,7 +138,7 @@ __global__ void __launch_bounds__(kPanelThreads)
 // For the two kernels that concern dA_cumsum, in which a warp has one head's chunk.
 struct CumsumArgs {
   Elements<4> sums, grad_sums;
-  const StepGradient* steps;
+  const float* steps;
   float* of_decays;
   int64_t warps, heads, chunks, chunk_size, length, head_strips;
 };
@@ -179,8 +178,8 @@ __global__ void finish_readout_kernel(const __grid_constant__ CumsumArgs args) {
     if (at.start + step < args.length &&
         args.sums.load(at.batch, at.head, at.chunk, step) <= 0.0f) {
       for (int64_t strip = 0; strip < args.head_strips; ++strip) {
-        sum +=
-            args.steps[(at.row * args.head_strips + strip) * args.length + at.start + step].decay;
+        const int64_t row = (at.row * args.head_strips + strip) * kStepTerms + kOfDecay;
+        sum += args.steps[row * args.length + at.start + step];
       }
     }
     args.grad_sums.store(sum, at.batch, at.head, at.chunk, step);
@@ -194,7 +193,7 @@ int64_t row_runs(const Shape& s) { return ceil_div(s.length, kRunSteps); }
 StepGradients::StepGradients(const Problem& problem, Workspace& workspace) : problem_(problem) {
   const Shape& s = problem.shape;
   panels_ = s.batch * ceil_div(s.length, kChunkSteps);
-  steps_ = workspace.take<StepGradient>(s.batch * s.heads * head_strips(s) * s.length);
+  steps_ = workspace.take<float>(s.batch * s.heads * head_strips(s) * kStepTerms * s.length);
   head_terms_ = workspace.take<float>(kParameters * s.heads * panels_);
   if (problem.grad.D.rank == 2) {
     channel_terms_ = workspace.take<float>(s.heads * s.head_dim * s.batch * row_runs(s));

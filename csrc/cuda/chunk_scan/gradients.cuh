@@ -1,5 +1,4 @@
-// The gradients that follow from the adjoint kernel's StepGradients: those of dt and the
-// parameters.
+// The gradients that follow from the adjoint kernel's StepTerms: those of dt and the parameters.
 #pragma once
 
 #include "cuda/chunk_scan/problem.h"
@@ -11,8 +10,8 @@ class StepGradients {
  public:
   StepGradients(const Problem& problem, Workspace& workspace);
 
-  // For the adjoint kernel to fill: (batch, strips, length).
-  StepGradient* data() const { return steps_; }
+  // For the adjoint kernel to fill.
+  float* data() const { return steps_; }
 
   // `grad_y` is that before the gate.
   void finish(const TensorView& grad_y, StreamHandle stream) const;
@@ -23,7 +22,7 @@ class StepGradients {
 
   const Problem& problem_;
   int64_t panels_;  // Along the batch and time.
-  StepGradient* steps_;
+  float* steps_;
   float* head_terms_;               // (3, H, panels): of dA, the bias and a D for each head.
   float* channel_terms_ = nullptr;  // (H, P, runs): of a D for each channel.
   float* of_decays_ = nullptr;      // (batch, H, length): what reaches dt A from dA_cumsum.

@@ -38,11 +38,12 @@ struct alignas(16) Step {
 
 static_assert(sizeof(Step) * kChunkSteps == kStepsBytes);
 
-// One step of one strip.
-struct alignas(16) StepGradient {
-  float dt;     // Through dt x B^T alone.
-  float decay;  // Of dt A; or in the readout, of the log of from_start.
-  float skip;   // x . dy
+// What is known of each step of one strip. An array of them is (batch, strips, kStepTerms, length).
+enum StepTerm {
+  kOfDt,     // Through dt x B^T alone.
+  kOfDecay,  // Of dt A; or in the readout, of the log of from_start.
+  kOfSkip,   // x . dy
+  kStepTerms,
 };
 
 // Fills `steps`, which is (batch, H, length). If dA_cumsum is present they are the readout's: they

@@ -12,6 +12,17 @@
 
 namespace ssm::cuda::chunk_scan {
 
+// Each strip has a crew, and the last crew copies the projection.
+template <typename Copier, typename Body>
+__device__ __forceinline__ void each_own_strip(int crew, int strips, Body body) {
+  if constexpr (Copier::kCrews >= kMostStrips) {
+    if (crew < strips) body(crew);
+  } else {
+#pragma unroll 1
+    for (int index = 0; index < strips; ++index) body(index);
+  }
+}
+
 template <typename Engine, int kTiles>
 class SweepBlock {
   using T = typename Engine::Element;

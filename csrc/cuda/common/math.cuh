@@ -27,6 +27,8 @@ __device__ __forceinline__ float base2_rate(float A) {
 
 __device__ __forceinline__ float add(float a, float b) { return a + b; }
 
+__device__ __forceinline__ float2 add(float2 a, float2 b) { return {a.x + b.x, a.y + b.y}; }
+
 __device__ __forceinline__ float4 add(float4 a, float4 b) {
   return make_float4(a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w);
 }

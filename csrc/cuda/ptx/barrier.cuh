@@ -50,9 +50,9 @@ class Barrier {
   uint64_t word_;
 };
 
-// Barrier 0 is that of __syncthreads.
+// Barrier 0 is that of __syncthreads. Unlike bar.sync, this lets warps arrive from different code.
 __device__ __forceinline__ void sync_threads(int barrier, int threads) {
-  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+  asm volatile("barrier.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
 // A warpgroup gives registers back to its block, or waits until it can have more. sm_90a only.

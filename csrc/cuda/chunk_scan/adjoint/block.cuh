@@ -9,7 +9,7 @@ namespace ssm::cuda::chunk_scan {
 inline constexpr int kForward = 0, kReverse = 1;
 
 // Small values that the roles leave one another, for one stage.
-struct Notes {
+struct alignas(16) Notes {
   float dots[4][kChunkSteps];  // For each tile, (x dS) . B of each step; then (dy S) . C.
   float skip[kStripChannels];
   float state_dot[2 * kGroupWarps];  // S . dS, in pieces.

@@ -1,6 +1,6 @@
 // The role of the adjoint kernel that fills the stages, and clears up behind the other roles.
 // Besides their shares of the copies, its second warp turns the other roles' sums into
-// StepGradients, and the last two fetch D and the scales.
+// each StepTerm, and the last two fetch D and the scales.
 #pragma once
 
 #include "cuda/chunk_scan/adjoint/block.cuh"
@@ -48,7 +48,7 @@ class Steward {
     const Strip strip = args_.strips.at(block_.group, block_.part, index);
     if (Copier::serves()) load_tiles(turn, strip, index == 0);
     __syncwarp();
-    if (warp_in_group() >= kGroupWarps - kNotingWarps) take_notes(turn, strip);
+    if (warp_ >= kGroupWarps - kNotingWarps) take_notes(turn, strip);
     turn.barriers().ready.arrive();
   }
 
@@ -113,9 +113,9 @@ class Steward {
     }
     __syncwarp();
     Paths paths;
-    if (warp_in_group() == kFinishingWarp) paths = read_paths(in);
+    if (warp_ == kFinishingWarp) paths = read_paths(in);
     sync_warpgroup();
-    if (warp_in_group() == kFinishingWarp) store_steps(paths, strip);
+    if (warp_ == kFinishingWarp) store_steps(paths, strip);
   }
 
   // The log-decay of step r acts on every path from before r to r or later: between two steps of
@@ -131,22 +131,33 @@ class Steward {
   __device__ __forceinline__ Paths read_paths(const Stage& in) const {
     const PairSums& pairs = in.pair_sums();
     const float scale[] = {Block::scale_of(in, kForward), Block::scale_of(in, kReverse)};
+    // Fetched one step at a time, these would make this warp the slowest of the block.
+    const auto own = [](const float* of_steps) {
+      return reinterpret_cast<const float2*>(of_steps)[lane()];
+    };
+    float2 dots[2] = {}, columns = {};
+    unrolled<2 * kTiles>(
+        [&](int job) { dots[job / kTiles] = add(dots[job / kTiles], own(in.notes.dots[job])); });
+    unrolled<kGroupWarps>([&](int warp) { columns = add(columns, own(pairs.columns[warp])); });
+    const float2 rows = own(pairs.rows), diagonal = own(pairs.diagonal);
+    const float2 x_dot_dy = own(pairs.x_dot_dy);
+
     Paths paths{};
     unrolled<2>([&](int i) {
-      const int t = 2 * lane() + i;
-      const Step step = in.steps[t];
-      float dots[2] = {}, column = 0.0f;
-      unrolled<2 * kTiles>([&](int job) { dots[job / kTiles] += in.notes.dots[job][t]; });
-      unrolled<kGroupWarps>([&](int warp) { column += pairs.columns[warp][t]; });
-      const float to_end = dots[0] * scale[kReverse] * step.to_end<T>();
-      const float from_start = dots[1] * scale[kForward] * step.from_start;
-      paths.direct[i] = pairs.rows[t] + pairs.diagonal[t] + to_end;
-      paths.skip[i] = pairs.x_dot_dy[t];
+      const auto at = [i](float2 both) { return i ? both.y : both.x; };
+      const Step step = in.steps[2 * lane() + i];
+      const float to_end = at(dots[0]) * scale[kReverse] * step.to_end<T>();
+      const float from_start = at(dots[1]) * scale[kForward] * step.from_start;
+      paths.direct[i] = at(rows) + at(diagonal) + to_end;
+      paths.skip[i] = at(x_dot_dy);
       paths.arriving[i] =
-          from_start + (args_.readout ? 0.0f : fmaf(-pairs.rows[t], step.dt, column));
+          from_start + (args_.readout ? 0.0f : fmaf(-at(rows), step.dt, at(columns)));
       paths.leaving[i] = to_end * step.dt;
     });
-    unrolled<kTiles * kGroupWarps>([&](int warp) { paths.through += in.notes.state_dot[warp]; });
+    unrolled<kTiles>([&](int k) {
+      const float4 four = reinterpret_cast<const float4*>(in.notes.state_dot)[k];
+      paths.through += (four.x + four.y) + (four.z + four.w);
+    });
     paths.through *= scale[kForward] * scale[kReverse] * chunk_decay(args_, in.steps, chunk_);
     return paths;
   }
@@ -160,12 +171,14 @@ class Steward {
       decay[1] += others + paths.leaving[0];
     }
     const int64_t row = int64_t{block_.batch} * args_.all_strips + strip.number;
-    StepGradient* to = args_.grad_steps + row * args_.chunks.length + chunk_.start + 2 * lane();
+    const int64_t length = args_.chunks.length;
+    float* const to = args_.grad_steps + row * kStepTerms * length + chunk_.start + 2 * lane();
     unrolled<2>([&](int i) {
       if (2 * lane() + i >= chunk_.steps()) return;
-      const StepGradient before = args_.first_state > 0 ? to[i] : StepGradient{};
-      *reinterpret_cast<float4*>(to + i) =
-          make_float4(before.dt + paths.direct[i], before.decay + decay[i], paths.skip[i], 0.0f);
+      float &of_dt = to[kOfDt * length + i], &of_decay = to[kOfDecay * length + i];
+      const float2 before = args_.first_state > 0 ? make_float2(of_dt, of_decay) : float2{};
+      of_dt = before.x + paths.direct[i], of_decay = before.y + decay[i];
+      to[kOfSkip * length + i] = paths.skip[i];
     });
   }
 
@@ -174,7 +187,7 @@ class Steward {
   Chunk chunk_;
   Partner partner_;
   int64_t checkpoint_[2];
-  int crew_ = Copier::crew();
+  int warp_ = uniform(warp_in_group()), crew_ = warp_ % Copier::kCrews;
 };
 
 }  // namespace ssm::cuda::chunk_scan

@@ -1,4 +1,8 @@
 // The role of the forward kernel that fills and empties the stages, and builds each strip's M.
+//
+// Its warps run alone, so each instruction that depends on the last costs them a dozen cycles, and
+// a chunk takes as long as the slowest. Each therefore has code of its own. The lower a warp's
+// rows, the more of M it has: so the first has the most copies, and the last has none.
 #pragma once
 
 #include "cuda/chunk_scan/forward/block.cuh"
@@ -6,90 +10,129 @@
 namespace ssm::cuda::chunk_scan {
 
 template <typename Engine, int kTiles>
-struct Builder {
+class Builder {
   using T = typename Engine::Element;
   using Copier = typename Engine::Copier;
   using Block = ForwardBlock<Engine, kTiles>;
 
-  const Block& block;
-  const ForwardArgs& args = block.args;
-  int crew = Copier::crew(), warp = uniform(warp_in_group());
+ public:
+  enum Share { kRowShare, kStepShare, kProjectionShare, kShares };
+  static constexpr int kIdleCrews = Copier::kCrews > kShares ? Copier::kCrews - kShares : 0;
 
-  __device__ __forceinline__ void run() const {
+  __device__ __forceinline__ explicit Builder(const Block& block) : block(block) {}
+
+  __device__ __forceinline__ void run() {
     // A turn builds one chunk, and gives the stage of an earlier one to a later one.
-    const int stages = args.pipeline.stages, lag = 1 + block.lead();
+    const int lead = block.lead(), stages = args.pipeline.stages;
+    const int strips = args.readout ? 0 : block.strips;
     Range<T> range(control(args).range[0]);
     Turn building(args), copying(args);
-    for (int i = block.walk.begin + lag - stages; i < block.walk.end + lag; ++i, copying.next()) {
-      if (exists(i - lag)) copying.barriers().done.wait(copying.parity ^ 1);
-      exchange(copying, i - lag);
-      if (!exists(i)) continue;
-      if (!args.readout) build(building, i, range);
-      building.barriers().ready.arrive();
-      building.next();
+    for (int i = block.walk.begin + lead - stages; i < block.walk.end + lead; ++i, copying.next()) {
+      Accumulator overlap;
+      if (exists(i) && strips > 0) overlap = overlap_of(building);
+      with_constant<kGroupWarps>(warp, [&](auto own) {
+        constexpr int kWarp = decltype(own)::value;
+        if (exists(i)) {
+#pragma unroll 1
+          for (int k = 0; k < strips; ++k)
+            build_mix<kWarp>(block.mix_slot(i, k), overlap, block.stage(building, k).steps, range);
+          Engine::publish();
+          building.barriers().ready.arrive();
+          building.next();
+        }
+        if constexpr (Copier::kCrews > 1) exchange<kWarp>(copying, i - lead);
+      });
+      if constexpr (Copier::kCrews == 1) exchange<0>(copying, i - lead);
     }
     if (Copier::serves()) Copier::finish_stores();
   }
 
  private:
+  const Block& block;
+  const ForwardArgs& args = block.args;
+  const int warp = uniform(warp_in_group());
+  const Strip first_strip = block.strip(0);
+  Chunk stored{}, loaded{};
+
   __device__ __forceinline__ bool exists(int position) const {
-    return position >= block.walk.begin && position < block.walk.end;
+    return static_cast<unsigned>(position - block.walk.begin) < block.walk.end - block.walk.begin;
   }
 
-  __device__ __forceinline__ void exchange(const Turn& turn, int old) const {
-    const int fresh = old + args.pipeline.stages;
-    if (Copier::serves()) {
-      if (exists(old) && args.y.data) store(turn, block.walk.at(args.chunks, old));
-      if (exists(fresh)) load(turn, block.walk.at(args.chunks, fresh));
+  template <int kCrew>
+  static __device__ constexpr bool has(Share share) {
+    return kCrew == share % Copier::kCrews;
+  }
+
+  // Before the first chunk, the wait passes at once.
+  template <int kCrew>
+  __device__ __forceinline__ void exchange(const Turn& turn, int old) {
+    turn.barriers().done.wait(turn.parity ^ 1);
+    if (has<kCrew>(kRowShare) && exists(old) && args.y.data) {
+      block.walk.move_on(stored, args.chunks, old);
+      if (Copier::serves()) store(turn, stored);
+    }
+    if (const int fresh = old + args.pipeline.stages; kCrew < kShares && fresh < block.walk.end) {
+      block.walk.move_on(loaded, args.chunks, fresh);
+      if (Copier::serves()) load<kCrew>(turn, loaded);
     }
     __syncwarp();
   }
 
+  template <typename Body>
+  __device__ __forceinline__ void each_strip(const Turn& turn, const Chunk& chunk,
+                                             Body body) const {
+    Strip strip = first_strip;
+    int i = 0;
+#pragma unroll 1
+    do {
+      body(block.stage(turn, i), strip, args.rows_box(block.batch, chunk, strip));
+      strip = args.strips.after(strip);
+    } while (++i < block.strips);
+  }
+
   __device__ __forceinline__ void store(const Turn& turn, const Chunk& chunk) const {
-    each_own_strip<Copier>(crew, block.strips, [&](int i) {
-      Copier::store(args.y, args.rows_box(block.batch, chunk, block.strip(i)),
-                    block.stage(turn, i).x);
+    Engine::publish();  // For the scanners, whose barrier orders their stores before it.
+    each_strip(turn, chunk, [&](const auto& from, const Strip&, const Box& box) {
+      Copier::store(args.y, box, from.x);
     });
   }
 
+  template <int kCrew>
   __device__ __forceinline__ void load(const Turn& turn, const Chunk& chunk) const {
     Copier copier(turn.barriers().full);
-    if (crew == Copier::kCrews - 1) {
+    if constexpr (has<kCrew>(kProjectionShare)) {
       unrolled<kTiles>([&](int k) {
         const Box box = args.projection_box(block.batch, chunk, block.group, k);
         copier.load(block.stage(turn, 0).B[k], args.B, box);
         copier.load(block.stage(turn, 0).C[k], args.C, box);
       });
     }
-    each_own_strip<Copier>(crew, block.strips, [&](int i) {
-      const Strip strip = block.strip(i);
-      const auto to = block.stage(turn, i);
-      const Box box = args.rows_box(block.batch, chunk, strip);
-      load_steps(copier, to.steps, args, block.batch, chunk, strip);
-      if (args.z.data) copier.load(to.z, args.z, box);
+    if constexpr (has<kCrew>(kStepShare)) {
+      each_strip(turn, chunk, [&](const auto& to, const Strip& strip, const Box& box) {
+        load_steps(copier, to.steps, args, block.batch, chunk, strip);
+        if (args.z.data) copier.load(to.z, args.z, box);
+      });
+    }
+    if constexpr (has<kCrew>(kRowShare)) {
       Copier::finish_stores();
-      copier.load(to.x, args.x, box);
-    });
+      each_strip(turn, chunk, [&](const auto& to, const Strip&, const Box& box) {
+        copier.load(to.x, args.x, box);
+      });
+    }
     copier.commit();
   }
 
-  __device__ __forceinline__ void build(const Turn& turn, int position, Range<T>& range) const {
+  // C B^T
+  __device__ __forceinline__ Accumulator overlap_of(const Turn& turn) const {
     const auto in = block.stage(turn, 0);
     turn.barriers().full.wait(turn.parity);
     Accumulator overlap;
     unrolled<kTiles>([&](int k) { Engine::multiply(overlap, in.C[k], in.B[k].t(), k > 0); });
     Engine::wait(overlap);
-    with_constant<kGroupWarps>(warp, [&](auto own) {
-#pragma unroll 1
-      for (int i = 0; i < block.strips; ++i) {
-        build_mix<decltype(own)::value>(block.mix_slot(position, i), overlap,
-                                        block.stage(turn, i).steps, range);
-      }
-    });
-    Engine::publish();
+    return overlap;
   }
 
-  // Each warp has code of its own, which leaves out its blocks of 8 x 8 above the diagonal.
+  // A warp leaves out its blocks of 8 x 8 above the diagonal.
   template <int kWarp>
   __device__ __forceinline__ void build_mix(int slot, const Accumulator& overlap, const Step* steps,
                                             Range<T>& range) const {

@@ -65,8 +65,7 @@ class Scanner {
       if (kSliced) args_.sums.join<true>(y, args_.sums.at(block_.batch, chunk, strip()));
       if (args_.z.data) gate(y, in.z);
       Engine::store(in.x.t(), Fragment<T>(y));
-      Engine::publish();
-      barriers.done.arrive();
+      barriers.done.arrive();  // The builder publishes y.
 
       if (chunk.closes(false)) {
         args_.final.at(block_.batch, args_.chunks.exit_row(chunk, false), strip())
