@@ -107,3 +107,15 @@ def test_result_too_large_for_the_caches(each_kernel, dim, reverse):
     for first in range(0, dim, 512):
         few = {name: v[..., first : first + 512] for name, v in args.items()}
         torch.testing.assert_close(h[..., first : first + 512], linear_scan(**few, **options))
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("length", [3, 127, 250, 389])
+def test_contiguous_steps_at_every_alignment(each_group, length, reverse, dtype):
+    args = linear_scan_arguments(2, length, 24, dtype=dtype, device=each_group)
+    args |= {name: args[name].mT.contiguous().mT for name in "ab"} | {"reverse": reverse}
+    check(linear_scan, args)
+    starts = [1, 2, 15, 30, 33, 64, 126, length - 1]
+    check(linear_scan, args | {"seq_idx": seq_idx_of(length, starts, each_group).repeat(2, 1)})

@@ -214,13 +214,13 @@ void forward(const ForwardArgs& base, const Streams& streams, StreamHandle strea
 
 // Long segments leave few parts to add up. Their blocks should then come in whole waves.
 Segments backward_segments(const Shape& s) {
-  constexpr int64_t kMostWaves = 4, kSetUpSteps = 24;
+  constexpr int64_t kMostWaves = 4, kSetUpSteps = 24, kFewestSteps = 2 * kHalo;
   const int64_t resident = int64_t{kBackwardBlocks} * current_device().multiprocessors;
   const int64_t columns = std::max<int64_t>(s.batch * channel_blocks(s), 1);
   int64_t best = 1, least = INT64_MAX;
   for (int64_t waves = 1; waves <= kMostWaves; ++waves) {
     const int64_t row_blocks = std::max<int64_t>(waves * resident / columns, 1);
-    const int64_t steps = std::max(ceil_div(s.length, row_blocks * kWarps), kSetUpSteps);
+    const int64_t steps = std::max(ceil_div(s.length, row_blocks * kWarps), kFewestSteps);
     const int64_t cost = ceil_div(row_blocks * columns, resident) * (steps + kSetUpSteps);
     if (cost < least) least = cost, best = steps;
   }

@@ -4,6 +4,9 @@
 //
 // Backward, an input's gradient needs those of the next three sums. The tiles then go from last to
 // first, and each lane passes its first three to the lane before it.
+//
+// If the length is no multiple of eight, rows start anywhere in 16 bytes. Each is then taken to
+// begin so many steps earlier that its octets are aligned, and only its first and last are partial.
 #include "cuda/causal_conv1d/filter.cuh"
 #include "cuda/causal_conv1d/signal.cuh"
 #include "cuda/common/divisor.cuh"
@@ -21,9 +24,12 @@ constexpr int kSegmentSteps = 1024;
 template <typename Io>
 constexpr int kTiles = Io::kPacked ? kSegmentSteps / (kWarpSize * kOctet) : 2;
 
+// With the most steps by which a row may begin early.
+int64_t padded_length(const Shape& s) { return s.length + (s.length % kOctet ? kOctet - 1 : 0); }
+
 // The log2 of the segments that a block has of one channel.
 int segment_shift_of(const Shape& s) {
-  const int64_t segments = ceil_div(s.length, kSegmentSteps);
+  const int64_t segments = ceil_div(padded_length(s), kSegmentSteps);
   static_assert(kWarps == 4);
   return segments % 4 == 0 ? 2 : segments % 2 == 0;
 }
@@ -31,13 +37,14 @@ int segment_shift_of(const Shape& s) {
 // What a block has of one channel.
 Segments spans_of(const Shape& s) {
   const int64_t steps = kSegmentSteps << segment_shift_of(s);
-  return {ceil_div(s.length, steps), steps};
+  return {ceil_div(padded_length(s), steps), steps};
 }
 
 template <typename Base>
 struct AlongArgs : Base {
   OctetTensor<3> in, incoming, out;
-  int64_t spans;
+  OctetTensor<3> guide;  // Whose octets are aligned by beginning early. It may be absent.
+  int64_t spans, padded_length;
   int team_shift, segment_shift;  // The log2 of a team's lanes, and of a block's segments.
   Divisor segment_blocks, channel_blocks;
 };
@@ -46,11 +53,12 @@ struct AlongArgs : Base {
 struct Team {
   int64_t batch, channel, segment, begin;
   int first, tile_steps;  // `first` is this lane's in a tile.
-  int end;                // Of the segment.
+  int end;                // Of the segment, and the same for a whole warp.
+  int row_begin = 0;      // As far as it matters, and only if the octets are not packed.
   int row_end;            // As far as it matters. It is zero for a team that is left over.
 
   template <typename Args>
-  __device__ __forceinline__ Team(const Args& args, unsigned block)
+  __device__ __forceinline__ Team(const Args& args, unsigned block, bool packed)
       : first(threadIdx.x * kOctet & ((kOctet << args.team_shift) - 1)),
         tile_steps(kOctet << args.team_shift) {
     const unsigned in_block = threadIdx.x >> args.team_shift, shift = args.segment_shift;
@@ -58,8 +66,15 @@ struct Team {
     channel = int64_t{args.channel_blocks.take(block)} * (kThreads >> (args.team_shift + shift)) +
               (in_block >> shift);
     batch = block, begin = segment * kSegmentSteps;
+    if (!packed) {
+      const int bytes =
+          reinterpret_cast<uintptr_t>(args.guide.at(0, batch, channel)) % kVectorBytes;
+      const int early = bytes >> (args.guide.format.step == 2 ? 1 : 2);
+      end = static_cast<int>(min(args.padded_length - begin, int64_t{kSegmentSteps}));
+      begin -= early, row_begin = segment == 0 ? early : -kOctet;
+    }
     row_end = static_cast<int>(min(args.shape.length - begin, int64_t{kSegmentSteps + kOctet}));
-    end = min(row_end, kSegmentSteps);
+    if (packed) end = min(row_end, kSegmentSteps);
     if (channel >= args.shape.dim) row_end = 0;
   }
 
@@ -80,6 +95,11 @@ struct Team {
   }
 };
 
+// The steps of an octet that exist.
+struct Extent {
+  int skipped, count;
+};
+
 // A team's segment of one tensor.
 template <typename Io>
 class Line {
@@ -95,7 +115,30 @@ class Line {
   }
 
   __device__ __forceinline__ void prefetch(const Team& team, int end) const {
-    if (Io::kPacked && team.first == 0 && end > 0) ptx::prefetch_l2(at(0), at(end) - at(0));
+    const int begin = team.row_begin > 0 ? kOctet : 0, whole = Io::kPacked ? end : end & -kOctet;
+    if ((Io::kPacked || format.packed) && team.first == 0 && whole > begin)
+      ptx::prefetch_l2(at(begin), at(whole) - at(begin));
+  }
+
+  __device__ __forceinline__ void load(typename Io::Raw& raw, int t, Extent extent) const {
+    if constexpr (Io::kPacked) {
+      Io::load(raw, at(t), format, extent.count);
+    } else {
+      Io::load(raw, at(t), format, extent.count, extent.skipped);
+    }
+  }
+
+  __device__ __forceinline__ void widen(Octet& out, const typename Io::Raw& raw,
+                                        Extent extent) const {
+    Io::widen(out, raw, format, extent.skipped > 0 ? 0 : extent.count, false);
+  }
+
+  __device__ __forceinline__ void store(Octet& values, int t, Extent extent) const {
+    if constexpr (Io::kPacked) {
+      Io::store(at(t), values, format, extent.count, false);
+    } else {
+      Io::store(at(t), values, format, extent.count, false, extent.skipped);
+    }
   }
 
  private:
@@ -106,19 +149,21 @@ class Line {
 template <typename Io>
 class Window {
  public:
-  int count;
+  Extent extent;
 
   // Nothing from `end` on exists.
   __device__ __forceinline__ void load(const Line<Io>& line, const Team& team, int t, int end) {
-    count = t < 0 ? 0 : Io::kPacked ? (t < end) * kOctet : min(end - t, kOctet);
-    Io::load(own_, line.at(t), line.format, count);
-    const bool preceded = count > 0 && (t > 0 || team.segment > 0);
+    const auto skipped = [&](int from) { return Io::kPacked ? 0 : max(team.row_begin - from, 0); };
+    extent = {skipped(t), t < 0 ? 0 : Io::kPacked ? (t < end) * kOctet : min(end - t, kOctet)};
+    line.load(own_, t, extent);
+    const bool preceded = extent.count > 0 && (t > 0 || team.segment > 0);
     if constexpr (Io::kPacked) {
       const uint2 words = preceded ? ptx::load(reinterpret_cast<uint2*>(line.at(t)) - 1) : uint2{};
       // Or the compiler would widen them here, and so wait before it issues the other loads.
       before_ = {ptx::opaque(words.x), ptx::opaque(words.y)};
     } else {
-      Io::load(before_, line.at(t - kBefore), line.format, preceded ? kBefore : 0);
+      Io::load(before_, line.at(t - kBefore), {line.format.step, line.format.dtype, false},
+               preceded ? kBefore : 0, skipped(t - kBefore));
     }
   }
 
@@ -133,10 +178,10 @@ class Window {
     }
   };
 
-  __device__ __forceinline__ Values widen(const OctetFormat& format) const {
+  __device__ __forceinline__ Values widen(const Line<Io>& line) const {
     Values values;
-    Io::widen(values.before, before_, format, kBefore, false);
-    Io::widen(values.own, own_, format, count, false);
+    line.widen(values.before, before_, {0, kBefore});
+    line.widen(values.own, own_, extent);
     return values;
   }
 
@@ -150,7 +195,7 @@ template <typename Io>
 __global__ void __launch_bounds__(kThreads, Io::kPacked ? 8 : 6)
     conv_along_kernel(const __grid_constant__ AlongArgs<ForwardArgs> args) {
   if (kept_last_inputs(args)) return;
-  const Team team(args, blockIdx.x - args.state_blocks);
+  const Team team(args, blockIdx.x - args.state_blocks, Io::kPacked);
   const Line<Io> in(args.in, team), out(args.out, team);
   const int end = min(team.end, team.row_end);
   in.prefetch(team, end);
@@ -165,7 +210,7 @@ __global__ void __launch_bounds__(kThreads, Io::kPacked ? 8 : 6)
 #pragma unroll
     for (int k = 0; k < kTiles<Io>; ++k, t += team.tile_steps) {
       if (t >= end) return;
-      const auto x = windows[k].widen(in.format);
+      const auto x = windows[k].widen(in);
       Octet y;
       with_reach<kOctet>(Reach(args, team.batch, team.begin + t), [&](const auto& reach) {
 #pragma unroll
@@ -173,7 +218,7 @@ __global__ void __launch_bounds__(kThreads, Io::kPacked ? 8 : 6)
       });
 #pragma unroll
       for (int i = 0; i < kOctet; ++i) y[i] = args.activate(y[i]);
-      Io::store(out.at(t), y, out.format, windows[k].count, false);
+      out.store(y, t, windows[k].extent);
     }
     if (t >= end) return;
   }
@@ -203,8 +248,15 @@ class Adjoint {
   __device__ __forceinline__ Tile load(int start) const {
     Tile tile;
     tile.x.load(in_, team_, start + team_.first, team_.row_end);
-    Io::load(tile.dy, incoming_.at(start + team_.first), incoming_.format, tile.x.count);
+    incoming_.load(tile.dy, start + team_.first, tile.x.extent);
     return tile;
+  }
+
+  // As a loop, the compiler would not always unroll it.
+  template <int kCount>
+  __device__ __forceinline__ void load_back(Tile* tiles, int start) const {
+    *tiles = load(start);
+    if constexpr (kCount > 1) load_back<kCount - 1>(tiles + 1, start - team_.tile_steps);
   }
 
   // The first octet after the segment, the same for every lane.
@@ -214,7 +266,7 @@ class Adjoint {
     if (team_.row_end <= kSegmentSteps) return;
     Octet g;
     const auto sum = [&](const auto& reach) {
-      sum_gradients(g, after, after.x.widen(in_.format), filter, reach);
+      sum_gradients(g, after, after.x.widen(in_), filter, reach);
     };
     kFull ? sum(FullReach{})
           : with_reach<kHalo>(Reach(args_, team_.batch, team_.begin + kSegmentSteps), sum);
@@ -256,7 +308,7 @@ class Adjoint {
   template <typename AnyReach>
   __device__ __forceinline__ void sum_gradients(Octet& g, const Tile& tile, const Inputs& x,
                                                 const Filter& filter, const AnyReach& reach) const {
-    Io::widen(g, tile.dy, incoming_.format, tile.x.count, false);
+    incoming_.widen(g, tile.dy, tile.x.extent);
     if (!args_.silu) return;
 #pragma unroll
     for (int i = 0; i < kOctet; ++i) g[i] *= silu_slope(filter.sum(reach, i, x.of(i)));
@@ -265,8 +317,8 @@ class Adjoint {
   template <typename AnyReach>
   __device__ __forceinline__ void pass(const Tile& tile, int t, const Filter& filter,
                                        const AnyReach& reach) {
-    const int count = tile.x.count;
-    const Inputs x = tile.x.widen(in_.format);
+    const auto [skipped, count] = tile.x.extent;
+    const Inputs x = tile.x.widen(in_);
     Octet g, dx;
     sum_gradients(g, tile, x, filter, reach);
     float after[kHalo];
@@ -278,7 +330,7 @@ class Adjoint {
     if (count <= 0) return;
 #pragma unroll
     for (int i = 0; i < kOctet; ++i) {
-      if (Io::kPacked || i < count) terms_.add_terms(g[i], reach, i, x.of(i));
+      if (Io::kPacked || (i >= skipped && i < count)) terms_.add_terms(g[i], reach, i, x.of(i));
       dx[i] = filter.value[0] * g[i];
 #pragma unroll
       for (int tap = 1; tap < kTaps; ++tap) {
@@ -286,7 +338,7 @@ class Adjoint {
         if (reach.has(i + tap, tap)) dx[i] = fmaf(filter.value[tap], later, dx[i]);
       }
     }
-    if (args_.out.data) Io::store(out_.at(t), dx, out_.format, count, false);
+    if (args_.out.data) out_.store(dx, t, tile.x.extent);
   }
 
   const AlongArgs<BackwardArgs>& args_;
@@ -302,14 +354,11 @@ __global__ void __launch_bounds__(kThreads, kFull         ? 6
                                             : Io::kPacked ? 5
                                                           : 4)
     conv_along_backward_kernel(const __grid_constant__ AlongArgs<BackwardArgs> args) {
-  const Team team(args, gridDim.x - 1 - blockIdx.x);
+  const Team team(args, gridDim.x - 1 - blockIdx.x, Io::kPacked);
   Adjoint<Io, kFull> adjoint(args, team);
   adjoint.prefetch();
   typename Adjoint<Io, kFull>::Tile tiles[kTiles<Io>];
-  const auto load = [&](int start) {
-#pragma unroll
-    for (int k = 0; k < kTiles<Io>; ++k) tiles[k] = adjoint.load(start - k * team.tile_steps);
-  };
+  const auto load = [&](int start) { adjoint.template load_back<kTiles<Io>>(tiles, start); };
   int start = (team.end - 1) & -team.tile_steps;
   const auto after = adjoint.load_after();
   load(start);
@@ -329,16 +378,26 @@ __global__ void __launch_bounds__(kThreads, kFull         ? 6
 template <typename Base, typename Body>
 void with_args(const Base& base, const Streams& streams, Body body) {
   const Shape& s = base.shape;
+  constexpr int kLaneSteps = kSegmentSteps / kWarpSize;
   int team_shift = kLeastTeamShift;
-  while (kOctet << team_shift < s.length && 1 << team_shift < kWarpSize) ++team_shift;
+  while (kLaneSteps << team_shift < padded_length(s) && 1 << team_shift < kWarpSize) ++team_shift;
+  const TensorView& guide = streams.result.present() ? streams.result : streams.x;
+  const bool early = padded_length(s) > s.length && guide.stride[2] == 1;
+  const auto octets = [&](const TensorView& view) {
+    OctetTensor<3> tensor(view);
+    if (early && view.present()) tensor.format.packed = are_aligned_alike(view, guide);
+    return tensor;
+  };
   const int segment_shift = segment_shift_of(s);
   const int64_t spans = spans_of(s).count;
   const int64_t channel_blocks = ceil_div(s.dim, kThreads >> (team_shift + segment_shift));
   const AlongArgs<Base> args{base,
-                             OctetTensor<3>(streams.x),
-                             OctetTensor<3>(streams.grad_y),
-                             OctetTensor<3>(streams.result),
+                             octets(streams.x),
+                             octets(streams.grad_y),
+                             octets(streams.result),
+                             OctetTensor<3>(early ? guide : TensorView{}),
                              spans,
+                             padded_length(s),
                              team_shift,
                              segment_shift,
                              Divisor(spans),

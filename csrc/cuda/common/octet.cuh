@@ -3,7 +3,8 @@
 // Loading and widening are separate steps, so that a kernel can do other work while its loads are
 // in flight. Only the first `count` elements of an octet exist, and the others read as zero. Two
 // policies share this interface. PackedIo has one 16-bit type in whole, aligned octets. AnyIo has
-// everything else, and with `flip` it reverses the octet between memory and the floats.
+// everything else, and with `flip` it reverses the octet between memory and the floats. Its loads
+// and stores can also leave out the first `skipped`. Such an octet is widened with a count of zero.
 #pragma once
 
 #include "cuda/common/elements.cuh"
@@ -82,16 +83,16 @@ struct AnyIo {
   };
 
   static __device__ __forceinline__ void load(Raw& raw, const char* at, const OctetFormat& format,
-                                              int count) {
+                                              int count, int skipped = 0) {
     const bool wide = format.dtype == DType::kFloat32;
-    if (as_vectors(format, count)) {
+    if (as_vectors(format, count - skipped)) {
       const auto* vectors = reinterpret_cast<const uint4*>(at);
       const uint4 low = ptx::load(vectors), high = wide ? ptx::load(vectors + 1) : uint4{};
       raw = {{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}};
     } else if (wide) {
-      gather<uint32_t>(raw, at, format.step, count);
+      gather<uint32_t>(raw, at, format.step, count, skipped);
     } else {
-      gather<uint16_t>(raw, at, format.step, count);
+      gather<uint16_t>(raw, at, format.step, count, skipped);
     }
   }
 
@@ -115,11 +116,12 @@ struct AnyIo {
   }
 
   static __device__ __forceinline__ void store(char* at, Octet& values, const OctetFormat& format,
-                                               int count, bool flip) {
+                                               int count, bool flip, int skipped = 0) {
     if (flip) reverse(values);
+    const bool whole = as_vectors(format, count - skipped);
     if (format.dtype == DType::kFloat32) {
-      if (!as_vectors(format, count)) {
-        return scatter(at, format.step, count, [&](int i) { return values[i]; });
+      if (!whole) {
+        return scatter(at, format.step, count, skipped, [&](int i) { return values[i]; });
       }
       auto* vectors = reinterpret_cast<float4*>(at);
       __stwb(vectors, make_float4(values[0], values[1], values[2], values[3]));
@@ -128,9 +130,9 @@ struct AnyIo {
     }
     const uint4 raw =
         format.dtype == DType::kFloat16 ? Float16Io::narrow(values) : BFloat16Io::narrow(values);
-    if (as_vectors(format, count)) return __stwb(reinterpret_cast<uint4*>(at), raw);
+    if (whole) return __stwb(reinterpret_cast<uint4*>(at), raw);
     const uint32_t pairs[] = {raw.x, raw.y, raw.z, raw.w};
-    scatter(at, format.step, count,
+    scatter(at, format.step, count, skipped,
             [&](int i) { return static_cast<uint16_t>(pairs[i / 2] >> (i % 2 * 16)); });
   }
 
@@ -149,19 +151,21 @@ struct AnyIo {
   }
 
   template <typename Bits>
-  static __device__ __forceinline__ void gather(Raw& raw, const char* at, int64_t step, int count) {
+  static __device__ __forceinline__ void gather(Raw& raw, const char* at, int64_t step, int count,
+                                                int skipped) {
 #pragma unroll
     for (int i = 0; i < kOctet; ++i, at = ptx::opaque(at + step)) {
-      raw.word[i] = i < count ? ptx::load(reinterpret_cast<const Bits*>(at)) : 0;
+      raw.word[i] = i >= skipped && i < count ? ptx::load(reinterpret_cast<const Bits*>(at)) : 0;
     }
   }
 
   template <typename Element>
-  static __device__ __forceinline__ void scatter(char* at, int64_t step, int count,
+  static __device__ __forceinline__ void scatter(char* at, int64_t step, int count, int skipped,
                                                  Element element) {
 #pragma unroll
     for (int i = 0; i < kOctet; ++i, at = ptx::opaque(at + step)) {
-      if (i < count) __stwb(reinterpret_cast<decltype(element(0))*>(at), element(i));
+      if (i >= skipped && i < count)
+        __stwb(reinterpret_cast<decltype(element(0))*>(at), element(i));
     }
   }
 };

@@ -23,6 +23,20 @@ inline bool has_whole_vectors(const TensorView& view) {
          view.size[view.rank - 1] * element_bytes(view.dtype) % kVectorBytes == 0;
 }
 
+// Of two tensors of one shape: whether they have one type, and contiguous rows that start at the
+// same place in 16 bytes.
+inline bool are_aligned_alike(const TensorView& a, const TensorView& b) {
+  const auto apart = reinterpret_cast<uintptr_t>(a.data) - reinterpret_cast<uintptr_t>(b.data);
+  const int last = a.rank - 1;
+  bool alike =
+      a.dtype == b.dtype && a.stride[last] == 1 && b.stride[last] == 1 && apart % kVectorBytes == 0;
+  for (int axis = 0; axis < last; ++axis) {
+    const int64_t drift = (a.stride[axis] - b.stride[axis]) * element_bytes(a.dtype);
+    alike &= a.size[axis] <= 1 || drift % kVectorBytes == 0;
+  }
+  return alike;
+}
+
 // One that is absent has no data, and must not be read or written.
 template <int kRank>
 struct OctetTensor {

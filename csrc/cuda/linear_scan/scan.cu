@@ -27,8 +27,11 @@ struct Forward {
     Series a, b, h;
     ComplexElements<2> initial_state;
 
-    Args(const ForwardParams& p, const Grid&, Workspace&)
-        : a(p.in.a), b(p.in.b), h(p.h), initial_state(p.in.initial_state) {}
+    Args(const ForwardParams& p, const Grid& grid, Workspace&)
+        : a(p.in.a, grid.guide),
+          b(p.in.b, grid.guide),
+          h(p.h, grid.guide),
+          initial_state(p.in.initial_state) {}
   };
 
   const Args& args;
@@ -72,10 +75,10 @@ struct Backward {
     bool wants_a;
 
     Args(const BackwardParams& p, const Grid& grid, Workspace& workspace)
-        : a(p.in.a),
-          h(p.h),
-          grad_h(p.grad_h),
-          grad_b(p.grad.b),
+        : a(p.in.a, grid.guide),
+          h(p.h, grid.guide),
+          grad_h(p.grad_h, grid.guide),
+          grad_b(p.grad.b, grid.guide),
           initial_state(p.in.initial_state),
           grad_initial_state(p.grad.initial_state),
           grad_a(p.grad.a, grid, workspace),
@@ -126,7 +129,7 @@ struct Backward {
 template <template <typename> class Model, typename Params, typename Body>
 void with_scan(const Params& p, const Plan& plan, Workspace& workspace, Body body) {
   if (p.in.is_complex()) return body(Scan<Model<Complex<float>>>(p, plan, workspace));
-  body(Scan<Model<float>>(p, plan, workspace));
+  body(Scan<Model<float>>(p, plan, workspace, p.h));
 }
 
 }  // namespace

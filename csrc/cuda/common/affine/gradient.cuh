@@ -10,7 +10,7 @@ namespace ssm::cuda::affine {
 class StepGradient {
  public:
   StepGradient(const TensorView& gradient, const Grid& grid, Workspace& workspace)
-      : steps_(gradient.rank == 1 ? TensorView{} : gradient),
+      : steps_(gradient.rank == 1 ? TensorView{} : gradient, grid.guide),
         sums_(gradient.rank == 1, grid.tiles * grid.shape.batch, gradient.is_complex() ? 2 : 1, 0,
               grid.shape.dim, workspace),
         batch_(grid.shape.batch) {}

@@ -23,9 +23,10 @@ struct Scan {
   Exchange<typename Model::T> exchange;
   typename Model::Args args;
 
+  // The segments suit the alignment of `result`, if it is given.
   template <typename Params>
-  Scan(const Params& p, const Plan& plan, Workspace& workspace)
-      : grid(p.shape, Model::kSteps, p.in.sequences, p.in.reverse, workspace),
+  Scan(const Params& p, const Plan& plan, Workspace& workspace, const TensorView& result = {})
+      : grid(p.shape, Model::kSteps, p.in.sequences, p.in.reverse, result, workspace),
         exchange(grid, plan, workspace),
         args(p, grid, workspace) {}
 

@@ -3,12 +3,38 @@
 
 #include "cuda/common/affine/plan.h"
 #include "cuda/common/divisor.cuh"
+#include "cuda/common/octet_tensor.cuh"
 #include "cuda/common/sequences.cuh"
 
 namespace ssm::cuda::affine {
 
+// A real tensor with contiguous steps, whose columns do not all start on 16 bytes. Each column's
+// segments then begin so many steps early that they do.
+struct Guide {
+  static constexpr int kMostSteps = kOctet - 1;
+
+  TensorView view;
+
+  explicit Guide(const TensorView& given) {
+    const TensorView columns = transpose(given, 1, 2);
+    if (given.present() && !given.is_complex() && given.size[1] > 1 && given.stride[1] == 1 &&
+        !has_aligned_rows(columns)) {
+      view = columns;
+    }
+  }
+
+  __device__ __forceinline__ int early_steps(int64_t batch, int64_t channel, bool reverse) const {
+    if (view.rank < 0) return 0;
+    const int shift = view.dtype == DType::kFloat32 ? 2 : 1;
+    const auto first = static_cast<unsigned>((reinterpret_cast<uintptr_t>(view.data) >> shift) +
+                                             batch * view.stride[0] + channel * view.stride[1]);
+    return (reverse ? -first : first) & (kVectorBytes - 1) >> shift;
+  }
+};
+
 struct Grid {
   StepShape shape;
+  Guide guide;
   int64_t columns, strips, tiles;
   Divisor by_strips;
   Boundaries boundaries;
@@ -16,14 +42,20 @@ struct Grid {
 
   // Even a scan without steps has a tile, which passes its state on.
   Grid(const StepShape& s, int segment_steps, const Sequences& sequences, bool reverse,
-       Workspace& workspace)
+       const TensorView& result, Workspace& workspace)
       : shape(s),
+        guide(result),
         columns(s.batch * s.dim),
         strips(ceil_div(columns, kColumns)),
-        tiles(std::max<int64_t>(ceil_div(s.length, kSegments * segment_steps), 1)),
+        tiles(std::max<int64_t>(ceil_div(positions(), kSegments * segment_steps), 1)),
         by_strips(strips),
         boundaries(sequences, s.batch, s.length, workspace),
         reverse(reverse) {}
+
+ private:
+  int64_t positions() const {
+    return ceil_div(shape.length, kWarpSize) * kWarpSize + guide.view.present() * Guide::kMostSteps;
+  }
 };
 
 // Its steps are in the order of the scan. Tiles and warps are in the order in which the state
@@ -47,7 +79,8 @@ struct Segment {
 
     // Positions are as in sequences.cuh.
     const int64_t flow = tile * kSegments + threadIdx.x / kColumns;
-    const int64_t position = (backward ? grid.tiles * kSegments - 1 - flow : flow) * kSteps;
+    const int64_t position = (backward ? grid.tiles * kSegments - 1 - flow : flow) * kSteps -
+                             grid.guide.early_steps(batch, channel, reverse);
     const int64_t padded = grid.boundaries.tiles * kWarpSize;
     const int64_t begin = reverse ? padded - grid.shape.length : 0, end = begin + grid.shape.length;
     time = reverse ? padded - 1 - position : position;
@@ -56,8 +89,12 @@ struct Segment {
       return kAllSteps >> (kSteps - min(max(limit - position, int64_t{0}), int64_t{kSteps}));
     };
     if (has_column) existing = below(end) & ~below(begin);
-    const Edges edges = grid.boundaries.of_tile(batch, position / kWarpSize, existing != 0);
-    starts = edges.starts >> position % kWarpSize & kAllSteps;
+    if (!grid.boundaries.edges || !existing) return;
+    const auto word = [&](int64_t at) {
+      return grid.boundaries.of_tile(batch, at >> 5, at >= 0 && at < padded).starts;
+    };
+    starts =
+        __funnelshift_r(word(position), word(position + kSteps - 1), position & 31) & kAllSteps;
   }
 
   __device__ __forceinline__ bool has(int i) const { return existing >> i & 1; }

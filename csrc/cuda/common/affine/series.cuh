@@ -14,16 +14,16 @@ struct Series {
   DType dtype = DType::kFloat32;
   bool in_pieces = false;  // Whether whole segments of real numbers are aligned runs of 16 bytes.
 
-  explicit Series(const TensorView& given) {
+  explicit Series(const TensorView& given, const Guide& guide = Guide({})) {
     if (!given.present()) return;
     const TensorView view = with_leading_axes(given, 3);
     const int64_t bytes = element_bytes(view.dtype);
     data = static_cast<char*>(view.data), dtype = view.dtype;
     batch_bytes = view.stride[0] * bytes, step_bytes = view.stride[1] * bytes;
     channel_bytes = view.stride[2] * bytes;
-    in_pieces =
-        !view.is_complex() && view.stride[1] == 1 &&
-        (reinterpret_cast<uintptr_t>(data) | batch_bytes | channel_bytes) % sizeof(uint4) == 0;
+    const TensorView columns = transpose(view, 1, 2);
+    in_pieces = guide.view.present() ? are_aligned_alike(columns, guide.view)
+                                     : !view.is_complex() && has_aligned_rows(columns);
   }
 
   template <int kSteps>
