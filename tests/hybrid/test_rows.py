@@ -25,6 +25,11 @@ SHAPES = [
     (4, 0),
     (2, 1, 2, 3, 2, 8),
 ]
+# On a GPU: short rows, part of a warp, a block, a cluster and turns, in whole vectors and not.
+SOFTMAX_WIDTHS = [
+    1, 2, 9, 32, 100, 129, 135, 257, 1024, 1025, 4104, 8200, 16384, 16392, 32776, 50257, 131080,
+    300001, 524296,
+]  # fmt: skip
 
 
 def of_halves(x):
@@ -41,33 +46,19 @@ def test_swiglu(shape, dtype, each_kernel):
 
 
 @each_dtype
-@pytest.mark.parametrize(
-    "width",
-    [
-        1,
-        2,
-        9,
-        32,
-        100,
-        129,
-        135,
-        1024,
-        1025,
-        4104,
-        8200,
-        16384,
-        16392,
-        32776,
-        50257,
-        131080,
-        300001,
-        524296,
-    ],
-)
+@pytest.mark.parametrize("width", SOFTMAX_WIDTHS)
 def test_softmax(width, dtype, each_kernel):
     x = 3 * normal(3, 3, width, device=each_kernel, dtype=dtype)
     (y,) = assert_right(hybrid.softmax, maths.softmax, x)
     assert y.dtype == dtype
+
+
+@each_dtype
+@pytest.mark.parametrize("width", [1, 3, 31, 49, 127, 197])
+@pytest.mark.parametrize("skipped", [0, 1, 8])
+def test_softmax_of_many_short_rows(width, skipped, dtype, device):
+    x = 3 * normal(20001 // width + skipped, width, device=device, dtype=dtype)
+    assert_right(hybrid.softmax, maths.softmax, x[skipped:])
 
 
 @each_dtype

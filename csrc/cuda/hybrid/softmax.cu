@@ -1,92 +1,80 @@
-// y = exp(x - max) / sum, and backward dx = y * (dy - sum(y * dy)).
+// The softmax of rows of any width and layout.
 //
 // A team of threads takes one row: part of a warp for a short one, a block, or on Hopper a cluster
-// of blocks. A thread holds a few octets in registers between summing and scaling them. It holds
+// of blocks. A thread holds a few pieces in registers between summing and scaling them. It holds
 // them as loaded, and widens them twice: the speed follows the bytes that are in flight. A row too
 // wide for that has further turns, which are read again, last first, while L2 may still have them.
 //
-// Where contiguous rows are not whole, aligned octets, the few elements at their edges go to one
-// thread each, so that the octets between them are.
+// Where contiguous rows are not whole, aligned pieces, a team's first threads take an element of
+// each edge, so that the pieces between them are.
 #include <cooperative_groups.h>
 
-#include "cuda/hybrid/rows.cuh"
+#include "cuda/common/vector.cuh"
+#include "cuda/hybrid/softmax.cuh"
 
 namespace ssm::cuda::hybrid {
+namespace softmax {
 namespace {
 
 constexpr int kMostThreads = 512, kLeastThreads = 128;
 constexpr int kMostParts = 16, kPartThreads = 256;  // The blocks of a cluster, and their best size.
 
-// A pass adds values into a total, joins totals, and finishes the values from the row's.
-struct Forward {
-  static constexpr int kInputs = 1;
-  static constexpr float kFiller = -INFINITY;
+// The two kinds of piece. Here it is 16 aligned bytes, and all the tensors have one type.
+template <DType kType>
+struct WholePiece {
+  static constexpr int kCount = kType == DType::kFloat32 ? 4 : 8;
+  static constexpr bool kWhole = true;
 
-  // The largest value, and the sum of the exponentials relative to it.
-  static __device__ __forceinline__ float2 nothing() { return {-FLT_MAX, 0.0f}; }
+  Vector<kType, kCount> raw;
 
-  static __device__ __forceinline__ float relative(float x, float max) {
-    return ptx::exp2((x - max) * kLog2e);
+  static __device__ __forceinline__ DType type(const OctetFormat&) { return kType; }
+  static __device__ __forceinline__ int step(const OctetFormat&) { return kVectorBytes / kCount; }
+
+  __device__ __forceinline__ void load(const char* at, const OctetFormat&, int count) {
+    raw.load(at, count > 0);
   }
 
-  template <int kCount>
-  static __device__ __forceinline__ void add(float2& total, const float (&v)[kInputs][kCount]) {
-    float max = total.x, sum = 0.0f;
+  __device__ __forceinline__ void widen(float (&values)[kCount], const OctetFormat&, int) const {
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) max = fmaxf(max, v[0][i]);
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) sum += relative(v[0][i], max);
-    total = {max, fmaf(total.y, relative(total.x, max), sum)};
+    for (int i = 0; i < kCount; ++i) values[i] = raw[i];
   }
 
-  // Both orders give the same bits, so every lane of a team ends with one value.
-  static __device__ __forceinline__ float2 join(float2 a, float2 b) {
-    const float2 high = a.x < b.x ? b : a, low = a.x < b.x ? a : b;
-    return {high.x, fmaf(low.y, relative(low.x, high.x), high.y)};
-  }
-
-  static __device__ __forceinline__ float2 close(float2 row) { return {row.x, 1.0f / row.y}; }
-
-  template <int kCount>
-  static __device__ __forceinline__ void finish(float (&v)[kInputs][kCount], float2 closed) {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) v[0][i] = relative(v[0][i], closed.x) * closed.y;
+  static __device__ __forceinline__ void store(char* at, float (&values)[kCount],
+                                               const OctetFormat&, int) {
+    decltype(raw)::store(at, values);
   }
 };
 
-struct Backward {
-  static constexpr int kInputs = 2;
-  static constexpr float kFiller = 0.0f;
+struct AnyPiece {
+  static constexpr int kCount = kOctet;
+  static constexpr bool kWhole = false;
 
-  // Only the first of a total's numbers counts.
-  static __device__ __forceinline__ float2 nothing() { return {}; }
+  AnyIo::Raw raw;
 
-  template <int kCount>
-  static __device__ __forceinline__ void add(float2& total, const float (&v)[kInputs][kCount]) {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) total.x = fmaf(v[0][i], v[1][i], total.x);
+  static __device__ __forceinline__ DType type(const OctetFormat& format) { return format.dtype; }
+  static __device__ __forceinline__ int64_t step(const OctetFormat& format) { return format.step; }
+
+  __device__ __forceinline__ void load(const char* at, const OctetFormat& format, int count) {
+    AnyIo::load(raw, at, format, count);
   }
 
-  static __device__ __forceinline__ float2 join(float2 a, float2 b) { return {a.x + b.x, 0.0f}; }
+  __device__ __forceinline__ void widen(Octet& values, const OctetFormat& format, int count) const {
+    AnyIo::widen(values, raw, format, count, false);
+  }
 
-  static __device__ __forceinline__ float2 close(float2 row) { return row; }
-
-  template <int kCount>
-  static __device__ __forceinline__ void finish(float (&v)[kInputs][kCount], float2 closed) {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) v[0][i] *= v[1][i] - closed.x;
+  static __device__ __forceinline__ void store(char* at, Octet& values, const OctetFormat& format,
+                                               int count) {
+    AnyIo::store(at, values, format, count, false);
   }
 };
 
-// The octets of each input that a thread holds: 32 registers in all.
-template <typename Pass>
-__host__ __device__ constexpr int held_octets(bool packed) {
-  return (packed ? 8 : 4) / Pass::kInputs;
-}
+// The pieces of each input that a thread holds: 32 registers in all.
+template <typename Piece, typename Pass>
+inline constexpr int kHeld = 128 / sizeof(Piece) / Pass::kInputs;
 
 struct SoftmaxArgs {
   RowCount count;
-  int64_t width, last_turn;       // The latter is its first octet.
+  int64_t width, last_turn;       // The latter is its first element.
   int team_threads, block_teams;  // In one block.
   int part_shift;                 // The log2 of the blocks that share a row.
   Divisor by_threads;
@@ -95,15 +83,7 @@ struct SoftmaxArgs {
 
 template <typename Pass>
 __device__ __forceinline__ float2 join_team(float2 total, int threads) {
-  const auto join_lanes = [&](int lanes) {
-#pragma unroll
-    for (int bit = 1; bit < kWarpSize; bit *= 2) {
-      if (bit >= lanes) break;
-      total = Pass::join(total, {__shfl_xor_sync(kAllLanes, total.x, bit),
-                                 __shfl_xor_sync(kAllLanes, total.y, bit)});
-    }
-  };
-  join_lanes(threads);
+  total = join_lanes<Pass>(total, threads);
   if (threads <= kWarpSize) return total;
   constexpr int kMostWarps = kMostThreads / kWarpSize;
   __shared__ float2 of_warps[kMostWarps];
@@ -111,8 +91,7 @@ __device__ __forceinline__ float2 join_team(float2 total, int threads) {
   __syncthreads();
   const int warp = threadIdx.x % kMostWarps;
   total = warp * kWarpSize < threads ? of_warps[warp] : Pass::nothing();
-  join_lanes(kMostWarps);
-  return total;
+  return join_lanes<Pass>(total, kMostWarps);
 }
 
 // The blocks of a cluster. Each writes its total into all the others' shared memory.
@@ -151,179 +130,265 @@ __device__ __forceinline__ void forget_widening(Raw& raw) {
     word = ptx::opaque(word);
 }
 
-template <typename Io, typename Pass, bool kEdges, bool kTurns>
-__global__ void __launch_bounds__(kMostThreads, 2)
-    softmax_kernel(const __grid_constant__ SoftmaxArgs args) {
-  constexpr int kInputs = Pass::kInputs, kHeld = held_octets<Pass>(Io::kPacked);
-  const Parts parts(args.part_shift);
-  unsigned team = threadIdx.x;
-  const unsigned member = args.by_threads.take(team);
-  int64_t outer = int64_t{blockIdx.x >> args.part_shift} * args.block_teams + team;
-  const int64_t width = outer < args.count.rows ? args.width : 0, inner = args.count.take(outer);
-  char *const result = args.result.at(0, outer, inner), *inputs[kInputs];
+// A team's row. It is empty if it lies past the last.
+template <int kInputs>
+struct Row {
+  char *result, *inputs[kInputs];
+  int64_t width;
+
+  __device__ __forceinline__ Row(const SoftmaxArgs& args, int64_t number)
+      : width(number < args.count.rows ? args.width : 0) {
+    const int64_t inner = args.count.take(number);
+    result = args.result.at(0, number, inner);
 #pragma unroll
-  for (int i = 0; i < kInputs; ++i) inputs[i] = args.inputs[i].at(0, outer, inner);
-  const auto step = [](const OctetTensor<3>& tensor) {
-    return Io::kPacked ? 2 : tensor.format.step;
-  };
+    for (int i = 0; i < kInputs; ++i) inputs[i] = args.inputs[i].at(0, number, inner);
+  }
+};
 
-  // The octets lie between these two.
-  const int head = kEdges ? -reinterpret_cast<uintptr_t>(result) % kVectorBytes >>
-                                (step(args.result) == 2 ? 1 : 2)
-                          : 0;
-  const int64_t tail = kEdges ? head + ((width - head) & -kOctet) : width;
+// A thread's element before the row's pieces, and its one after them.
+template <typename Piece, typename Pass>
+class Edges {
+  static constexpr int kInputs = Pass::kInputs;
 
-  const int part_octets = args.team_threads * kHeld;
-  float2 total = Pass::nothing();
-  const int64_t last_turn = kTurns ? args.last_turn : 0;
-  for (int64_t turn = -last_turn; turn <= last_turn;
-       turn += kTurns ? part_octets * parts.count : 1) {
-    const int64_t first =
-        head + (last_turn - abs(turn) + parts.own * part_octets + member) * kOctet;
-    const int left =
-        static_cast<int>(max(min(tail - first, int64_t{part_octets} * kOctet), int64_t{0}));
-    const auto start = [&](int k) { return k * args.team_threads * kOctet; };
-    const auto count = [&](int k) {
-      return std::is_same_v<Io, AnyIo> ? octet_count(left - start(k))
-             : start(k) < left         ? kOctet
-                                       : 0;
-    };
-    const auto at = [&](char* row, const OctetTensor<3>& tensor, int k) {
-      return row + first * step(tensor) + start(k) * step(tensor);
-    };
-    const int64_t edge = member < kOctet ? member : tail + member - kOctet;
-    const bool has_edge = kEdges && turn == 0 && parts.own == 0 && width > 0 &&
-                          (member < kOctet ? edge < head : edge < width);
+ public:
+  __device__ __forceinline__ Edges(const SoftmaxArgs& args, const Row<kInputs>& row, int head,
+                                   int64_t tail, int member, bool takes_them)
+      : args_(args),
+        row_(row),
+        at_{member, tail + member},
+        exists_{takes_them && at_[0] < head, takes_them && at_[1] < row.width} {}
 
-    typename Io::Raw raw[kInputs][kHeld];
-    Fetched raw_edge[kInputs];
+  __device__ __forceinline__ void fetch() {
+#pragma unroll
+    for (int n = 0; n < 2 * kInputs; ++n) {
+      const int i = n / 2, side = n % 2;
+      const OctetTensor<3>& from = args_.inputs[i];
+      raw_[i][side] = Fetched::from(row_.inputs[i] + at_[side] * Piece::step(from.format),
+                                    Piece::type(from.format), exists_[side]);
+    }
+  }
+
+  __device__ __forceinline__ void add_to(float2& total) {
+    if (widen()) Pass::add(total, values_);
+  }
+
+  __device__ __forceinline__ void finish(float2 closed) {
+    if (!widen()) return;
+    Pass::finish(values_, closed);
+#pragma unroll
+    for (int side = 0; side < 2; ++side) {
+      if (exists_[side])
+        store_float(row_.result, Piece::type(args_.result.format), at_[side], values_[0][side]);
+    }
+  }
+
+ private:
+  // Returns whether there are any.
+  __device__ __forceinline__ bool widen() {
+#pragma unroll
+    for (int n = 0; n < 2 * kInputs; ++n) {
+      const int i = n / 2, side = n % 2;
+      values_[i][side] =
+          exists_[side] ? raw_[i][side].widen(Piece::type(args_.inputs[i].format)) : Pass::kFiller;
+    }
+    return exists_[0] || exists_[1];
+  }
+
+  const SoftmaxArgs& args_;
+  const Row<kInputs>& row_;
+  int64_t at_[2];
+  bool exists_[2];
+  Fetched raw_[kInputs][2];
+  float values_[kInputs][2];
+};
+
+// The pieces that a thread holds in one turn: from the element `first` on, and before `end`.
+template <typename Piece, typename Pass>
+class Turn {
+  static constexpr int kInputs = Pass::kInputs;
+  static constexpr int kHeld = softmax::kHeld<Piece, Pass>;
+  using Values = float[kInputs][Piece::kCount];
+
+ public:
+  __device__ __forceinline__ Turn(const SoftmaxArgs& args, const Row<kInputs>& row, int64_t first,
+                                  int64_t end)
+      : args_(args),
+        result_(row.result + first * Piece::step(args.result.format)),
+        left_(static_cast<int>(max(min(end - first, int64_t{start(kHeld)}), int64_t{0}))) {
 #pragma unroll
     for (int i = 0; i < kInputs; ++i) {
-      const OctetTensor<3>& from = args.inputs[i];
-      if (kEdges)
-        raw_edge[i] = Fetched::from(inputs[i] + edge * step(from), from.format.dtype, has_edge);
-#pragma unroll
-      for (int k = 0; k < kHeld; ++k)
-        Io::load(raw[i][k], at(inputs[i], from, k), from.format, count(k));
-    }
-    const auto widen = [&](Octet(&values)[kInputs], int k) {
-#pragma unroll
-      for (int i = 0; i < kInputs; ++i) {
-        Io::widen(values[i], raw[i][k], args.inputs[i].format, count(k), false);
-#pragma unroll
-        for (int j = 1; j < kOctet; ++j) values[i][j] = j < count(k) ? values[i][j] : Pass::kFiller;
-      }
-    };
-    Octet values[kInputs];
-    float at_edge[kInputs][1];
-    if (turn <= 0) {
+      const int64_t step = Piece::step(args.inputs[i].format);
 #pragma unroll
       for (int k = 0; k < kHeld; ++k) {
-        if (count(k) == 0) break;
-        widen(values, k);
-        Pass::add(total, values);
+        pieces_[i][k].load(row.inputs[i] + first * step + start(k) * step, args.inputs[i].format,
+                           count(k));
       }
     }
-    if (has_edge) {
+  }
+
+  __device__ __forceinline__ void add_to(float2& total) const {
 #pragma unroll
-      for (int i = 0; i < kInputs; ++i)
-        at_edge[i][0] = raw_edge[i].widen(args.inputs[i].format.dtype);
-      Pass::add(total, at_edge);
+    for (int k = 0; k < kHeld; ++k) {
+      if (count(k) == 0) break;
+      Values values;
+      widen(values, k);
+      Pass::add(total, values);
     }
-    if (turn == 0) total = Pass::close(parts.join<Pass>(join_team<Pass>(total, args.team_threads)));
-    if (turn < 0) continue;
-    if (has_edge) {
-      Pass::finish(at_edge, total);
-      store_float(result, args.result.format.dtype, edge, at_edge[0][0]);
-    }
+  }
+
+  __device__ __forceinline__ void finish(float2 closed) {
 #pragma unroll
     for (int k = 0; k < kHeld; ++k) {
       if (count(k) == 0) break;
 #pragma unroll
-      for (int i = 0; i < kInputs; ++i) forget_widening(raw[i][k]);
+      for (int i = 0; i < kInputs; ++i) forget_widening(pieces_[i][k]);
+      Values values;
       widen(values, k);
-      Pass::finish(values, total);
-      Io::store(at(result, args.result, k), values[0], args.result.format, count(k), false);
+      Pass::finish(values, closed);
+      Piece::store(result_ + start(k) * Piece::step(args_.result.format), values[0],
+                   args_.result.format, count(k));
     }
+  }
+
+ private:
+  __device__ __forceinline__ int start(int k) const {
+    return k * args_.team_threads * Piece::kCount;
+  }
+
+  __device__ __forceinline__ int count(int k) const {
+    if (!Piece::kWhole) return octet_count(left_ - start(k));
+    return start(k) < left_ ? Piece::kCount : 0;
+  }
+
+  __device__ __forceinline__ void widen(Values& values, int k) const {
+#pragma unroll
+    for (int i = 0; i < kInputs; ++i) {
+      pieces_[i][k].widen(values[i], args_.inputs[i].format, count(k));
+#pragma unroll
+      for (int j = 1; j < Piece::kCount; ++j)
+        values[i][j] = j < count(k) ? values[i][j] : Pass::kFiller;
+    }
+  }
+
+  const SoftmaxArgs& args_;
+  char* result_;
+  int left_;
+  Piece pieces_[kInputs][kHeld];
+};
+
+template <typename Piece, typename Pass, bool kEdges, bool kTurns>
+__global__ void __launch_bounds__(kMostThreads, 2)
+    softmax_kernel(const __grid_constant__ SoftmaxArgs args) {
+  const Parts parts(args.part_shift);
+  unsigned team = threadIdx.x;
+  const int member = args.by_threads.take(team);
+  const Row<Pass::kInputs> row(args,
+                               int64_t{blockIdx.x >> args.part_shift} * args.block_teams + team);
+
+  // The pieces lie between these two.
+  const int head = kEdges ? -reinterpret_cast<uintptr_t>(row.result) % kVectorBytes >>
+                                (Piece::step(args.result.format) == 2 ? 1 : 2)
+                          : 0;
+  const int64_t tail = kEdges ? head + ((row.width - head) & -Piece::kCount) : row.width;
+  Edges<Piece, Pass> edges(args, row, head, tail, member,
+                           kEdges && parts.own == 0 && row.width > 0);
+
+  const int part_steps = args.team_threads * kHeld<Piece, Pass> * Piece::kCount;
+  const int64_t first = head + parts.own * part_steps + member * Piece::kCount;
+  const int turn_steps = part_steps * parts.count;
+  float2 total = Pass::nothing();
+  if constexpr (kTurns) {
+    edges.fetch(), edges.add_to(total);
+#pragma unroll 1
+    for (int64_t at = first + turn_steps; at < tail; at += turn_steps)
+      Turn<Piece, Pass>(args, row, at, tail).add_to(total);
+  } else {
+    edges.fetch();
+  }
+  Turn<Piece, Pass> kept(args, row, first, tail);
+  kept.add_to(total);
+  if (!kTurns) edges.add_to(total);
+  total = Pass::close(parts.join<Pass>(join_team<Pass>(total, args.team_threads)));
+  if (!kTurns) edges.finish(total);
+  kept.finish(total);
+  if constexpr (kTurns) {
+#pragma unroll 1
+    for (int64_t at = first + args.last_turn; at > first; at -= turn_steps)
+      Turn<Piece, Pass>(args, row, at, tail).finish(total);
+    edges.fetch(), edges.finish(total);
   }
 }
 
-// Whether the rows are contiguous, and start at the same place in 16 bytes in every tensor.
-bool share_alignment(Views views) {
-  const TensorView& first = **views.begin();
-  return std::all_of(views.begin(), views.end(), [&](const TensorView* view) {
-    const auto same = [&](int axis) {
-      return first.size[axis] == 1 || (view->stride[axis] - first.stride[axis]) % kOctet == 0;
-    };
-    const auto apart =
-        reinterpret_cast<uintptr_t>(view->data) - reinterpret_cast<uintptr_t>(first.data);
-    return view->dtype == first.dtype && view->stride[2] == 1 && apart % kVectorBytes == 0 &&
-           same(0) && same(1);
-  });
-}
+// How a row is divided.
+struct Division {
+  int threads, part_shift;  // As in SoftmaxArgs.
+  int64_t turns;
 
-// `views` has the result, and then the inputs.
-template <typename Pass>
-void run_pass(Views views, StreamHandle stream) {
+  Division(int64_t pieces, int held, int least_threads) {
+    const int64_t wanted = ceil_div(pieces, held);  // Threads, for one turn.
+    const int cluster = wanted > kPortableCluster * kMostThreads ? kMostParts : kPortableCluster;
+    const bool shared = wanted > kMostThreads && current_device().hopper;
+    part_shift = shared ? lane_shift_for(ceil_div(wanted, kPartThreads), cluster) : 0;
+    turns = ceil_div(wanted, kMostThreads << part_shift);
+    // A team's load covers a whole cache line, if the row has two.
+    threads = std::max(1 << lane_shift_for(pieces / 2, 8), least_threads);
+    while (threads * turns << part_shift < wanted) threads += std::min(threads, kWarpSize);
+  }
+};
+
+template <typename Piece, typename Pass>
+void run_in_pieces(Views views, StreamHandle stream) {
   const TensorView& result = **views.begin();
-  const int64_t width = result.size[2];
-  if (width == 0) return;
-  const bool alike = width >= 2 * kOctet * kOctet && share_alignment(views);
-  const bool edges = alike && !has_whole_octets(result);
-  const int most_parts = current_device().hopper ? kMostParts : 1;
-  const int64_t octets = ceil_div(width, kOctet);
-  bool packed = edges && result.dtype != DType::kFloat32, whole = false;
-  with_policy(views, [&](auto io) {
-    packed |= decltype(io)::kPacked;
-    whole = !std::is_same_v<decltype(io), AnyIo>;
-  });
-  packed &= octets <= most_parts * kMostThreads * held_octets<Pass>(true);  // They have no turns.
-  const int held = held_octets<Pass>(packed);
-  const int64_t wanted = ceil_div(octets, held);  // Threads, for one turn.
-  const int parts = std::min(
-      wanted > kPortableCluster * kMostThreads ? kMostParts : kPortableCluster, most_parts);
-  const int part_shift =
-      wanted > kMostThreads ? lane_shift_for(ceil_div(wanted, kPartThreads), parts) : 0;
-  const int64_t turns = ceil_div(wanted, kMostThreads << part_shift);
-  // A team's load covers a whole cache line, if the row has two.
-  int threads = edges ? 2 * kOctet : 1 << lane_shift_for(octets / 2, 8);
-  while (threads * turns << part_shift < wanted) threads += std::min(threads, kWarpSize);
+  constexpr int kThreadSteps = kHeld<Piece, Pass> * Piece::kCount;
+  const bool edges = Piece::kWhole && !has_whole_vectors(result);
+  const auto [threads, part_shift, turns] = Division(ceil_div(result.size[2], Piece::kCount),
+                                                     kHeld<Piece, Pass>, edges ? Piece::kCount : 1);
   const int teams = threads <= kWarpSize ? kLeastThreads / threads : 1;
   SoftmaxArgs args{RowCount(result.size[0], result.size[1]),
-                   width,
-                   (turns - 1) * threads * held << part_shift,
+                   result.size[2],
+                   (turns - 1) * threads * kThreadSteps << part_shift,
                    threads,
                    teams,
                    part_shift,
                    Divisor(threads)};
   args.result = OctetTensor<3>(result);
   for (int i = 0; i < Pass::kInputs; ++i) args.inputs[i] = OctetTensor<3>(*views.begin()[1 + i]);
-  const auto start = [&](void (*kernel)(SoftmaxArgs)) {
-    const LaunchShape shape{ceil_div(args.count.rows, teams) << part_shift, threads * teams};
-    launch_in_clusters(kernel, shape, 1 << part_shift, stream, args);
-  };
-  if (packed) {
-    if (result.dtype == DType::kFloat16) {
-      return start(edges ? softmax_kernel<Float16Io, Pass, true, false>
-                         : softmax_kernel<Float16Io, Pass, false, false>);
+
+  void (*kernel)(SoftmaxArgs) = softmax_kernel<Piece, Pass, Piece::kWhole, /*kTurns=*/true>;
+  if constexpr (Piece::kWhole) {
+    if (turns == 1) {
+      kernel = edges ? softmax_kernel<Piece, Pass, true, false>
+                     : softmax_kernel<Piece, Pass, false, false>;
     }
-    return start(edges ? softmax_kernel<BFloat16Io, Pass, true, false>
-                       : softmax_kernel<BFloat16Io, Pass, false, false>);
   }
-  const auto general = softmax_kernel<AnyIo, Pass, false, true>;
-  if (turns > 1) return start(alike ? softmax_kernel<WholeIo, Pass, true, true> : general);
-  if (edges) return start(softmax_kernel<WholeIo, Pass, true, false>);
-  start(whole ? softmax_kernel<WholeIo, Pass, false, false> : general);
+  const LaunchShape shape{ceil_div(args.count.rows, teams) << part_shift, threads * teams};
+  launch_in_clusters(kernel, shape, 1 << part_shift, stream, args);
+}
+
+// `views` has the result, and then the inputs.
+template <typename Pass>
+void run_pass(Views views, StreamHandle stream) {
+  const TensorView& result = **views.begin();
+  if (result.size[2] == 0 || run_short_rows<Pass>(views, stream)) return;
+  // An edge must lie within its row, and is worth it only beside some whole pieces.
+  const bool too_short = result.size[2] < 3 * kOctet && !has_whole_vectors(result);
+  const auto alike = [&](const TensorView* view) { return are_aligned_alike(*view, result); };
+  if (too_short || !std::all_of(views.begin(), views.end(), alike))
+    return run_in_pieces<AnyPiece, Pass>(views, stream);
+  with_type(result.dtype, [&](auto type) {
+    run_in_pieces<WholePiece<decltype(type)::value>, Pass>(views, stream);
+  });
 }
 
 }  // namespace
+}  // namespace softmax
 
 void run(const SoftmaxParams& p, void*, StreamHandle stream) {
-  run_pass<Forward>({&p.y, &p.x}, stream);
+  softmax::run_pass<softmax::Forward>({&p.y, &p.x}, stream);
 }
 
 void run(const SoftmaxBackwardParams& p, void*, StreamHandle stream) {
-  run_pass<Backward>({&p.grad_x, &p.y, &p.grad_y}, stream);
+  softmax::run_pass<softmax::Backward>({&p.grad_x, &p.y, &p.grad_y}, stream);
 }
 
 }  // namespace ssm::cuda::hybrid
