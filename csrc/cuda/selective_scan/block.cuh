@@ -54,20 +54,30 @@ struct Block {
 
 // The inverse of Block::tile_row.
 struct TileRow {
-  static constexpr int64_t kPadding = -1;
-
   int batch, group, tile;
+
+  __device__ __forceinline__ TileRow(int batch, int group, int tile)
+      : batch(batch), group(group), tile(tile) {}
 
   __device__ __forceinline__ TileRow(const ScanArgs& args, unsigned row) {
     const unsigned groups = args.groups, tiles = args.tiles;
     batch = row / tiles / groups, group = row / tiles % groups, tile = row % tiles;
   }
 
-  // The step in memory of one of the tile's positions, or kPadding.
+  // Whether one of the tile's positions is a step, and not padding.
+  __device__ __forceinline__ bool has(const ScanArgs& args, int position) const {
+    return tile != args.short_tile || within(args, position) < args.last_tile_steps;
+  }
+
+  // Its step in memory.
   __device__ __forceinline__ int64_t step(const ScanArgs& args, int position) const {
-    const int within = args.reverse ? kTileSteps - 1 - position : position;
-    if (tile == args.short_tile && within >= args.last_tile_steps) return kPadding;
-    return int64_t{args.reverse ? args.tiles - 1 - tile : tile} * kTileSteps + within;
+    return int64_t{args.reverse ? args.tiles - 1 - tile : tile} * kTileSteps +
+           within(args, position);
+  }
+
+ private:
+  static __device__ __forceinline__ int within(const ScanArgs& args, int position) {
+    return args.reverse ? kTileSteps - 1 - position : position;
   }
 };
 

@@ -49,10 +49,10 @@ __device__ __forceinline__ void gather_projections(const GatherArgs& args) {
   unpack(values, sum);
 #pragma unroll
   for (int t = 0; t < kQuad; ++t) {
-    const int64_t step = where.step(scan, i / lanes * kQuad + t);
-    if (step == TileRow::kPadding) continue;
+    const int position = i / lanes * kQuad + t;
+    if (!where.has(scan, position)) continue;
     args.grad.projections[owner.which].store(values[t], where.batch, where.group, owner.state,
-                                             step);
+                                             where.step(scan, position));
   }
 }
 

@@ -1,3 +1,4 @@
+#include "cuda/common/divisor.cuh"
 #include "cuda/selective_scan/projections.cuh"
 
 namespace ssm::cuda::selective_scan {
@@ -6,29 +7,37 @@ namespace {
 struct PackArgs {
   ScanArgs scan;
   Elements<4> projections[2];
+  Divisor by_tiles, by_groups;
   bool by_state;
   ForwardRelay relay;
 };
 
-// A block has a tile, and a thread one float4. A warp writes whole sectors.
+// A block has a tile, and a thread one float4. A warp writes whole sectors. The kernel is so short
+// that the arithmetic of its addresses shows.
+template <int kLaneStates>
 __global__ void pack_projections_kernel(const __grid_constant__ PackArgs args) {
   const ScanArgs& scan = args.scan;
-  const int lane_states = scan.lane_states;
   const int part = threadIdx.x % kLanesPerChannel,
             quad = threadIdx.x / kLanesPerChannel % kTileQuads;
   const int row = threadIdx.x / kWarpSize * kLanesPerChannel + part;
-  const int vector = row / kLanesPerChannel % lane_states;
-  const Elements<4>& source = args.projections[row / kLanesPerChannel / lane_states];
-  const TileRow where(scan, blockIdx.x);
-  const bool one_state = args.by_state || lane_states == 1;
+  const int vector = threadIdx.x / kWarpSize % kLaneStates;
+  const Elements<4>& source = args.projections[threadIdx.x / kWarpSize / kLaneStates];
+  unsigned batch = blockIdx.x;
+  const int tile = args.by_tiles.take(batch), group = args.by_groups.take(batch);
+  const TileRow where(batch, group, tile);
+
+  const bool one_state = args.by_state || kLaneStates == 1;
+  const int state = part * kLaneStates + (one_state ? vector : 0);
+  const int position = quad * kQuad + (one_state ? 0 : vector);
+  const int64_t start = source.offset(batch, group, state, where.step(scan, position));
+  const int64_t pace = one_state ? (scan.reverse ? -1 : 1) * source.stride[3] : source.stride[2];
   float values[kQuad];
   source.gather(values, [&](int i) {
-    const int state = part * lane_states + (one_state ? vector : i);
-    const int64_t step = where.step(scan, quad * kQuad + (one_state ? i : vector));
-    const bool exists = step != TileRow::kPadding && state < scan.states;
-    return exists ? source.offset(where.batch, where.group, state, step) : kAbsent;
+    const bool exists = where.has(scan, position + (one_state ? i : 0)) &&
+                        state + (one_state ? 0 : i) < scan.states;
+    return exists ? start + i * pace : kAbsent;
   });
-  const int64_t first = (int64_t{blockIdx.x} * kTileQuads + quad) * projection_rows(lane_states);
+  const int64_t first = (int64_t{blockIdx.x} * kTileQuads + quad) * projection_rows(kLaneStates);
   scan.projections[first + row] = pack(values);
   if (blockIdx.x > 0) return;
   for (int i = threadIdx.x; i < args.relay.blocks; i += blockDim.x) args.relay.ready[i] = 0;
@@ -40,7 +49,10 @@ void pack_projections(const ScanArgs& args, const Elements<4>& B, const Elements
                       bool by_state, const ForwardRelay& relay, StreamHandle stream) {
   const LaunchShape shape{args.batch * args.groups * args.tiles,
                           kTileQuads * projection_rows(args.lane_states)};
-  launch(pack_projections_kernel, shape, stream, PackArgs{args, {B, C}, by_state, relay});
+  launch(args.lane_states == 1 ? pack_projections_kernel<1>
+                               : pack_projections_kernel<kMaxSliceStates / kLanesPerChannel>,
+         shape, stream,
+         PackArgs{args, {B, C}, Divisor(args.tiles), Divisor(args.groups), by_state, relay});
 }
 
 }  // namespace ssm::cuda::selective_scan
