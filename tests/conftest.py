@@ -3,7 +3,15 @@ import contextlib
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
-from plan_support import CHUNK_PLANS, CUDA_PLANS, GROUP_TILES, instruction_set, threads
+from plan_support import (
+    CHUNK_PLANS,
+    CUDA_PLANS,
+    GROUP_TILES,
+    UNDER_INITCHECK,
+    force_chunk_plan,
+    instruction_set,
+    threads,
+)
 from rank_support import Processes
 from support import Placement
 
@@ -25,6 +33,12 @@ def fresh_compile_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path_factory.mktemp("inductor")))
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def usual_chunk_plan():
+    if UNDER_INITCHECK:
+        force_chunk_plan()
 
 
 @pytest.fixture(autouse=True)
@@ -95,9 +109,9 @@ def each_chunk_plan(request):
     device, choice, detail = request.param.split("-")
     if device == "cuda":
         require_gpu()
-        torch.ops.ssm_cuda._force_chunk_plan(**CHUNK_PLANS[choice][0])
+        force_chunk_plan(**CHUNK_PLANS[choice][0])
         yield Placement(device, getattr(torch, detail))
-        torch.ops.ssm_cuda._force_chunk_plan()
+        force_chunk_plan()
         return
     with instruction_set(choice), threads(int(detail)):
         yield Placement(device, torch.float32)

@@ -1,6 +1,7 @@
 """What the tests force on the kernels, in place of their own choices."""
 
 import contextlib
+import os
 
 import pytest
 import torch
@@ -28,6 +29,14 @@ CHUNK_PLANS = {
 
 # Of the linear scan and S5. Zero is the plan's own.
 GROUP_TILES = (0, 1, 3)
+
+
+# That tool of compute-sanitizer does not see what Hopper's copy engine writes.
+UNDER_INITCHECK = os.environ.get("SSM_CUDA_TEST_INITCHECK") == "1"
+
+
+def force_chunk_plan(portable=False, **choices):
+    torch.ops.ssm_cuda._force_chunk_plan(portable or UNDER_INITCHECK, **choices)
 
 
 @contextlib.contextmanager
@@ -63,11 +72,11 @@ def any_plan(device, choice):
             yield
         return
     ops._force_segments(*choice(list(CUDA_PLANS.values())))
-    ops._force_chunk_plan(**choice(list(CHUNK_PLANS.values()))[0])
+    force_chunk_plan(**choice(list(CHUNK_PLANS.values()))[0])
     ops._force_group_tiles(choice(GROUP_TILES))
     try:
         yield
     finally:
         ops._force_segments(0)
-        ops._force_chunk_plan()
+        force_chunk_plan()
         ops._force_group_tiles(0)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import pytest
 import torch
+from plan_support import UNDER_INITCHECK
 from torch.utils._pytree import tree_map
 
 import ssm_cuda
@@ -60,7 +61,7 @@ def poisoned_allocations():
     the allocator, whose own filling is NaN in float32 and in every other 16-bit element.
     """
     # initcheck of compute-sanitizer would take the filling for a kernel's own writes.
-    fill = os.environ.get("SSM_CUDA_TEST_POISON") != "0"
+    fill = not UNDER_INITCHECK
     torch.use_deterministic_algorithms(fill)
     _CPU_ALLOCATOR_FILLS.value = fill
     try:

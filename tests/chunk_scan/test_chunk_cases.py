@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from chunk_support import CHUNK, arguments, assert_right, halving, scan
+from plan_support import force_chunk_plan
 from support import assert_same_bits, poisoned_allocations, seq_idx_of
 from torch._subclasses import FakeTensorMode
 
@@ -32,7 +33,7 @@ def make(request):
     defaults = {"heads": 3, "head_dim": 64} if wide else {}
     device = request.getfixturevalue("cuda") if on_gpu else "cpu"
     if on_gpu:
-        torch.ops.ssm_cuda._force_chunk_plan(portable=name == "portable")
+        force_chunk_plan(portable=name == "portable")
         defaults |= {"dtype": torch.bfloat16} if wide else {}
     with (
         ssm_cuda.use_backend("reference" if name == "reference" else "native"),
@@ -40,7 +41,7 @@ def make(request):
     ):
         yield lambda x, **options: halving(x, **defaults | options)
     if on_gpu:
-        torch.ops.ssm_cuda._force_chunk_plan()
+        force_chunk_plan()
 
 
 def states_like(args, *values):
@@ -219,9 +220,9 @@ def test_more_than_2_to_the_31_elements(cuda, portable):
         "dt": args["dt"].repeat(1, 1, copies),
         "A": args["A"].repeat(copies),
     }
-    torch.ops.ssm_cuda._force_chunk_plan(portable)
+    force_chunk_plan(portable)
     results = output_and_gradient(args | large)
-    torch.ops.ssm_cuda._force_chunk_plan()
+    force_chunk_plan()
     for result, expected in zip(results, output_and_gradient(args), strict=True):
         assert result.numel() > 2**31
         assert _testing.relative_error(result[:, :, [0, -1]], expected.expand(-1, -1, 2, -1)) < 1e-3
