@@ -40,6 +40,8 @@ class Case:
     shares: dict[str, float] = field(default_factory=dict)  # By direction: floor / time wanted.
     most_adds: float | None = None  # The wall time allowed, in calls of torch.add.
     by_wall: bool = False  # Whether ratios are of wall times, as for a peer that is a Python loop.
+    # Whether the trials take turns. Long matrix products draw enough power to move a GPU's clock.
+    take_turns: bool = False
 
 
 @dataclass
@@ -87,6 +89,16 @@ def _check(case: Case, trial: Trial) -> dict[str, float]:
 
 
 def measure(operator: str, case: Case, seconds: float) -> Iterator[Row]:
+    if not case.take_turns:
+        yield from (row for row, _ in _one_by_one(operator, case, seconds))
+        return
+    rows, calls = zip(*_one_by_one(operator, case, seconds), strict=True)
+    for row, time_us in zip(rows, timing.kernel_times(calls, repeats=60), strict=True):
+        row.kernel_us = time_us
+        yield row
+
+
+def _one_by_one(operator: str, case: Case, seconds: float) -> Iterator[tuple[Row, timing.Call]]:
     if case.device == "cpu":
         torch.set_num_threads(case.threads)
     for trial in case.trials():
@@ -116,4 +128,4 @@ def measure(operator: str, case: Case, seconds: float) -> Iterator[Row]:
             row.peak_mib = timing.peak_mib(trial.call)
         elif trial.least:
             row.kernel_us = timing.time_beyond(trial.call, trial.least, seconds)
-        yield row
+        yield row, trial.call

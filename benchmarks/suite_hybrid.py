@@ -1,6 +1,7 @@
 """The cases of the hybrid operators, beside eager and compiled PyTorch."""
 
 import functools
+import types
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -98,7 +99,9 @@ def _case(
 
 
 def _eager_and_compiled(function: Function) -> dict[str, Function]:
-    return {EAGER: function, COMPILED: torch.compile(function, dynamic=False)}
+    """Each gets code of its own, as torch.compile keeps only a few graphs for one function."""
+    own = types.FunctionType(function.__code__.replace(), function.__globals__)
+    return {EAGER: function, COMPILED: torch.compile(own, dynamic=False)}
 
 
 def _torch_halves(x: Tensor) -> Tensor:
@@ -141,7 +144,7 @@ def _fused_cases() -> Iterator[Case]:
     rope = Problem(shapes, hybrid.apply_rope_base, reference.rope, peers, 2)
     yield _case("rope", rope, (2 * size, 4 * size), **goals)
 
-    for width in (256, 4096, 32768, 50257):
+    for width in (49, 197, 256, 4096, 32768, 50257, 500001):
         rows = 2**27 // width
         peers = _eager_and_compiled(lambda x: x.softmax(-1))
         softmax = Problem([(rows, width)], hybrid.softmax, reference.softmax, peers, 1)
@@ -201,7 +204,10 @@ def _torch_mla(q: Tensor, k: Tensor, v: Tensor, qpe: Tensor, kpe: Tensor, pad: i
 
 
 def _vendor_cases() -> Iterator[Case]:
-    goals: dict[str, Any] = {"targets": {FORWARD: VENDOR_RATIO, BOTH: VENDOR_RATIO}}
+    goals: dict[str, Any] = {
+        "targets": {FORWARD: VENDOR_RATIO, BOTH: VENDOR_RATIO},
+        "take_turns": True,
+    }
     shapes = [(1, 8192, 4096), (1, 4096, 8192)]
     yield _case(
         "matmul", Problem(shapes, hybrid.matmul, torch.bmm, {EAGER: torch.bmm}, 2), None, **goals

@@ -1,9 +1,10 @@
 """Clocks and gauges. Times are in microseconds."""
 
 import functools
+import random
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch.autograd import DeviceType
@@ -22,11 +23,17 @@ def _synchronize(device: str) -> None:
 
 def kernel_time(call: Call, repeats: int = 15) -> float:
     """The median over calls of the sum of a call's GPU kernels, each call with a cold L2."""
+    return kernel_times([call], repeats)[0]
+
+
+def kernel_times(calls: Sequence[Call], repeats: int) -> list[float]:
+    """The same for calls that take turns, and so meet the same changes of the GPU's clock."""
+    order = [i for _ in range(repeats) for i in random.sample(range(len(calls)), len(calls))]
     flush = torch.empty(_FLUSH_BYTES, dtype=torch.int8, device="cuda")
     with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as trace:
-        for _ in range(repeats):
+        for i in order:
             flush.fill_(1)
-            call()
+            calls[i]()
             torch.cuda.synchronize()
     kernels = [event for event in trace.events() if event.device_type == DeviceType.CUDA]
     sums: list[float] = []
@@ -35,7 +42,8 @@ def kernel_time(call: Call, repeats: int = 15) -> float:
             sums.append(0.0)
         elif sums:
             sums[-1] += kernel.time_range.elapsed_us()
-    return statistics.median(sums)
+    timed = list(zip(reversed(order), reversed(sums), strict=False))  # The first may be lost.
+    return [statistics.median(us for i, us in timed if i == own) for own in range(len(calls))]
 
 
 def wall_time(call: Call, device: str, seconds: float) -> float:
