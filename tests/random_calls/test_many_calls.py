@@ -2,10 +2,9 @@
 
 import contextlib
 import gc
-import multiprocessing
 import random
 import sys
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -76,7 +75,10 @@ def _growth(call, times, device):
     return (after[0] - before[0]) / times, after[1] - before[1]
 
 
-def _check_steps(name, device):
+@pytest.mark.parametrize(
+    "name", ["state_update", "causal_conv1d_update", "s5_update", "gamma_update"]
+)
+def test_100_000_steps_leak_nothing(name, device):
     args, step = _step(name, device), getattr(ssm_cuda, name)
     tensors = [value for value in args.values() if torch.is_tensor(value)]
 
@@ -85,19 +87,9 @@ def _check_steps(name, device):
 
     before = references()
     on_host, on_device = _growth(lambda: step(**args), 100_000, device)
-    assert on_host < 8 and on_device == 0, name  # The smallest allocation takes 32 bytes.
-    assert references() == before, name
-    assert args["state"].isfinite().all(), name
-
-
-def test_100_000_steps_leak_nothing(device):
-    """In a new process, as the resident size of this one depends on the tests before.
-
-    After some of the GPU tests it has grown by up to 96 bytes a step, for no known reason.
-    """
-    names = ["state_update", "causal_conv1d_update", "s5_update", "gamma_update"]
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        list(pool.map(_check_steps, names, [device] * len(names)))
+    assert on_host < 8 and on_device == 0  # The smallest allocation takes 32 bytes.
+    assert references() == before
+    assert args["state"].isfinite().all()
 
 
 @pytest.mark.parametrize("operator", OPERATORS)
