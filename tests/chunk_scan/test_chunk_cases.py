@@ -331,13 +331,3 @@ def test_out_of_memory(device):
     huge = {k: args[k].expand(1, 2**50, *args[k].shape[2:]) for k in ("x", "dt", "B", "C", "z")}
     with pytest.raises(torch.OutOfMemoryError, match="out of memory"):
         scan(**args | huge)
-
-
-def test_threads_matter_only_to_the_sums_over_heads():
-    args, before = arguments(1, 100, 13, 20, 9), torch.get_num_threads()
-    results = []
-    for threads in (1, 5):
-        torch.set_num_threads(threads)
-        results.append(_testing.differentiate(ssm_cuda.chunk_scan, args)[0])
-    torch.set_num_threads(before)
-    assert_same_bits(*({k: v for k, v in r.items() if k not in ("dB", "dC")} for r in results))

@@ -21,7 +21,8 @@ struct ForwardTask : Task {
         if (run.has_first) load_state(h, in.initial_state, batch, head);
         if (piece.opens) store_state(h, states, piece.chunk, head);
         stage_head(head);
-        write_running_sum({*this, params.chunks.dA_cumsum, head, piece.chunk}, piece, head);
+        if (first_channel == 0)
+          write_running_sum({*this, params.chunks.dA_cumsum, head, piece.chunk}, piece, head);
         look_ahead(head, false, {&in.x});
         carry(h, h, B, input_weights(), x);
         if (run.has_last) store_state(h, params.final_state, batch, head);

@@ -40,7 +40,8 @@ struct Task {
   const Shape& shape;
   const ScanInputs& in;
   const Scratch scratch;
-  const int64_t width;  // Vectors in a row of P.
+  const int64_t first_channel, channels;  // Its slice of P.
+  const int64_t width;                    // Vectors in a row of that.
   const VectorMatrix B, C, x, y, spare;
   int64_t batch, group, first_head;
   int heads;
@@ -57,22 +58,25 @@ struct Task {
       : shape(shape),
         in(in),
         scratch(buffers.scratch(shape, plan, thread)),
-        width((shape.head_dim + kLanes - 1) / kLanes),
+        first_channel(index % plan.slices * plan.task_channels),
+        channels(std::min(plan.task_channels, shape.head_dim - first_channel)),
+        width((channels + kLanes - 1) / kLanes),
         B(by_step(scratch.B)),
         C(by_step(scratch.C)),
         x(rows(scratch.x)),
         y(rows(scratch.y)),
         spare(rows(scratch.spare)),
-        batch(index / plan.group_tasks / shape.groups),
-        group(index / plan.group_tasks % shape.groups) {
-    const int64_t skipped = index % plan.group_tasks * plan.task_heads;
+        batch(index / plan.slices / plan.group_tasks / shape.groups),
+        group(index / plan.slices / plan.group_tasks % shape.groups) {
+    const int64_t skipped = index / plan.slices % plan.group_tasks * plan.task_heads;
     const int64_t group_heads = shape.heads / shape.groups, remaining = group_heads - skipped;
     first_head = group * group_heads + skipped;
     heads = remaining < plan.task_heads ? static_cast<int>(remaining) : plan.task_heads;
   }
 
   VectorMatrix rows(float* memory) const { return {reinterpret_cast<Vec*>(memory), width}; }
-  int lanes(int64_t column) const { return lanes_of(shape.head_dim - column * kLanes); }
+  int lanes(int64_t column) const { return lanes_of(channels - column * kLanes); }
+  int64_t channel(int64_t column) const { return first_channel + column * kLanes; }
 
   VectorMatrix state(float* states, int64_t index) const {
     return rows(states + index * shape.states * width * kLanes);
@@ -93,7 +97,7 @@ struct Task {
   }
 
   Panel activation(const TensorView& t, int head, int64_t column) const {
-    const int64_t offset = activation_offset(t, run.begin, head) + column * kLanes * t.stride[3];
+    const int64_t offset = activation_offset(t, run.begin, head) + channel(column) * t.stride[3];
     return {t, offset, t.stride[3], t.stride[1], lanes(column), run.steps};
   }
 
@@ -108,7 +112,7 @@ struct Task {
   Panel state_column(const TensorView& t, int64_t row, int head, int64_t column) const {
     static const TensorView kAbsent;
     const int64_t offset =
-        row * t.stride[0] + (first_head + head) * t.stride[1] + column * kLanes * t.stride[2];
+        row * t.stride[0] + (first_head + head) * t.stride[1] + channel(column) * t.stride[2];
     return {
         row == kNoRow ? kAbsent : t, offset, t.stride[2], t.stride[3], lanes(column), shape.states};
   }
@@ -141,7 +145,7 @@ struct Task {
 
   Vec skip(int head, int64_t column) const {
     if (in.D.rank != 2) return per_head(in.D, head);
-    const int64_t offset = (first_head + head) * in.D.stride[0] + column * kLanes * in.D.stride[1];
+    const int64_t offset = (first_head + head) * in.D.stride[0] + channel(column) * in.D.stride[1];
     return SSM_CPU_ISA::load(in.D.data, in.D.dtype, offset, in.D.stride[1], lanes(column));
   }
 
@@ -182,8 +186,8 @@ struct Task {
     }
     for (const TensorView* t : all) {
       if (!t->present() || t->stride[3] != 1) continue;
-      lookahead.add(*t, activation_offset(*t, begin, head), end - begin, t->stride[1],
-                    shape.head_dim);
+      lookahead.add(*t, activation_offset(*t, begin, head) + first_channel, end - begin,
+                    t->stride[1], channels);
     }
   }
 
