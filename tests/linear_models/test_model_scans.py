@@ -81,6 +81,17 @@ def test_contiguous_time(each_kernel, dtype, reverse, kind, length):
 
 @pytest.mark.sanitize
 @each_direction
+@pytest.mark.parametrize("layout", ["contiguous", "swapped and unaligned"])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.complex64])
+def test_packed_rows_of_each_type(each_kernel, dtype, layout, reverse):
+    args = _testing.linear_scan_arguments(1, 203, 37, dtype=dtype, device=each_kernel)
+    args["seq_idx"] = seq_idx_of(203, [1, 63, 129, 130], each_kernel)[None]
+    incoming = in_layout(differentiate(ssm_cuda.linear_scan, args)[1], layout)
+    check(ssm_cuda.linear_scan, in_layout(args, layout) | {"reverse": reverse}, incoming)
+
+
+@pytest.mark.sanitize
+@each_direction
 @pytest.mark.parametrize("kind", ["linear real", "linear complex fixed", "s5 zoh"])
 @pytest.mark.parametrize("length", [65, 600])
 def test_seq_idx(each_group, reverse, kind, length):

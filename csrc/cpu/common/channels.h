@@ -4,6 +4,7 @@
 
 #include "cpu/common/panel.h"
 #include "cpu/common/sequences.h"
+#include "cpu/common/sweep_plan.h"
 #include "cpu/simd/complex.h"
 
 namespace ssm::cpu::SSM_CPU_ISA {
@@ -34,28 +35,52 @@ struct Channels {
   }
 
   // The steps of a run, in the order of a scan.
-  template <typename T>
-  SSM_INLINE void load(T* to, const TensorView& view, const Run& run, bool reverse) const {
-    if constexpr (std::is_same_v<T, Vec>) {
-      if (is_along_time(view)) return panel(view, run).load(to, reverse);
-    }
-    if (is_plain<T>(view)) {
-      return each_step<T>(view, run, reverse,
-                          [&](int i, const float* at) SSM_ALWAYS { load_whole(to[i], at); });
-    }
-    for (int i = 0; i < run.steps; ++i) to[i] = load<T>(view, step_of(run, reverse, i));
+  SSM_INLINE void load(Vec* to, const TensorView& view, const Run& run, bool reverse) const {
+    if (__builtin_expect(!is_plain(view), 0)) return load_strided(*this, to, view, run, reverse);
+    with_dtype(view.dtype, [&](auto dtype) SSM_ALWAYS {
+      each_step(view, dtype, run, reverse, [&](int i, const void* at) SSM_ALWAYS {
+        to[i] = SSM_CPU_ISA::load(at, dtype, 0, 1, kLanes);
+      });
+    });
   }
 
-  template <typename T>
-  SSM_INLINE void store(const T* from, const TensorView& view, const Run& run, bool reverse) const {
-    if constexpr (std::is_same_v<T, Vec>) {
-      if (is_along_time(view)) return panel(view, run).store(from, reverse);
+  SSM_INLINE void store(const Vec* from, const TensorView& view, const Run& run,
+                        bool reverse) const {
+    if (__builtin_expect(!is_plain(view), 0)) return store_strided(*this, from, view, run, reverse);
+    with_dtype(view.dtype, [&](auto dtype) SSM_ALWAYS {
+      each_step(view, dtype, run, reverse, [&](int i, void* at) SSM_ALWAYS {
+        SSM_CPU_ISA::store(from[i], at, dtype, 0, 1, kLanes);
+      });
+    });
+  }
+
+  SSM_INLINE void load(ComplexVec* to, const TensorView& view, const Run& run, bool reverse) const {
+    if (view.is_complex() && is_plain(view)) {
+      return each_step(view, DType::kComplex64, run, reverse,
+                       [&](int i, const void* at)
+                           SSM_ALWAYS { load_whole(to[i], static_cast<const float*>(at)); });
     }
-    if (is_plain<T>(view)) {
-      return each_step<T>(view, run, reverse,
-                          [&](int i, float* at) SSM_ALWAYS { store_whole(from[i], at); });
+    if (!has_parts_along_time(view)) return load_singly(to, view, run, reverse);
+    Vec parts[2 * SweepPlan::kMostRunSteps];
+    with_parts(view, run, [&](const Panel& both) { both.load(parts); });
+    for (int i = 0; i < run.steps; ++i)
+      to[reverse ? run.steps - 1 - i : i] = {parts[2 * i], parts[2 * i + 1]};
+  }
+
+  SSM_INLINE void store(const ComplexVec* from, const TensorView& view, const Run& run,
+                        bool reverse) const {
+    if (view.is_complex() && is_plain(view)) {
+      return each_step(view, DType::kComplex64, run, reverse, [&](int i, void* at) SSM_ALWAYS {
+        store_whole(from[i], static_cast<float*>(at));
+      });
     }
-    for (int i = 0; i < run.steps; ++i) store(from[i], view, step_of(run, reverse, i));
+    if (!has_parts_along_time(view)) return store_singly(from, view, run, reverse);
+    Vec parts[2 * SweepPlan::kMostRunSteps];
+    for (int i = 0; i < run.steps; ++i) {
+      const ComplexVec& value = from[reverse ? run.steps - 1 - i : i];
+      parts[2 * i] = value.re, parts[2 * i + 1] = value.im;
+    }
+    with_parts(view, run, [&](const Panel& both) { both.store(parts); });
   }
 
   // `store` around the caches, for a view that is_streamed.
@@ -78,24 +103,63 @@ struct Channels {
   }
 
  private:
-  // Whether a step is one whole T in memory.
+  static constexpr int kLineBytes = 64;
+
+  // Out of line and by value, so that the loops over plain steps keep their registers.
+  __attribute__((noinline)) static void load_strided(Channels own, Vec* to, const TensorView& view,
+                                                     const Run& run, bool reverse) {
+    if (!is_along_time(view)) return own.load_singly(to, view, run, reverse);
+    own.panel(view, run).load(to, reverse);
+  }
+
+  __attribute__((noinline)) static void store_strided(Channels own, const Vec* from,
+                                                      const TensorView& view, const Run& run,
+                                                      bool reverse) {
+    if (!is_along_time(view)) return own.store_singly(from, view, run, reverse);
+    own.panel(view, run).store(from, reverse);
+  }
+
   template <typename T>
+  SSM_INLINE void load_singly(T* to, const TensorView& view, const Run& run, bool reverse) const {
+    for (int i = 0; i < run.steps; ++i) to[i] = load<T>(view, step_of(run, reverse, i));
+  }
+
+  template <typename T>
+  SSM_INLINE void store_singly(const T* from, const TensorView& view, const Run& run,
+                               bool reverse) const {
+    for (int i = 0; i < run.steps; ++i) store(from[i], view, step_of(run, reverse, i));
+  }
+
+  // Whether a step is one whole vector in memory.
   SSM_INLINE bool is_plain(const TensorView& view) const {
-    const DType own = std::is_same_v<T, Vec> ? DType::kFloat32 : DType::kComplex64;
-    return view.present() && view.dtype == own && lanes == kLanes && stride(view) == 1;
+    return view.present() && lanes == kLanes && stride(view) == 1;
   }
 
   // Calls body(i, address). The processor's own prefetcher loses track of rows that take turns.
-  template <typename T, typename Body>
-  SSM_INLINE void each_step(const TensorView& view, Run run, bool reverse, Body body) const {
-    constexpr int kParts = sizeof(T) / sizeof(Vec), kLineFloats = 16;
-    const int64_t step = view.rank > 2 ? kParts * view.stride[1] : 0, later = ahead * step;
-    float* at = static_cast<float*>(view.data) + kParts * offset(view, step_of(run, reverse, 0));
+  template <typename Body>
+  SSM_INLINE void each_step(const TensorView& view, DType dtype, Run run, bool reverse,
+                            Body body) const {
+    const int64_t bytes = element_bytes(dtype);
+    const int64_t step = view.rank > 2 ? bytes * view.stride[1] : 0, later = ahead * step;
+    char* at = static_cast<char*>(view.data) + bytes * offset(view, step_of(run, reverse, 0));
     for (int i = 0; i < run.steps; ++i, at += reverse ? -step : step) {
-      for (int line = 0; line < kParts * kLanes; line += kLineFloats)
+      for (int line = 0; line < bytes * kLanes; line += kLineBytes)
         __builtin_prefetch(at + later + line, 0, 2);
       body(i, at);
     }
+  }
+
+  static SSM_INLINE bool has_parts_along_time(const TensorView& view) {
+    return view.is_complex() && is_along_time(view) && view.stride[1] == 1;
+  }
+
+  // Calls body(panel) with a run's real and imaginary parts as vectors in turn.
+  template <typename Body>
+  void with_parts(const TensorView& view, const Run& run, Body body) const {
+    prefetch_rows(view, run);
+    TensorView parts;
+    parts.data = view.data, parts.dtype = DType::kFloat32, parts.rank = view.rank;
+    body(Panel{parts, 2 * offset(view, run.begin), 2 * view.stride[2], 1, lanes, 2 * run.steps});
   }
 
   static SSM_INLINE int64_t step_of(const Run& run, bool reverse, int i) {
@@ -113,7 +177,19 @@ struct Channels {
            (view.rank > 2 ? step * view.stride[1] : 0) + first * stride(view);
   }
 
+  // Asks for a later run of each channel.
+  SSM_INLINE void prefetch_rows(const TensorView& view, const Run& run) const {
+    if (view.stride[1] != 1) return;
+    const int64_t bytes = element_bytes(view.dtype);
+    const char* at = static_cast<const char*>(view.data) + bytes * offset(view, run.begin + ahead);
+    for (int lane = 0; lane < lanes; ++lane, at += bytes * view.stride[2]) {
+      for (int line = 0; line < bytes * run.steps; line += kLineBytes)
+        __builtin_prefetch(at + line, 0, 2);
+    }
+  }
+
   SSM_INLINE Panel panel(const TensorView& view, const Run& run) const {
+    prefetch_rows(view, run);
     return {view, offset(view, run.begin), view.stride[2], view.stride[1], lanes, run.steps};
   }
 };

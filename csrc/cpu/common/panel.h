@@ -9,6 +9,18 @@ SSM_INLINE int lanes_of(int64_t remaining) {
   return remaining < kLanes ? static_cast<int>(remaining) : kLanes;
 }
 
+// Calls body(dtype) with a real type as a constant, so that its loops do not ask again.
+template <typename Body>
+SSM_INLINE void with_dtype(DType dtype, Body body) {
+  if (dtype == DType::kFloat32) {
+    body(std::integral_constant<DType, DType::kFloat32>{});
+  } else if (dtype == DType::kFloat16) {
+    body(std::integral_constant<DType, DType::kFloat16>{});
+  } else {
+    body(std::integral_constant<DType, DType::kBFloat16>{});
+  }
+}
+
 // Reads `count` elements into whole vectors, whose other lanes are zero.
 inline void load_row(float* to, const TensorView& view, int64_t offset, int64_t stride,
                      int64_t count) {
@@ -50,27 +62,16 @@ struct Panel {
       for (int64_t i = 0; i < count; ++i) to[i * spacing] = Vec{};
       return;
     }
-    with_dtype([&](auto dtype) { load_as(dtype, to, spacing); });
+    with_dtype(tensor.dtype, [&](auto dtype) { load_as(dtype, to, spacing); });
   }
 
   void store_every(int64_t spacing, const Vec* from) const {
     if (!tensor.present()) return;
-    with_dtype([&](auto dtype) { store_as(dtype, from, spacing); });
+    with_dtype(tensor.dtype, [&](auto dtype) { store_as(dtype, from, spacing); });
   }
 
  private:
   bool transposed() const { return vector_stride == 1 && lane_stride != 1 && count > 1; }
-
-  template <typename Body>
-  SSM_INLINE void with_dtype(Body body) const {
-    if (tensor.dtype == DType::kFloat32) {
-      body(std::integral_constant<DType, DType::kFloat32>{});
-    } else if (tensor.dtype == DType::kFloat16) {
-      body(std::integral_constant<DType, DType::kFloat16>{});
-    } else {
-      body(std::integral_constant<DType, DType::kBFloat16>{});
-    }
-  }
 
   SSM_INLINE void load_as(DType dtype, Vec* to, int64_t spacing) const {
     const void* data = tensor.data;

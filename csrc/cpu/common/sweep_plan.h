@@ -20,7 +20,7 @@ inline bool is_streamed(const TensorView& view) {
 
 // A task walks a strip of channels through all the steps of one batch row.
 struct SweepPlan {
-  static constexpr int kMostChannels = 1024, kMostRunSteps = 16;
+  static constexpr int kMostChannels = 1024, kMostRunSteps = 64, kStreamedRunSteps = 4;
 
   int64_t strip_channels;
   int run_steps;  // What a vector of channels does before the next has its turn.
@@ -28,7 +28,7 @@ struct SweepPlan {
   int ahead;  // Of prefetches, in steps.
 
   // Strips are as wide as the threads allow, since memory is read fastest in long rows. Short runs
-  // keep those rows few enough for the prefetcher, and long ones are transposed in whole squares.
+  // keep those rows few enough for the prefetcher, and along time long ones use whole cache lines.
   SweepPlan(const StepShape& s, int64_t cost, bool along_time, int most_threads)
       : run_steps(along_time ? kMostRunSteps : 8),
         threads(useful_threads(cost * s.batch * s.length * s.dim, most_threads)) {

@@ -14,7 +14,7 @@ SweepPlan plan_sweep(const Params& params, int threads) {
 // Streamed lines wait in a few buffers, so they come from fewer rows at a time.
 SweepPlan plan(const ForwardParams& params, int threads) {
   SweepPlan plan = plan_sweep(params, threads);
-  if (is_streamed(params.h)) plan.run_steps = 4, plan.ahead *= 2;
+  if (is_streamed(params.h)) plan.run_steps = SweepPlan::kStreamedRunSteps, plan.ahead *= 2;
   return plan;
 }
 

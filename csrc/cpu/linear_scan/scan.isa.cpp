@@ -17,7 +17,8 @@ struct Forward {
 
   SSM_INLINE void advance(const Channels& channels, const Run& run, T& carried) const {
     const bool reverse = p.in.reverse;
-    RunValues<T> a, values;
+    constexpr int kSteps = kStreams ? SweepPlan::kStreamedRunSteps : SweepPlan::kMostRunSteps;
+    T a[kSteps], values[kSteps];
     channels.load(a, p.in.a, run, reverse);
     channels.load(values, p.in.b, run, reverse);
     T h = restarts(run, reverse) ? T{} : carried;
