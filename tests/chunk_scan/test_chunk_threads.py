@@ -3,7 +3,7 @@
 import pytest
 import torch
 from chunk_support import arguments, assert_right
-from plan_support import instruction_set, threads
+from plan_support import threads
 from support import (
     LAYOUTS,
     assert_matches_float64,
@@ -16,18 +16,15 @@ from support import (
 import ssm_cuda
 from ssm_cuda import _library, _testing
 
-pytestmark = pytest.mark.sanitize
+pytestmark = [
+    pytest.mark.sanitize,
+    pytest.mark.parametrize("each_kernel", [f"cpu-{i}" for i in _library.CPU_ISAS], indirect=True),
+]
 
 # Heads, P, N and groups.
 each_shape = pytest.mark.parametrize(
     "shape", [(13, 20, 9, 1), (1, 33, 9, 1), (3, 64, 16, 1), (2, 80, 5, 2), (1, 200, 8, 1)], ids=str
 )
-
-
-@pytest.fixture(params=_library.CPU_ISAS)
-def each_isa(request):
-    with instruction_set(request.param):
-        yield
 
 
 def assert_same_for_any_threads(function, args):
@@ -40,14 +37,15 @@ def assert_same_for_any_threads(function, args):
 
 
 @each_shape
-def test_threads_matter_only_to_the_sums_over_heads(each_isa, shape):
+def test_threads_matter_only_to_the_sums_over_heads(each_kernel, shape):
     args = arguments(1, 100, *shape)
+    assert_same_for_any_threads(ssm_cuda.chunk_scan, args)
     assert_same_for_any_threads(ssm_cuda.chunk_scan, args | {"D": args["x"][0, 0].clone()})
 
 
 @each_shape
 @pytest.mark.parametrize("name", ["chunk_states", "chunk_readout"])
-def test_stages(each_isa, name, shape):
+def test_stages(each_kernel, name, shape):
     args = getattr(_testing, f"{name}_arguments")(48, 2, 100, *shape)
     assert_same_for_any_threads(getattr(ssm_cuda, name), args)
     with threads(16):
@@ -56,14 +54,14 @@ def test_stages(each_isa, name, shape):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_slices_of_packed_sequences(each_isa, layout, dtype):
+def test_slices_of_packed_sequences(each_kernel, layout, dtype):
     args = arguments(1, 70, 2, 75, 6, dtype=dtype, state_rows=4)
     args |= {"D": args["x"][0, 0].float(), "cu_seqlens": torch.tensor([0, 5, 5, 40, 70])}
     with threads(6):
         assert_right(in_layout(args, layout))
 
 
-def test_slices_write_a_pool_in_place(each_isa):
+def test_slices_write_a_pool_in_place(each_kernel):
     args = _testing.for_pool(arguments(2, 70, 1, 100, 6))
     with threads(8):
         assert_update_matches_float64(ssm_cuda.chunk_scan_update, args)
