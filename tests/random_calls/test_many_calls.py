@@ -2,9 +2,10 @@
 
 import contextlib
 import gc
+import multiprocessing
 import random
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -75,10 +76,7 @@ def _growth(call, times, device):
     return (after[0] - before[0]) / times, after[1] - before[1]
 
 
-@pytest.mark.parametrize(
-    "name", ["state_update", "causal_conv1d_update", "s5_update", "gamma_update"]
-)
-def test_100_000_steps_leak_nothing(name, device):
+def _take_100_000_steps(name, device):
     args, step = _step(name, device), getattr(ssm_cuda, name)
     tensors = [value for value in args.values() if torch.is_tensor(value)]
 
@@ -87,9 +85,25 @@ def test_100_000_steps_leak_nothing(name, device):
 
     before = references()
     on_host, on_device = _growth(lambda: step(**args), 100_000, device)
-    assert on_host < 8 and on_device == 0  # The smallest allocation takes 32 bytes.
+    assert on_host < 8, on_host  # The smallest allocation takes 32 bytes.
+    assert on_device == 0, on_device
     assert references() == before
     assert args["state"].isfinite().all()
+
+
+@pytest.fixture(scope="module")
+def new_process():
+    """Other tests leave freed memory, which would hide a leak. Also, once a process has used the
+    GPU profiler and then captured a graph, CUPTI keeps 24 bytes for every launch of any kernel."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        yield pool
+
+
+@pytest.mark.parametrize(
+    "name", ["state_update", "causal_conv1d_update", "s5_update", "gamma_update"]
+)
+def test_100_000_steps_leak_nothing(name, device, new_process):
+    new_process.submit(_take_100_000_steps, name, device).result()
 
 
 @pytest.mark.parametrize("operator", OPERATORS)
