@@ -9,7 +9,7 @@
 namespace ssm::cuda::affine {
 
 // A real tensor with contiguous steps, whose columns do not all start on 16 bytes. Each column's
-// segments then begin so many steps early that they do.
+// segments then begin so many steps early that they start on an octet.
 struct Guide {
   static constexpr int kMostSteps = kOctet - 1;
 
@@ -28,7 +28,7 @@ struct Guide {
     const int shift = view.dtype == DType::kFloat32 ? 2 : 1;
     const auto first = static_cast<unsigned>((reinterpret_cast<uintptr_t>(view.data) >> shift) +
                                              batch * view.stride[0] + channel * view.stride[1]);
-    return (reverse ? -first : first) & (kVectorBytes - 1) >> shift;
+    return (reverse ? -first : first) & kMostSteps;
   }
 };
 

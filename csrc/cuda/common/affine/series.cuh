@@ -35,20 +35,78 @@ struct Series {
   __device__ __forceinline__ int64_t pace(const Segment<kSteps>& s) const {
     return s.reverse ? -step_bytes : step_bytes;
   }
-
-  template <int kSteps>
-  __device__ __forceinline__ bool has_pieces(const Segment<kSteps>& s) const {
-    return in_pieces && s.existing == s.kAllSteps;
-  }
-
-  // The lowest address of a segment that has them.
-  template <int kSteps>
-  __device__ __forceinline__ char* first_piece(const Segment<kSteps>& s) const {
-    return start(s) - (s.reverse ? (kSteps - 1) * step_bytes : 0);
-  }
 };
 
-// Fetch every tensor before unpacking any, and all their loads are in flight together.
+// How a segment moves as pieces of 16 bytes, if it does. A long one's pieces come in twos, and
+// neighbouring lanes then take one each: first of the even lane's segment, and then of the odd
+// one's. So every access covers whole sectors. The whole warp calls these functions.
+template <int kSteps>
+class Pieces {
+  static constexpr bool kShared = kSteps >= 2 * kOctet;
+
+ public:
+  __device__ __forceinline__ Pieces(const Series& series, const Segment<kSteps>& s)
+      : wide_(series.dtype == DType::kFloat32), whole_(s.existing == s.kAllSteps) {
+    at_[0] = reinterpret_cast<uint4*>(series.start(s) -
+                                      (s.reverse ? (kSteps - 1) * series.step_bytes : 0));
+    at_[1] = at_[0] + 1;
+    if constexpr (kShared) {
+      whole_ &= static_cast<bool>(of_neighbour(int{whole_}));
+      auto* other = reinterpret_cast<uint4*>(of_neighbour(reinterpret_cast<uintptr_t>(at_[0])));
+      at_[1] = is_odd() ? at_[1] : other;
+      at_[0] = is_odd() ? other + 1 : at_[0];
+    }
+  }
+
+  __device__ __forceinline__ bool exist() const { return whole_; }
+
+  __device__ __forceinline__ void load(uint32_t (&words)[kSteps]) const {
+#pragma unroll
+    for (int i = 0; i < kSteps; i += 4) {
+      if (!has(i)) break;
+      const uint4 v = ptx::load(at(i));
+      words[i] = v.x, words[i + 1] = v.y, words[i + 2] = v.z, words[i + 3] = v.w;
+    }
+  }
+
+  __device__ __forceinline__ void store(const uint32_t (&words)[kSteps]) const {
+#pragma unroll
+    for (int i = 0; i < kSteps; i += 4)
+      ptx::store_if(at(i), {words[i], words[i + 1], words[i + 2], words[i + 3]}, has(i));
+  }
+
+  // From the words that a lane moves to those of its segment, and back.
+  __device__ __forceinline__ void trade(uint32_t (&words)[kSteps]) const {
+    if constexpr (kShared) {
+#pragma unroll
+      for (int n = 0; n < kSteps / 2; ++n) {
+        const int first = n / 4 * 8 + n % 4, second = first + 4;
+        if (first >= kSteps / 2 && !wide_) break;
+        const uint32_t word = of_neighbour(is_odd() ? words[first] : words[second]);
+        words[first] = whole_ && is_odd() ? word : words[first];
+        words[second] = whole_ && !is_odd() ? word : words[second];
+      }
+    }
+  }
+
+ private:
+  static __device__ __forceinline__ bool is_odd() { return threadIdx.x & 1; }
+
+  template <typename Word>
+  static __device__ __forceinline__ Word of_neighbour(Word word) {
+    return __shfl_xor_sync(kAllLanes, word, 1);
+  }
+
+  // These take the piece's first word.
+  __device__ __forceinline__ bool has(int i) const { return whole_ && (i < kSteps / 2 || wide_); }
+  __device__ __forceinline__ uint4* at(int i) const { return at_[i / 4 % 2] + i / 8 * 2; }
+
+  uint4* at_[2];
+  bool wide_, whole_;
+};
+
+// Fetch every tensor before unpacking any, and all their loads are in flight together. The whole
+// warp calls these functions.
 template <typename T, int kSteps>
 class Values {
   static constexpr bool kComplex = std::is_same_v<T, Complex<float>>;
@@ -75,15 +133,13 @@ class Values {
   __device__ __forceinline__ void fetch(const Series& series, const Segment<kSteps>& s) {
     if (kKnownComplex || (kComplex && series.dtype == DType::kComplex64)) {
       fetch_each<uint2>(series, s, [&](int i, uint2 v) { re_[i] = v.x, im_[i] = v.y; });
-    } else if (!kComplex && series.has_pieces(s)) {
-      const auto* pieces = reinterpret_cast<const uint4*>(series.first_piece(s));
-#pragma unroll
-      for (int i = 0; i < kSteps; i += 4) {
-        if (i >= kSteps / 2 && series.dtype != DType::kFloat32) break;
-        const uint4 v = ptx::load(pieces + i / 4);
-        re_[i] = v.x, re_[i + 1] = v.y, re_[i + 2] = v.z, re_[i + 3] = v.w;
-      }
-    } else if (series.dtype == DType::kFloat32) {
+      return;
+    }
+    if (!kComplex && series.in_pieces) {
+      const Pieces<kSteps> pieces(series, s);
+      if (pieces.exist()) return pieces.load(re_);
+    }
+    if (series.dtype == DType::kFloat32) {
       fetch_each<uint32_t>(series, s, [&](int i, uint32_t v) { re_[i] = v; });
     } else {
       fetch_each<uint16_t>(series, s, [&](int i, uint32_t v) { re_[i] = v; });
@@ -92,12 +148,14 @@ class Values {
 
   __device__ __forceinline__ void unpack(const Series& series, const Segment<kSteps>& s) {
     const bool narrow = series.dtype == DType::kFloat16 || series.dtype == DType::kBFloat16;
-    if (!kComplex && series.has_pieces(s)) {
-      if (narrow) {
+    if (!kComplex && series.in_pieces) {
+      const Pieces<kSteps> pieces(series, s);
+      pieces.trade(re_);
+      if (pieces.exist() && narrow) {
 #pragma unroll
         for (int i = kSteps - 1; i >= 0; --i) re_[i] = re_[i / 2] >> i % 2 * 16;
       }
-      if (s.reverse) flip();
+      if (pieces.exist() && s.reverse) flip();
     }
     if (series.dtype == DType::kFloat16)
       each([&](int i) { re_[i] = __float_as_uint(widen_float16(re_[i])); });
@@ -119,19 +177,17 @@ class Values {
       });
     }
     const bool narrow = series.dtype != DType::kFloat32;
-    if (!kComplex && series.has_pieces(s)) {
-      if (s.reverse) flip();
-      if (narrow) {
+    if (!kComplex && series.in_pieces) {
+      const Pieces<kSteps> pieces(series, s);
+      if (pieces.exist() && s.reverse) flip();
+      if (pieces.exist() && narrow) {
 #pragma unroll
         for (int i = 0; i < kSteps / 2; ++i) re_[i] = re_[2 * i] | re_[2 * i + 1] << 16;
       }
-      auto* pieces = reinterpret_cast<uint4*>(series.first_piece(s));
-#pragma unroll
-      for (int i = 0; i < kSteps; i += 4) {
-        ptx::store_if(pieces + i / 4, {re_[i], re_[i + 1], re_[i + 2], re_[i + 3]},
-                      i < kSteps / 2 || !narrow);
-      }
-    } else if (narrow) {
+      pieces.trade(re_);
+      if (pieces.exist()) return pieces.store(re_);
+    }
+    if (narrow) {
       store_each<uint16_t>(series, s, [&](int i) { return re_[i]; });
     } else {
       store_each<uint32_t>(series, s, [&](int i) { return re_[i]; });
