@@ -14,16 +14,23 @@ def operand(x: Tensor) -> Tensor:
     return x if 1 in x.stride()[1:] else x.contiguous()
 
 
-def _goes_by_rows(x: Tensor, weight: Tensor) -> bool:
-    """For so few rows and a small weight, cuBLAS can take nine times as long as for 16."""
-    return x.is_cuda and 4 < len(x) < 16 and weight.numel() <= 2**18
+def _goes_by_rows(rows: int, weight: Tensor) -> bool:
+    """For so few rows and a small weight, cuBLAS can take nine times as long as for more."""
+    return weight.is_cuda and 4 < rows <= 16 and weight.numel() <= 2**18
+
+
+def _is_worth_a_copy(x: Tensor, weight: Tensor) -> bool:
+    """Of a batch of small products, cuBLAS does not divide the long sums among its blocks."""
+    batch, length, width = x.shape
+    has_long_sums = x.is_cuda and batch > 1 and batch * length <= 1024 and width >= 512
+    return has_long_sums or _goes_by_rows(batch * length, weight)
 
 
 def add_product(out: Tensor, x: Tensor, weight: Tensor, scale: int = 1, keep: bool = True) -> None:
     """out += scale * x @ weight. Unless `keep`, what `out` held is ignored."""
-    if x.is_contiguous() and out.is_contiguous():
-        x, out = x.flatten(0, 1), out.flatten(0, 1)
-        if not _goes_by_rows(x, weight):
+    if out.is_contiguous() and (x.is_contiguous() or _is_worth_a_copy(x, weight)):
+        x, out = x.contiguous().flatten(0, 1), out.flatten(0, 1)
+        if not _goes_by_rows(len(x), weight):
             out.addmm_(x, weight, beta=int(keep), alpha=scale)
             return
         x, out = x[:, None], out[:, None]
