@@ -53,13 +53,13 @@ std::tuple<int64_t, int64_t, int64_t, int64_t, int64_t> selective_scan_cuda_plan
 std::vector<int64_t> chunk_scan_cuda_plan(int64_t batch, int64_t length, int64_t heads,
                                           int64_t head_dim, int64_t states, int64_t groups,
                                           ScalarType dtype, bool gated, int64_t multiprocessors,
-                                          int64_t shared_bytes, bool hopper) {
+                                          int64_t shared_bytes, bool hopper, int64_t edge_rows) {
   namespace kernels = cuda::chunk_scan;
   if (groups < 1 || multiprocessors < 1) Checker("plan").fail("counts must be positive");
   const kernels::Workload work{{batch, length, heads, head_dim, groups, states, batch},
                                dtype_of(dtype),
                                ceil_div(length, kernels::kChunkSteps),
-                               0,
+                               edge_rows,
                                gated};
   const cuda::Device device{static_cast<int>(multiprocessors), static_cast<int>(shared_bytes),
                             hopper};

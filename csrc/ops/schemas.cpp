@@ -182,6 +182,6 @@ STABLE_TORCH_LIBRARY(ssm_cuda, m) {
       "int multiprocessors, int shared_bytes, bool backward) -> (int, int, int, int, int)");
   m.def(
       "_chunk_scan_cuda_plan(int batch, int length, int heads, int head_dim, int states, int "
-      "groups, ScalarType dtype, bool gated, int multiprocessors, int shared_bytes, bool hopper) "
-      "-> int[]");
+      "groups, ScalarType dtype, bool gated, int multiprocessors, int shared_bytes, bool hopper, "
+      "int edge_rows=0) -> int[]");
 }

@@ -49,6 +49,13 @@ struct ScanInputs {
 // A gradient that is absent is not computed.
 struct ScanGradients {
   TensorView x, dt, A, B, C, D, z, dt_bias, initial_state;
+
+  bool any_but_initial_state() const {
+    for (const TensorView* view : {&x, &dt, &A, &B, &C, &D, &z, &dt_bias}) {
+      if (view->present()) return true;
+    }
+    return false;
+  }
 };
 
 }  // namespace ssm

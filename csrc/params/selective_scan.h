@@ -58,11 +58,7 @@ struct BackwardParams {
 
   // Whether a walk of the state's gradient is all that is needed. That takes no checkpoints.
   bool only_summary() const {
-    for (const TensorView* other :
-         {&grad.x, &grad.dt, &grad.A, &grad.B, &grad.C, &grad.D, &grad.z, &grad.dt_bias}) {
-      if (other->present()) return false;
-    }
-    return !in.sequences.cu_seqlens.present();
+    return !grad.any_but_initial_state() && !in.sequences.cu_seqlens.present();
   }
 };
 

@@ -16,6 +16,13 @@ def _bytes_of(tensor: Tensor) -> Tensor:
     return tensor.contiguous().as_strided([tensor.numel()], [1]).view(torch.uint8)
 
 
+def _joined(parts: list[Tensor]) -> Tensor:
+    """Of bytes, which a GPU joins three times as fast if it is given them as words."""
+    if any(len(part) % 4 or part.storage_offset() % 4 for part in parts):
+        return torch.cat(parts)
+    return torch.cat([part.view(torch.int32) for part in parts]).view(torch.uint8)
+
+
 def _all_gather(message: Tensor, count: int, group: Any) -> Tensor:
     received = message.new_empty(count, len(message))
     # Later versions of torch have renamed it.
@@ -47,7 +54,7 @@ class Ranks:
         parts = [_bytes_of(tensor) for tensor in tensors]
         sizes = [len(part) for part in parts]
         padding = parts[0].new_zeros(-sum(sizes) % _ALIGNMENT or _ALIGNMENT * (not any(sizes)))
-        message = torch.cat([*parts, padding]) if parts[1:] or len(padding) else parts[0]
+        message = _joined([*parts, padding]) if parts[1:] or len(padding) else parts[0]
         received = _all_gather(message, self.count, self.group)
         received = received.flip(0) if self.reverse else received
         return [

@@ -20,8 +20,8 @@ Plan = namedtuple(
 H100, A100, RTX_4090 = (132, 228 * 1024, True), (108, 164 * 1024, False), (128, 100 * 1024, False)
 
 
-def plan(*shape, dtype=torch.bfloat16, gated=False, gpu=H100):
-    values = torch.ops.ssm_cuda._chunk_scan_cuda_plan(*shape, dtype, gated, *gpu)
+def plan(*shape, dtype=torch.bfloat16, gated=False, gpu=H100, edge_rows=0):
+    values = torch.ops.ssm_cuda._chunk_scan_cuda_plan(*shape, dtype, gated, *gpu, edge_rows)
     return Plan(*values[:10], list(zip(values[10::2], values[11::2], strict=True)))
 
 
@@ -80,6 +80,12 @@ def test_checkpoints_take_little_more_than_x_unless_they_save_the_terms(dtype, g
 def test_one_block_has_all_the_heads_of_a_large_call():
     assert plan(4, 4096, 80, 64, 128, 1).part_strips == 80
     assert plan(1, 512, 80, 64, 128, 1).part_strips < 80
+
+
+@pytest.mark.parametrize("edge_rows", [0, 1, 2])
+def test_states_at_the_edges_cost_no_further_round(edge_rows):
+    p = plan(8, 2048, 24, 64, 128, 1, edge_rows=edge_rows)
+    assert p.round_strips == p.part_strips == 24
 
 
 def test_checkpoints_of_16_bits_shrink_with_the_state():

@@ -196,7 +196,6 @@ struct ProjectionShares {
   int width = 0;
   bool rounded = false;  // Whether it has the operands' type, and not float32.
 
-  ProjectionShares() = default;
   explicit ProjectionShares(const TensorView& view)
       : data(view.data),
         stride{view.stride[0], view.stride[1], view.stride[2], view.stride[3]},

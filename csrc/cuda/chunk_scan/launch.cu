@@ -21,7 +21,10 @@ Problem problem_of(const ForwardParams& params) {
 
 Problem problem_of(const BackwardParams& params) {
   Problem p{params.shape, params.in};
-  p.in.initial_state = with_rows(params.in.initial_state, params.in);
+  // Its own gradient does not depend on it.
+  p.in.initial_state = params.grad.any_but_initial_state()
+                           ? with_rows(params.in.initial_state, params.in)
+                           : TensorView{};
   p.grad_y = params.grad_y, p.grad_final_state = with_rows(params.grad_final_state, params.in);
   p.grad = params.grad, p.grad.initial_state = with_rows(params.grad.initial_state, params.in);
   return p;

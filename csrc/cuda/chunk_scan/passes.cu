@@ -24,10 +24,6 @@ int64_t group_parts(const Shape& s, const Plan& plan) {
          ceil_div(strips % plan.round_strips, plan.part_strips);
 }
 
-bool can_write(const TensorView& result, const Plan& plan) {
-  return !result.present() || (result.dtype == plan.type && tiles::has_whole_pieces(result));
-}
-
 // The terms that sum_projections takes for a result.
 TensorView terms_of(const TensorView& result, float* terms, int64_t parts) {
   if (!result.present()) return {};
@@ -84,8 +80,8 @@ BackwardPass::BackwardPass(const Problem& p, const Plan& plan, Workspace& worksp
       grad_steps_(p, workspace),
       gated_(take_padded(p.in.z, plan.type, workspace)),
       grad_x_sums_(scan_.take_sums(grad_x_.view(), plan.slices, /*vacant=*/true, workspace)),
-      writes_projections_(group_parts(p.shape, plan) == 1 && can_write(p.grad.B, plan) &&
-                          can_write(p.grad.C, plan)) {
+      writes_projections_(group_parts(p.shape, plan) == 1 && !Staged::copies(p.grad.B, plan.type) &&
+                          !Staged::copies(p.grad.C, plan.type)) {
   const Shape& s = p.shape;
   if (p.grad.z.present()) {
     // dz is complete before dx begins.

@@ -225,22 +225,23 @@ class Planner {
 
   // A round's checkpoints take about as much memory as x, unless they would be too few to keep the
   // GPU busy. With many states they may take twice that, if one block can then have all the strips
-  // of a group: it writes dB and dC themselves, and no terms. Tiles of 16 bits can end after any
-  // eighth state.
+  // of a group: it writes dB and dC themselves, and no terms. Those of the edges then come on top,
+  // and are smaller than the states that they copy. Tiles of 16 bits can end after any eighth
+  // state.
   void plan_rounds() {
     constexpr int kFewest = 4096;
     const Shape& s = work_.shape;
     const bool whole = work_.type == DType::kFloat32 || plan_.slices > 1;
     plan_.checkpoint_states =
         whole ? plan_.slice_states() : static_cast<int>(8 * ceil_div(at_least_1(s.states), 8));
-    const int64_t slots = 2 * (s.length / (plan_.span_chunks * kChunkSteps)) + work_.edge_rows;
-    const double all = 1.0 * s.batch * slots * s.groups * group_strips(s);
+    const int64_t inner_slots = 2 * (s.length / (plan_.span_chunks * kChunkSteps));
+    const double group_slot = 1.0 * s.batch * group_strips(s);
+    const double of_group = group_slot * (inner_slots + work_.edge_rows), all = of_group * s.groups;
     const double x_bytes =
         1.0 * s.batch * s.length * s.heads * s.head_dim * element_bytes(work_.type);
     const double in_x = x_bytes / plan_.checkpoint_bytes();
-    const double of_group = all / s.groups;
-    const bool undivided =
-        plan_.tiles == 2 && of_group <= 2.05 * in_x && part_strips() == plan_.round_strips;
+    const bool undivided = plan_.tiles == 2 && group_slot * inner_slots <= 2.05 * in_x &&
+                           part_strips() == plan_.round_strips;
     const double allowed = std::max<double>({1.25 * in_x, kFewest, undivided ? of_group + 1 : 0});
     const int64_t rounds =
         forced_.rounds ? forced_.rounds : static_cast<int64_t>(all / allowed) + 1;

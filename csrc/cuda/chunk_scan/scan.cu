@@ -40,7 +40,7 @@ Kernels Scan::kernels() const {
 
 void Scan::prepare(StreamHandle stream) const {
   const Problem& p = problem_;
-  for (const Staged* input : {&x_, &B_, &C_, &initial_state_}) input->copy_in(stream);
+  Staged::copy_in({&x_, &B_, &C_, &initial_state_}, stream);
   chunking_.fill(stream);
   prepare_steps(steps_, p.shape, p.in, p.dA_cumsum, chunking_.table(),
                 expected_chunks(p.shape, p.in.sequences, p.period), plan_.type, stream);

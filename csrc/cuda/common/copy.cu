@@ -14,6 +14,7 @@ namespace {
 
 constexpr int kThreads = 256, kSquare = 64, kEach = kSquare * kSquare / kThreads;
 constexpr int kAcross = kMaxRank - 2, kAlong = kMaxRank - 1;
+constexpr int kMostCopies = 4;
 
 struct Side {
   Elements<kMaxRank> elements;
@@ -25,6 +26,19 @@ struct CopyArgs {
   Side to, from;
   Divisor count[kMaxRank];  // Of indices, and of squares on the last two axes.
   int64_t rows;
+  unsigned first_block;
+};
+
+// The copies of one launch. Those that are not used begin past the last block.
+struct Copies {
+  CopyArgs each[kMostCopies];
+
+  __device__ const CopyArgs& own() const {
+    int index = 0;
+#pragma unroll
+    for (int i = 1; i < kMostCopies; ++i) index += blockIdx.x >= each[i].first_block;
+    return each[index];
+  }
 };
 
 // The indices of a block's first element.
@@ -32,7 +46,7 @@ struct Corner {
   int64_t at[kMaxRank];
 
   __device__ explicit Corner(const CopyArgs& args) {
-    unsigned rest = blockIdx.x;
+    unsigned rest = blockIdx.x - args.first_block;
 #pragma unroll
     for (int axis = kAlong; axis > 0; --axis) at[axis] = args.count[axis].take(rest);
     at[0] = rest, at[kAcross] *= kSquare, at[kAlong] *= kSquare;
@@ -71,8 +85,9 @@ class Places {
   int first_cell_, cell_step_;
 };
 
-__global__ void __launch_bounds__(kThreads) copy_kernel(const __grid_constant__ CopyArgs args) {
+__global__ void __launch_bounds__(kThreads) copy_kernel(const __grid_constant__ Copies copies) {
   __shared__ float square[kSquare * (kSquare + 1)];
+  const CopyArgs& args = copies.own();
   const Corner corner(args);
   const Places from(args, args.from, corner), to(args, args.to, corner);
   float values[kEach];
@@ -116,8 +131,9 @@ struct Octets {
 };
 
 // For one type of 16 bits, which both sides have in whole octets, but on different axes.
-__global__ void __launch_bounds__(kThreads) turn_kernel(const __grid_constant__ CopyArgs args) {
+__global__ void __launch_bounds__(kThreads) turn_kernel(const __grid_constant__ Copies copies) {
   __shared__ uint32_t square[kSquare][kSquare / 2 + 1];
+  const CopyArgs& args = copies.own();
   const Corner corner(args);
   const Octets from(args, args.from, corner), to(args, args.to, corner);
   uint4 octets[Octets::kCount];
@@ -171,20 +187,57 @@ Side side_of(const TensorView& view) {
           view.size[kAcross] > 1 && view.stride[kAcross] == 1};
 }
 
+// Collects copies that do not depend on each other, for one launch of each kernel.
+class Batch {
+ public:
+  explicit Batch(StreamHandle stream) : stream_(stream) {}
+
+  void add(const TensorView& to, const TensorView& from) {
+    if (!to.present()) return;
+    const int across = axis_across(to, from);
+    const TensorView target = arranged(to, across), source = arranged(from, across);
+    Queue& queue = queues_[turns_in_octets(target, source)];
+    if (queue.count == kMostCopies) finish();
+    CopyArgs& args = queue.copies.each[queue.count++];
+    args = {side_of(target),
+            side_of(source),
+            {},
+            target.size[kAcross],
+            static_cast<unsigned>(queue.blocks)};
+    int64_t blocks = 1;
+    for (int axis = 0; axis < kMaxRank; ++axis) {
+      const int64_t count = ceil_div(target.size[axis], axis < kAcross ? 1 : kSquare);
+      args.count[axis] = Divisor(count), blocks *= count;
+    }
+    queue.blocks += blocks;
+  }
+
+  void finish() {
+    for (Queue& queue : queues_) {
+      for (int i = queue.count; i < kMostCopies; ++i) queue.copies.each[i].first_block = UINT32_MAX;
+      launch(queue.kernel, {queue.blocks, kThreads}, stream_, queue.copies);
+      queue.count = queue.blocks = 0;
+    }
+  }
+
+ private:
+  struct Queue {
+    void (*kernel)(Copies);
+    Copies copies{};
+    int count = 0;
+    int64_t blocks = 0;
+  };
+
+  StreamHandle stream_;
+  Queue queues_[2] = {{copy_kernel}, {turn_kernel}};
+};
+
 }  // namespace
 
 void copy(const TensorView& to, const TensorView& from, StreamHandle stream) {
-  if (!to.present()) return;
-  const int across = axis_across(to, from);
-  const TensorView target = arranged(to, across), source = arranged(from, across);
-  CopyArgs args{side_of(target), side_of(source), {}, target.size[kAcross]};
-  int64_t blocks = 1;
-  for (int axis = 0; axis < kMaxRank; ++axis) {
-    const int64_t count = ceil_div(target.size[axis], axis < kAcross ? 1 : kSquare);
-    args.count[axis] = Divisor(count), blocks *= count;
-  }
-  launch(turns_in_octets(target, source) ? turn_kernel : copy_kernel, {blocks, kThreads}, stream,
-         args);
+  Batch batch(stream);
+  batch.add(to, from);
+  batch.finish();
 }
 
 TensorView take_padded(const TensorView& like, DType dtype, Workspace& workspace) {
@@ -198,13 +251,24 @@ TensorView take_padded(const TensorView& like, DType dtype, Workspace& workspace
 }
 
 Staged::Staged(const TensorView& given, DType dtype, Workspace& workspace)
-    : given_(given),
-      copied_(given.present() && !(given.dtype == dtype && tiles::has_whole_pieces(given))) {
+    : given_(given), copied_(copies(given, dtype)) {
   view_ = copied_ ? take_padded(given, dtype, workspace) : given;
+}
+
+bool Staged::copies(const TensorView& given, DType dtype) {
+  return given.present() && !(given.dtype == dtype && tiles::has_whole_pieces(given));
 }
 
 void Staged::copy_in(StreamHandle stream) const {
   if (copied_) copy(view_, given_, stream);
+}
+
+void Staged::copy_in(std::initializer_list<const Staged*> all, StreamHandle stream) {
+  Batch batch(stream);
+  for (const Staged* each : all) {
+    if (each->copied_) batch.add(each->view_, each->given_);
+  }
+  batch.finish();
 }
 
 void Staged::copy_out(StreamHandle stream) const {

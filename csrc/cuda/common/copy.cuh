@@ -1,6 +1,8 @@
 // Copies between tensors of any type and strides.
 #pragma once
 
+#include <initializer_list>
+
 #include "cuda/common/device.h"
 #include "params/tensor.h"
 #include "params/workspace.h"
@@ -18,8 +20,11 @@ class Staged {
  public:
   Staged(const TensorView& given, DType dtype, Workspace& workspace);
 
+  static bool copies(const TensorView& given, DType dtype);
+
   const TensorView& view() const { return view_; }
   void copy_in(StreamHandle stream) const;
+  static void copy_in(std::initializer_list<const Staged*> all, StreamHandle stream);
   void copy_out(StreamHandle stream) const;
 
  private:
