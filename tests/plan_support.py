@@ -30,6 +30,9 @@ CHUNK_PLANS = {
 # Of the linear scan and S5. Zero is the plan's own.
 GROUP_TILES = (0, 1, 3)
 
+# Whatever a convolution's size: the kernels with a run for each thread, where they apply, or never.
+CONV_KERNELS = {"runs": 1, "octets": -1}
+
 
 # That tool of compute-sanitizer does not see what Hopper's copy engine writes.
 UNDER_INITCHECK = os.environ.get("SSM_CUDA_TEST_INITCHECK") == "1"
@@ -74,9 +77,11 @@ def any_plan(device, choice):
     ops._force_segments(*choice(list(CUDA_PLANS.values())))
     force_chunk_plan(**choice(list(CHUNK_PLANS.values()))[0])
     ops._force_group_tiles(choice(GROUP_TILES))
+    ops._force_conv_runs(choice(list(CONV_KERNELS.values())))
     try:
         yield
     finally:
         ops._force_segments(0)
         force_chunk_plan()
         ops._force_group_tiles(0)
+        ops._force_conv_runs(0)

@@ -25,6 +25,11 @@ void force_group_tiles(int64_t tiles) {
   forced.group_tiles = tiles;
 }
 
+void force_conv_runs(int64_t choice) {
+  const std::lock_guard lock(forced_mutex);
+  forced.conv_runs = choice;
+}
+
 void force_chunk_plan(bool portable, int64_t shared_bytes, int64_t block_strips, int64_t segments,
                       int64_t rounds) {
   const std::lock_guard lock(forced_mutex);
@@ -61,6 +66,7 @@ STABLE_TORCH_LIBRARY_IMPL(ssm_cuda, CUDA, m) {
 STABLE_TORCH_LIBRARY_IMPL(ssm_cuda, CompositeExplicitAutograd, m) {
   m.impl("_force_segments", TORCH_BOX(&force_segments));
   m.impl("_force_group_tiles", TORCH_BOX(&force_group_tiles));
+  m.impl("_force_conv_runs", TORCH_BOX(&force_conv_runs));
   m.impl("_force_chunk_plan", TORCH_BOX(&force_chunk_plan));
 }
 

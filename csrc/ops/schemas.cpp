@@ -171,6 +171,7 @@ STABLE_TORCH_LIBRARY(ssm_cuda, m) {
 
   // For tests and tuning.
   m.def("_force_group_tiles(int tiles) -> ()");
+  m.def("_force_conv_runs(int choice) -> ()");
   m.def("_cpu_isa() -> (int, int)");
   m.def("_set_cpu_isa(int isa) -> ()");
   m.def("_force_segments(int segments, int relay_blocks=0) -> ()");

@@ -19,7 +19,6 @@ namespace ssm::runners {
 
 // Their functions are told apart by the type of the params.
 namespace cuda_kernels {
-using namespace cuda::causal_conv1d;
 using namespace cuda::gamma;
 using namespace cuda::hybrid;
 using namespace cuda::linear_scan;
@@ -32,7 +31,7 @@ using namespace cuda::state_update;
 
 // For tests and tuning. Zero leaves the choice to the plan.
 struct Forced {
-  int64_t segments = 0, relay_blocks = 0, group_tiles = 0;
+  int64_t segments = 0, relay_blocks = 0, group_tiles = 0, conv_runs = 0;
   cuda::chunk_scan::Forced chunk_scan;
 };
 
@@ -57,6 +56,9 @@ class Cuda : Runner<Memory> {
     } else if constexpr (kIsOneOf<Params, linear_scan::ForwardParams, linear_scan::BackwardParams,
                                   s5::ForwardParams, s5::BackwardParams>) {
       run_affine_scan(params);
+    } else if constexpr (kIsOneOf<Params, causal_conv1d::ForwardParams,
+                                  causal_conv1d::BackwardParams, causal_conv1d::UpdateParams>) {
+      run_convolution(params);
     } else {
       this->launch(cuda_kernels::workspace_bytes(params),
                    [&](void* workspace) { cuda_kernels::run(params, workspace, stream_); });
@@ -114,6 +116,14 @@ class Cuda : Runner<Memory> {
     if (forced_.group_tiles > 0) plan.group_tiles = forced_.group_tiles;
     this->launch(cuda_kernels::workspace_bytes(params, plan),
                  [&](void* workspace) { cuda_kernels::scan(params, plan, workspace, stream_); });
+  }
+
+  template <typename Params>
+  void run_convolution(const Params& params) const {
+    namespace kernels = cuda::causal_conv1d;
+    const kernels::Plan plan{cuda::current_multiprocessors(), forced_.conv_runs};
+    this->launch(kernels::workspace_bytes(params, plan),
+                 [&](void* workspace) { kernels::run(params, plan, workspace, stream_); });
   }
 
   cuda::StreamHandle stream_;

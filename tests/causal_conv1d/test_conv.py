@@ -1,11 +1,13 @@
 """The convolution against float64, and on known values."""
 
+import contextlib
 import itertools
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from plan_support import CONV_KERNELS, instruction_set
 from support import (
     LAYOUTS,
     assert_matches_float64,
@@ -17,12 +19,36 @@ from support import (
 )
 
 import ssm_cuda
-from ssm_cuda import _testing, reference
+from ssm_cuda import _library, _testing, reference
 from ssm_cuda._testing import causal_conv1d_arguments as arguments
 from ssm_cuda._testing import differentiate
 
 each_order = pytest.mark.parametrize("channel_last", [False, True])
 each_direction = pytest.mark.parametrize("reverse", [False, True])
+
+ON_A_GPU = [f"cuda-{kind}" for kind in CONV_KERNELS]
+
+
+def _with_kernels(request):
+    device, _, choice = request.param.partition("-")
+    if device == "cuda":
+        request.getfixturevalue("cuda")
+        torch.ops.ssm_cuda._force_conv_runs(CONV_KERNELS[choice])
+        yield device
+        torch.ops.ssm_cuda._force_conv_runs(0)
+        return
+    with instruction_set(choice) if choice else contextlib.nullcontext():
+        yield device
+
+
+@pytest.fixture(params=["cpu", *ON_A_GPU])
+def device(request):
+    yield from _with_kernels(request)
+
+
+@pytest.fixture(params=[*(f"cpu-{isa}" for isa in _library.CPU_ISAS), *ON_A_GPU])
+def each_kernel(request):
+    yield from _with_kernels(request)
 
 
 def check(args, incoming=None):
@@ -63,6 +89,7 @@ def test_widths(each_kernel, dtype, channel_last, width):
         (264, 33),
         (40, 129),
         (8, 264),
+        (136, 520),
         (16, 197),
         (8, 1017),
         (8, 1023),
@@ -231,9 +258,10 @@ def test_nan_reaches_only_as_far_as_the_width(each_kernel, channel_last, width):
 @pytest.mark.sanitize
 @each_direction
 @pytest.mark.parametrize("offsets", [[0, 99, 2**40], [-7, 20, 10], [30, -(2**40), 5]])
-def test_bad_offsets_stay_inside_on_a_gpu(cuda, reverse, offsets):
-    args = arguments(1, 8, 40, state_rows=2, device=cuda)
-    args |= {"cu_seqlens": torch.tensor(offsets, device=cuda), "reverse": reverse}
+@pytest.mark.parametrize("device", ON_A_GPU, indirect=True)
+def test_bad_offsets_stay_inside_on_a_gpu(device, reverse, offsets):
+    args = arguments(1, 8, 40, state_rows=2, device=device)
+    args |= {"cu_seqlens": torch.tensor(offsets, device=device), "reverse": reverse}
     assert all(
         result.isfinite().all()
         for result in differentiate(ssm_cuda.causal_conv1d, args)[0].values()
@@ -241,7 +269,7 @@ def test_bad_offsets_stay_inside_on_a_gpu(cuda, reverse, offsets):
 
 
 @each_order
-@pytest.mark.parametrize("length", [5, 8])
+@pytest.mark.parametrize("length", [5, 8, 13])
 def test_last_input_reaches_only_the_last_weight(each_kernel, channel_last, length):
     args = arguments(1, 8, length, channel_last=channel_last, device=each_kernel)
     args |= {"activation": None, "initial_state": None}

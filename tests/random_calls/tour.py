@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from draws import TYPES, Draw
 from outcomes import run
-from plan_support import force_chunk_plan
+from plan_support import CONV_KERNELS, force_chunk_plan
 from recipes import Call
 from support import in_layout, seq_idx_of
 
@@ -79,11 +79,12 @@ def layers(dtype):
             _testing.causal_conv1d_arguments, width=width, channel_last=channel_last, dtype=dtype
         )
         args = make(2, 24, 136) | {"return_final_state": True}
-        yield ssm_cuda.causal_conv1d, args
-        yield ssm_cuda.causal_conv1d, args | {"seq_idx": seq_idx_of(136, [50], "cpu").repeat(2, 1)}
+        packed = args | {"seq_idx": seq_idx_of(136, [50], "cpu").repeat(2, 1)}
+        for each, choice in itertools.product((args, packed), CONV_KERNELS.values()):
+            yield ssm_cuda.causal_conv1d, each, ("_force_conv_runs", choice)
         yield ssm_cuda.causal_conv1d_update, _testing.for_pool(make(2, 24, 1))
     many_rows = _testing.causal_conv1d_arguments(140, 8, 16, channel_last=True, dtype=dtype)
-    yield ssm_cuda.causal_conv1d, many_rows
+    yield ssm_cuda.causal_conv1d, many_rows, ("_force_conv_runs", CONV_KERNELS["octets"])
     for width in (35, 1024):
         yield ssm_cuda.rms_norm, _testing.rms_norm_arguments(5, width, dtype=dtype)
 
@@ -138,6 +139,7 @@ def calls(group, dtype, device):
     finally:
         if device == "cuda":
             ops._force_segments(0)
+            ops._force_conv_runs(0)
             force_chunk_plan()
 
 

@@ -134,9 +134,11 @@ struct Window {
   }
 };
 
-template <typename Io, int kSteps>
+// Packed octets have the kernel of runs.cu.
+template <int kSteps>
 __global__ void __launch_bounds__(kThreads, kForwardBlocks)
     conv_across_kernel(const __grid_constant__ AcrossArgs<ForwardArgs> args) {
+  using Io = AnyIo;
   if (kept_last_inputs(args)) return;
   Lane lane(args, blockIdx.x - args.state_blocks);
   const int64_t begin = lane.row_block * args.segments.steps;
@@ -235,17 +237,16 @@ void with_args(const Base& base, const Streams& streams, const Segments& segment
 }
 
 void forward(const ForwardArgs& base, const Streams& streams, StreamHandle stream) {
-  constexpr int kLongTurn = 8, kShortTurn = 2, kBlocksForTwoTurns = 4096;
+  constexpr int kLongTurn = 4, kShortTurn = 2, kBlocksToDouble = 4096;
   const Shape& s = base.shape;
-  const int64_t turns = s.batch * ceil_div(s.length, kWarps * kLongTurn) * channel_blocks(s);
+  constexpr int kUsualSteps = 2 * kWarps * kLongTurn;  // Of a block.
+  const int64_t usual = s.batch * ceil_div(s.length, kUsualSteps) * channel_blocks(s);
   // A GPU that is not full waits for one warp's instructions, and for their fetching.
-  const bool small = turns < current_device().multiprocessors;
-  const int64_t steps = kWarps * (small ? kShortTurn : kLongTurn << (turns >= kBlocksForTwoTurns));
+  const bool small = usual < current_multiprocessors();
+  const int64_t steps = small ? kWarps * kShortTurn : kUsualSteps << (usual >= kBlocksToDouble);
   with_args(base, streams, {ceil_div(s.length, steps), steps},
-            [&](auto io, const auto& args, int64_t blocks) {
-              using Io = decltype(io);
-              constexpr int kTurn = Io::kPacked ? kLongTurn : kLongTurn / 2;
-              launch(small ? conv_across_kernel<Io, kShortTurn> : conv_across_kernel<Io, kTurn>,
+            [&](auto, const auto& args, int64_t blocks) {
+              launch(small ? conv_across_kernel<kShortTurn> : conv_across_kernel<kLongTurn>,
                      {base.state_blocks + blocks, kThreads}, stream, args);
             });
 }
@@ -253,7 +254,7 @@ void forward(const ForwardArgs& base, const Streams& streams, StreamHandle strea
 // Long segments leave few parts to add up. Their blocks should then come in whole waves.
 Segments backward_segments(const Shape& s) {
   constexpr int64_t kMostWaves = 4, kSetUpSteps = 24, kFewestSteps = 2;
-  const int64_t resident = int64_t{kBackwardBlocks} * current_device().multiprocessors;
+  const int64_t resident = int64_t{kBackwardBlocks} * current_multiprocessors();
   const int64_t columns = std::max<int64_t>(s.batch * channel_blocks(s), 1);
   int64_t best = 1, least = INT64_MAX;
   for (int64_t waves = 1; waves <= kMostWaves; ++waves) {

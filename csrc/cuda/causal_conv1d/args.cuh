@@ -5,6 +5,7 @@
 // forward one on flipped views.
 #pragma once
 
+#include "cuda/causal_conv1d/launch.h"
 #include "cuda/common/math.cuh"
 #include "cuda/common/parameter_sums.cuh"
 #include "cuda/common/stretch.cuh"
@@ -75,6 +76,9 @@ struct Bulk {
 Bulk across_channels();
 Bulk along_time();
 Bulk any_width();
+
+// Gives either pass the kernel of runs.cu, if that takes such tensors and is the faster.
+void prefer_runs(Bulk& bulk, const Shape& s, const Streams& streams, bool across, const Plan& plan);
 
 // With a state: the outputs of each sequence's first steps.
 void redo_first_outputs(const ForwardArgs& args, StreamHandle stream);

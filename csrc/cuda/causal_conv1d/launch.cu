@@ -17,10 +17,19 @@ int inner_axis(const TensorView& x) {
   return x.stride[kChannelAxis] < x.stride[kStepAxis] ? kChannelAxis : kStepAxis;
 }
 
+Bulk choose_bulk(const Shape& s, const Streams& streams, const Plan& plan) {
+  if (s.width > kTaps) return any_width();
+  const bool across = inner_axis(streams.x) == kChannelAxis;
+  Bulk bulk = across ? across_channels() : along_time();
+  prefer_runs(bulk, s, streams, across, plan);
+  return bulk;
+}
+
 // What the three operators have in common. A constructor only cuts buffers from the workspace.
 class Pass {
  public:
-  Pass(const Shape& s, const Inputs& in, Workspace& workspace)
+  Pass(const Shape& s, const Inputs& in, const TensorView& grad_y, const TensorView& result,
+       const Plan& plan, Workspace& workspace)
       : in_(in),
         args_{s,
               Elements<3>(in_order(in.x)),
@@ -32,9 +41,7 @@ class Pass {
               Boundaries(in.sequences, s.batch, s.length, workspace),
               in.reverse ? static_cast<int>(-s.length & (kWarpSize - 1)) : 0,
               in.sequences},
-        bulk_(s.width > kTaps                    ? any_width()
-              : inner_axis(in.x) == kChannelAxis ? across_channels()
-                                                 : along_time()) {}
+        bulk_(choose_bulk(s, {in_order(in.x), in_order(grad_y), in_order(result)}, plan)) {}
 
  protected:
   // With its steps in the order of the convolution.
@@ -68,8 +75,8 @@ class Pass {
 
 class ForwardPass : Pass {
  public:
-  ForwardPass(const ForwardParams& p, Workspace& workspace)
-      : Pass(p.shape, p.in, workspace), p_(p) {}
+  ForwardPass(const ForwardParams& p, const Plan& plan, Workspace& workspace)
+      : Pass(p.shape, p.in, {}, p.y, plan, workspace), p_(p) {}
 
   void run(StreamHandle stream) const {
     const ForwardArgs args = forward_args(p_.y, p_.final_state);
@@ -83,7 +90,8 @@ class ForwardPass : Pass {
 
 class UpdatePass : Pass {
  public:
-  UpdatePass(const UpdateParams& p, Workspace& workspace) : Pass(p.shape, p.in, workspace), p_(p) {}
+  UpdatePass(const UpdateParams& p, const Plan& plan, Workspace& workspace)
+      : Pass(p.shape, p.in, {}, p.y, plan, workspace), p_(p) {}
 
   void run(StreamHandle stream) const {
     constexpr int64_t kFewSteps = 8;
@@ -100,8 +108,10 @@ class UpdatePass : Pass {
 
 class BackwardPass : Pass {
  public:
-  BackwardPass(const BackwardParams& p, Workspace& workspace)
-      : Pass(p.shape, p.in, workspace), p_(p), segments_(bulk_.backward_segments(p.shape)) {
+  BackwardPass(const BackwardParams& p, const Plan& plan, Workspace& workspace)
+      : Pass(p.shape, p.in, p.grad_y, p.grad.x, plan, workspace),
+        p_(p),
+        segments_(bulk_.backward_segments(p.shape)) {
     const Shape& s = p.shape;
     const int64_t parts = s.batch * segments_.count + (args_.state.data ? s.state_rows : 0);
     sums_ = ParameterSums(p.grad.weight.present() || p.grad.bias.present(), parts, s.width, 1,
@@ -143,32 +153,38 @@ class BackwardPass : Pass {
 };
 
 template <typename AnyPass, typename Params>
-int64_t measure(const Params& params) {
-  return Workspace::measure([&](Workspace& w) { AnyPass(params, w); });
+int64_t measure(const Params& params, const Plan& plan) {
+  return Workspace::measure([&](Workspace& w) { AnyPass(params, plan, w); });
 }
 
 template <typename AnyPass, typename Params>
-void run_pass(const Params& params, void* memory, StreamHandle stream) {
+void run_pass(const Params& params, const Plan& plan, void* memory, StreamHandle stream) {
   Workspace workspace(memory);
-  AnyPass(params, workspace).run(stream);
+  AnyPass(params, plan, workspace).run(stream);
 }
 
 }  // namespace
 
-int64_t workspace_bytes(const ForwardParams& params) { return measure<ForwardPass>(params); }
-int64_t workspace_bytes(const BackwardParams& params) { return measure<BackwardPass>(params); }
-int64_t workspace_bytes(const UpdateParams& params) { return measure<UpdatePass>(params); }
-
-void run(const ForwardParams& params, void* workspace, StreamHandle stream) {
-  run_pass<ForwardPass>(params, workspace, stream);
+int64_t workspace_bytes(const ForwardParams& params, const Plan& plan) {
+  return measure<ForwardPass>(params, plan);
+}
+int64_t workspace_bytes(const BackwardParams& params, const Plan& plan) {
+  return measure<BackwardPass>(params, plan);
+}
+int64_t workspace_bytes(const UpdateParams& params, const Plan& plan) {
+  return measure<UpdatePass>(params, plan);
 }
 
-void run(const BackwardParams& params, void* workspace, StreamHandle stream) {
-  run_pass<BackwardPass>(params, workspace, stream);
+void run(const ForwardParams& params, const Plan& plan, void* workspace, StreamHandle stream) {
+  run_pass<ForwardPass>(params, plan, workspace, stream);
 }
 
-void run(const UpdateParams& params, void* workspace, StreamHandle stream) {
-  run_pass<UpdatePass>(params, workspace, stream);
+void run(const BackwardParams& params, const Plan& plan, void* workspace, StreamHandle stream) {
+  run_pass<BackwardPass>(params, plan, workspace, stream);
+}
+
+void run(const UpdateParams& params, const Plan& plan, void* workspace, StreamHandle stream) {
+  run_pass<UpdatePass>(params, plan, workspace, stream);
 }
 
 }  // namespace ssm::cuda::causal_conv1d

@@ -10,12 +10,18 @@ using ssm::causal_conv1d::BackwardParams;
 using ssm::causal_conv1d::ForwardParams;
 using ssm::causal_conv1d::UpdateParams;
 
-int64_t workspace_bytes(const ForwardParams& params);
-int64_t workspace_bytes(const BackwardParams& params);
-int64_t workspace_bytes(const UpdateParams& params);
+struct Plan {
+  int multiprocessors;
+  int64_t
+      forced_runs;  // For tests: the kernels of runs.cu at any size if positive, never if negative.
+};
 
-void run(const ForwardParams& params, void* workspace, StreamHandle stream);
-void run(const BackwardParams& params, void* workspace, StreamHandle stream);
-void run(const UpdateParams& params, void* workspace, StreamHandle stream);
+int64_t workspace_bytes(const ForwardParams& params, const Plan& plan);
+int64_t workspace_bytes(const BackwardParams& params, const Plan& plan);
+int64_t workspace_bytes(const UpdateParams& params, const Plan& plan);
+
+void run(const ForwardParams& params, const Plan& plan, void* workspace, StreamHandle stream);
+void run(const BackwardParams& params, const Plan& plan, void* workspace, StreamHandle stream);
+void run(const UpdateParams& params, const Plan& plan, void* workspace, StreamHandle stream);
 
 }  // namespace ssm::cuda::causal_conv1d

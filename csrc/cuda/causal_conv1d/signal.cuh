@@ -56,7 +56,7 @@ __device__ __forceinline__ Signal outer_signal(const ConvArgs& args, int64_t row
 
 // Whether this block is one of those that write the final state, and has done so.
 __device__ __forceinline__ bool kept_last_inputs(const ForwardArgs& args) {
-  if (blockIdx.x >= args.state_blocks) return false;
+  if (__builtin_expect(blockIdx.x >= args.state_blocks, true)) return false;
   const Shape& s = args.shape;
   const int64_t row = global_thread() / s.dim, channel = global_thread() % s.dim;
   if (row >= s.state_rows) return true;

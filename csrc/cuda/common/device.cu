@@ -27,13 +27,19 @@ void allow_shared_bytes(const void* kernel, int bytes) {
   limit = bytes;
 }
 
-Device current_device() {
-  int index;
+static int current(cudaDeviceAttr attribute) {
+  int index, value;
   check(cudaGetDevice(&index));
+  check(cudaDeviceGetAttribute(&value, attribute, index));
+  return value;
+}
+
+int current_multiprocessors() { return current(cudaDevAttrMultiProcessorCount); }
+
+Device current_device() {
   Device device;
-  check(cudaDeviceGetAttribute(&device.multiprocessors, cudaDevAttrMultiProcessorCount, index));
-  check(cudaDeviceGetAttribute(&device.shared_bytes, cudaDevAttrMaxSharedMemoryPerMultiprocessor,
-                               index));
+  device.multiprocessors = current_multiprocessors();
+  device.shared_bytes = current(cudaDevAttrMaxSharedMemoryPerMultiprocessor);
   cudaFuncAttributes probe;
   check(cudaFuncGetAttributes(&probe, probe_kernel));
   device.hopper = probe.maxThreadsPerBlock == kWgmmaBound;

@@ -45,11 +45,15 @@ class Vector {
     }
   }
 
-  // Of one element, or of whole 16 bytes.
+  // Of one element or two, or of whole 16 bytes.
   static __device__ __forceinline__ void store(char* at, const float (&v)[kCount],
                                                bool wanted = true) {
     if constexpr (kCount == 1) {
       if (wanted) store_float(at, kType, 0, v[0]);
+    } else if constexpr (kCount == 2 && kWide) {
+      if (wanted) *reinterpret_cast<float2*>(at) = {v[0], v[1]};
+    } else if constexpr (kCount == 2) {
+      if (wanted) *reinterpret_cast<uint32_t*>(at) = PackedIo<kType>::pack(v[0], v[1]);
     } else if constexpr (kWide) {
 #pragma unroll
       for (int i = 0; i < kCount; i += 4) {

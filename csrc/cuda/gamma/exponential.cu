@@ -169,7 +169,7 @@ int64_t workspace_bytes(const ExponentialParams& p) {
 void run(const ExponentialParams& p, void* memory, StreamHandle stream) {
   Workspace workspace(memory);
   Args args(p, workspace);
-  const int64_t across = args.side / kSide, resident = kBlocks * current_device().multiprocessors;
+  const int64_t across = args.side / kSide, resident = kBlocks * current_multiprocessors();
   const int64_t blocks = std::min(2 * args.parts * across * across, resident);
   void* arguments[] = {&args};
   if (blocks == 0) return;

@@ -204,8 +204,7 @@ void with_launch(const BackwardParams& p, Workspace& workspace, Body body) {
   const TeamArgs teams(s, p.in);
   const int parameters = p.grad.bias.present() ? 2 : p.grad.weight.present();
   const auto with_io = [&](auto io) {
-    const int64_t blocks =
-        current_device().multiprocessors * (kResident<decltype(io)> / teams.threads());
+    const int64_t blocks = current_multiprocessors() * (kResident<decltype(io)> / teams.threads());
     const int64_t most_parts = std::max<int64_t>(blocks * teams.block_teams / s.groups, 1);
     const ParameterSums sums(parameters > 0, s.size == 0 ? 0 : std::min(most_parts, s.rows()),
                              s.groups, parameters == 2 ? s.groups : 0, s.size, workspace);
