@@ -126,11 +126,10 @@ void backward(const BackwardArgs& args, const Streams& streams, const Segments&,
          args_of<Run>(args, streams));
 }
 
-// Where runs are the faster. Any one of these is enough.
+// Where runs are the faster. Either of these is enough.
 struct Limit {
-  int elements;          // For each multiprocessor, in units of 1024, with those that pad a block.
-  int length = 0;        // Rows of up to so many steps.
-  bool if_full = false;  // Blocks that are mostly full.
+  int elements;    // For each multiprocessor, in units of 1024, with those that pad a block.
+  int length = 0;  // Rows of up to so many steps.
 };
 constexpr Limit kAlways{0, INT32_MAX};
 
@@ -144,8 +143,7 @@ bool suits(const Shape& s, const Streams& streams, const Plan& plan, Limit limit
   if (s.length > INT32_MAX / 2) return false;
   if (plan.forced_runs != 0) return plan.forced_runs > 0;
   const double padded = 1.0 * blocks_of<Run>(s) * Run::kBlockChannels * Run::kBlockSteps;
-  return padded <= 1024.0 * limit.elements * plan.multiprocessors || s.length <= limit.length ||
-         (limit.if_full && padded <= 1.5 * s.batch * s.dim * s.length);
+  return padded <= 1024.0 * limit.elements * plan.multiprocessors || s.length <= limit.length;
 }
 
 }  // namespace
@@ -164,7 +162,7 @@ void prefer_runs(Bulk& bulk, const Shape& s, const Streams& streams, bool across
     constexpr DType kType = decltype(type)::value;
     if constexpr (kType == DType::kFloat32) {
       across ? offer(AcrossRun<kType, 8>{}, kAlways, AcrossRun<kType, 8>{}, kAlways)
-             : offer(AlongRun<kType, 4>{}, {32}, AlongRun<kType, 8>{}, {32, 0, true});
+             : offer(AlongRun<kType, 4>{}, {32}, AlongRun<kType, 8>{}, {36});
     } else {
       across ? offer(AcrossRun<kType, 16>{}, kAlways, AcrossRun<kType, 8>{}, {48, 64})
              : offer(AlongRun<kType, 8>{}, {16}, AlongRun<kType, 8>{}, {6});
