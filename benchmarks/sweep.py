@@ -81,10 +81,10 @@ LAYOUTS = {"channel-last": 1, "time-contiguous": -1}
 
 def _calls(function: Function, args: Arguments) -> dict[str, timing.Call]:
     leaves = {k: v.detach().requires_grad_() for k, v in args.items() if torch.is_tensor(v)}
-    x = _testing.input_of(args)
+    dy = _testing.input_of(args).clone()  # Sharing memory with the input would spare reads.
     return {
         FORWARD: lambda: function(**args),
-        BOTH: lambda: torch.autograd.grad(function(**args | leaves), list(leaves.values()), x),
+        BOTH: lambda: torch.autograd.grad(function(**args | leaves), list(leaves.values()), dy),
     }
 
 

@@ -31,7 +31,7 @@ CHUNK_PLANS = {
 GROUP_TILES = (0, 1, 3)
 
 # Whatever a convolution's size: the kernels with a run for each thread, where they apply, or never.
-CONV_KERNELS = {"runs": 1, "octets": -1}
+CONV_KERNELS = {"planned": 0, "runs": 1, "octets": -1}
 
 
 # That tool of compute-sanitizer does not see what Hopper's copy engine writes.

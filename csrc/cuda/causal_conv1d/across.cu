@@ -59,25 +59,6 @@ struct Lane {
       filters[i % kOctet].value[i / kOctet] = staged[i / kOctet][local() + i % kOctet];
     }
   }
-
-  // Likewise it adds up its warps' terms, and stores them.
-  __device__ __forceinline__ void store_terms(const BackwardArgs& args, int64_t part,
-                                              const Filter (&terms)[kOctet]) const {
-    __shared__ __align__(16) float staged[kWarps][kTaps + 1][kBlockChannels];
-#pragma unroll
-    for (int i = 0; i < kOctet * (kTaps + 1); ++i) {
-      staged[threadIdx.x / kWarpSize][i / kOctet][local() + i % kOctet] =
-          terms[i % kOctet].value[i / kOctet];
-    }
-    __syncthreads();
-#pragma unroll 1
-    for (int i = 0; i < kTurns * (kTaps + 1); ++i) {
-      float sum = 0.0f;
-#pragma unroll
-      for (const auto& warp : staged) sum += warp[i / kTurns][threadIdx.x + i % kTurns * kThreads];
-      Filter::store_term(args, part, channel_of(i % kTurns), i / kTurns, sum);
-    }
-  }
 };
 
 // A lane's octets of some steps. Those outside [begin, end) read as zero.
@@ -214,26 +195,25 @@ __global__ void __launch_bounds__(kThreads, kBackwardBlocks)
       }
     });
   }
-  lane.store_terms(args, lane.batch * args.segments.count + lane.row_block, terms);
+  store_block_terms(args, lane.batch * args.segments.count + lane.row_block, lane.channel, terms);
 }
 
 int64_t channel_blocks(const Shape& s) { return ceil_div(s.dim, kBlockChannels); }
 
-// Calls body(policy, arguments, blocks).
-template <typename Base, typename Body>
-void with_args(const Base& base, const Streams& streams, const Segments& segments, Body body) {
-  const TensorView x = transpose(streams.x, 1, 2), incoming = transpose(streams.grad_y, 1, 2);
-  const TensorView out = transpose(streams.result, 1, 2);
-  const AcrossArgs<Base> args{base,
-                              OctetTensor<3>(x),
-                              OctetTensor<3>(incoming),
-                              OctetTensor<3>(out),
-                              segments,
-                              Divisor(channel_blocks(base.shape)),
-                              Divisor(segments.count)};
-  with_octet_io({&x, &incoming, &out}, [&](auto io) {
-    body(io, args, base.shape.batch * segments.count * channel_blocks(base.shape));
-  });
+int64_t blocks_of(const Shape& s, const Segments& segments) {
+  return s.batch * segments.count * channel_blocks(s);
+}
+
+template <typename Base>
+AcrossArgs<Base> args_of(const Base& base, const Streams& streams, const Segments& segments) {
+  const Streams last = streams.channels_last();
+  return {base,
+          OctetTensor<3>(last.x),
+          OctetTensor<3>(last.grad_y),
+          OctetTensor<3>(last.result),
+          segments,
+          Divisor(channel_blocks(base.shape)),
+          Divisor(segments.count)};
 }
 
 void forward(const ForwardArgs& base, const Streams& streams, StreamHandle stream) {
@@ -244,11 +224,10 @@ void forward(const ForwardArgs& base, const Streams& streams, StreamHandle strea
   // A GPU that is not full waits for one warp's instructions, and for their fetching.
   const bool small = usual < current_multiprocessors();
   const int64_t steps = small ? kWarps * kShortTurn : kUsualSteps << (usual >= kBlocksToDouble);
-  with_args(base, streams, {ceil_div(s.length, steps), steps},
-            [&](auto, const auto& args, int64_t blocks) {
-              launch(small ? conv_across_kernel<kShortTurn> : conv_across_kernel<kLongTurn>,
-                     {base.state_blocks + blocks, kThreads}, stream, args);
-            });
+  const Segments segments{ceil_div(s.length, steps), steps};
+  launch(small ? conv_across_kernel<kShortTurn> : conv_across_kernel<kLongTurn>,
+         {base.state_blocks + blocks_of(s, segments), kThreads}, stream,
+         args_of(base, streams, segments));
 }
 
 // Long segments leave few parts to add up. Their blocks should then come in whole waves.
@@ -268,8 +247,10 @@ Segments backward_segments(const Shape& s) {
 
 void backward(const BackwardArgs& base, const Streams& streams, const Segments& segments,
               StreamHandle stream) {
-  with_args(base, streams, segments, [&](auto io, const auto& args, int64_t blocks) {
-    launch(conv_across_backward_kernel<decltype(io)>, {blocks, kThreads}, stream, args);
+  const Streams last = streams.channels_last();
+  with_octet_io({&last.x, &last.grad_y, &last.result}, [&](auto io) {
+    launch(conv_across_backward_kernel<decltype(io)>, {blocks_of(base.shape, segments), kThreads},
+           stream, args_of(base, streams, segments));
   });
 }
 

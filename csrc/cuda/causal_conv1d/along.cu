@@ -15,8 +15,6 @@
 namespace ssm::cuda::causal_conv1d {
 namespace {
 
-constexpr int kLeastTeamShift = 3;  // A team has a lane for each value of a filter.
-
 // Longer segments save on setting up, but spread the accesses that run at once over more of DRAM.
 constexpr int kSegmentSteps = 1024;
 
@@ -84,14 +82,8 @@ struct Team {
     return __shfl_sync(kAllLanes, value, other, tile_steps / kOctet);
   }
 
-  // Each lane fetches one value.
   __device__ __forceinline__ Filter filter(const ConvArgs& args) const {
-    const int index = min(lane(), kTaps);
-    const float own = Filter::widen(args, Filter::fetch(args, channel, index), index);
-    Filter filter;
-#pragma unroll
-    for (int i = 0; i <= kTaps; ++i) filter.value[i] = from_lane(own, i);
-    return filter;
+    return Filter::of_team(args, channel, lane(), tile_steps / kOctet);
   }
 };
 
@@ -283,14 +275,8 @@ class Adjoint {
     pass(tile, t, filter, FullReach{});
   }
 
-  // Afterwards lane 4 has the sum of the bias's terms, and each lane before it that of one tap's.
   __device__ __forceinline__ void store_terms() const {
-    const float (&v)[kTaps + 1] = terms_.value;
-    const float taps = fold_pair(fold_pair(v[0], v[1], 1), fold_pair(v[2], v[3], 1), 2);
-    float sum = fold_pair(taps, sum_pair(sum_pair(v[kTaps], 1), 2), 4);
-    for (int lane_bit = 1 << kLeastTeamShift; lane_bit < 1 << args_.team_shift; lane_bit *= 2) {
-      sum = sum_pair(sum, lane_bit);
-    }
+    float sum = terms_.team_sum(1 << args_.team_shift);
     if (const int others = (1 << args_.segment_shift) - 1) {
       __shared__ float sums[kThreads];
       sums[threadIdx.x] = sum;

@@ -47,6 +47,10 @@ struct ConvArgs {
 // The tensors that a bulk kernel streams, as (batch, dim, length). `result` is y or dx.
 struct Streams {
   TensorView x, grad_y, result;
+
+  Streams channels_last() const {
+    return {transpose(x, 1, 2), transpose(grad_y, 1, 2), transpose(result, 1, 2)};
+  }
 };
 
 // The forward bulk kernels begin with blocks that write the final state.

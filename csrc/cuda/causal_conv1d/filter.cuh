@@ -41,6 +41,8 @@ __device__ __forceinline__ void with_reach(const Reach& reach, Body body) {
   body(FullReach{});
 }
 
+inline constexpr int kLeastTeamShift = 3;  // A team has a lane for each value of a filter.
+
 // `input(tap)` is what that tap of the step reads.
 struct Filter {
   float value[kTaps + 1];  // The weights, then the bias.
@@ -67,6 +69,17 @@ struct Filter {
     return filter;
   }
 
+  // For `lanes` neighbours that have one channel: each fetches one value.
+  static __device__ __forceinline__ Filter of_team(const ConvArgs& args, int64_t channel, int lane,
+                                                   int lanes) {
+    const int index = min(lane, kTaps);
+    const float own = widen(args, fetch(args, channel, index), index);
+    Filter filter;
+#pragma unroll
+    for (int i = 0; i <= kTaps; ++i) filter.value[i] = __shfl_sync(kAllLanes, own, i, lanes);
+    return filter;
+  }
+
   template <typename AnyReach, typename Input>
   __device__ __forceinline__ float sum(const AnyReach& reach, int step, Input input) const {
     float total = value[kTaps];
@@ -87,6 +100,16 @@ struct Filter {
     }
   }
 
+  // Lane i of a team, up to kTaps, gets the team's sum of value[i].
+  __device__ __forceinline__ float team_sum(int lanes) const {
+    const float taps =
+        fold_pair(fold_pair(value[0], value[1], 1), fold_pair(value[2], value[3], 1), 2);
+    float total = fold_pair(taps, sum_pair(sum_pair(value[kTaps], 1), 2), 4);
+    for (int lane_bit = 1 << kLeastTeamShift; lane_bit < lanes; lane_bit *= 2)
+      total = sum_pair(total, lane_bit);
+    return total;
+  }
+
   // Of value[index], if there is such a value.
   static __device__ __forceinline__ void store_term(const BackwardArgs& args, int64_t part,
                                                     int64_t channel, int index, float term) {
@@ -95,5 +118,30 @@ struct Filter {
     args.sums.row(part, index == kTaps ? width : width - 1 - index)[channel] = term;
   }
 };
+
+// For a block whose warps all have the same channels, and each lane a few adjacent ones from
+// `channel` on: adds up the warps' terms, and stores them.
+template <int kChannels>
+__device__ __forceinline__ void store_block_terms(const BackwardArgs& args, int64_t part,
+                                                  int64_t channel,
+                                                  const Filter (&terms)[kChannels]) {
+  constexpr int kBlockChannels = kWarpSize * kChannels;
+  __shared__ __align__(16) float staged[kWarps][kTaps + 1][kBlockChannels];
+  const int local = threadIdx.x % kWarpSize * kChannels;
+#pragma unroll
+  for (int n = 0; n < (kTaps + 1) * kChannels; ++n) {
+    const int index = n / kChannels, c = n % kChannels;
+    staged[threadIdx.x / kWarpSize][index][local + c] = terms[c].value[index];
+  }
+  __syncthreads();
+#pragma unroll 1
+  for (unsigned n = threadIdx.x; n < (kTaps + 1) * kBlockChannels; n += kThreads) {
+    const int index = n / kBlockChannels, c = n % kBlockChannels;
+    float sum = 0.0f;
+#pragma unroll
+    for (const auto& of_warp : staged) sum += of_warp[index][c];
+    Filter::store_term(args, part, channel - local + c, index, sum);
+  }
+}
 
 }  // namespace ssm::cuda::causal_conv1d

@@ -12,8 +12,8 @@ using ssm::causal_conv1d::UpdateParams;
 
 struct Plan {
   int multiprocessors;
-  int64_t
-      forced_runs;  // For tests: the kernels of runs.cu at any size if positive, never if negative.
+  // For tests: the kernels of runs.cu at any size if positive, never if negative.
+  int64_t forced_runs;
 };
 
 int64_t workspace_bytes(const ForwardParams& params, const Plan& plan);

@@ -19,7 +19,7 @@ struct Place {
     channel = int64_t{args.channel_blocks.take(block)} * Run::kBlockChannels + Run::channel();
     part = block;
     first = args.segments.take(block) * Run::kBlockSteps + Run::step();
-    batch = block,
+    batch = block;
     left = channel < args.shape.dim ? static_cast<int>(args.shape.length) - first : 0;
   }
 
@@ -37,7 +37,7 @@ struct AcrossRun {
   static constexpr int kBlockChannels = kWarpSize * kChannels, kBlockSteps = kWarps * kSteps;
   using Step = Vector<kType, kChannels>;
 
-  static TensorView in_order(const TensorView& view) { return transpose(view, 1, 2); }
+  static Streams in_order(const Streams& streams) { return streams.channels_last(); }
   static __device__ __forceinline__ int channel() { return threadIdx.x % kWarpSize * kChannels; }
   static __device__ __forceinline__ int step() { return warp() * kSteps; }
 
@@ -103,21 +103,7 @@ struct AcrossRun {
   static __device__ __forceinline__ void store(const Filter (&terms)[kChannels],
                                                const BackwardArgs& args,
                                                const Place<AcrossRun>& place) {
-    __shared__ __align__(16) float staged[kWarps][kTaps + 1][kBlockChannels];
-#pragma unroll
-    for (int n = 0; n < (kTaps + 1) * kChannels; ++n) {
-      const int k = n / kChannels, c = n % kChannels;
-      staged[warp()][k][channel() + c] = terms[c].value[k];
-    }
-    __syncthreads();
-#pragma unroll 1
-    for (int n = threadIdx.x; n < (kTaps + 1) * kBlockChannels; n += kThreads) {
-      const int k = n / kBlockChannels, c = n % kBlockChannels;
-      float sum = 0.0f;
-#pragma unroll
-      for (const auto& of_warp : staged) sum += of_warp[k][c];
-      Filter::store_term(args, place.part, place.channel - channel() + c, k, sum);
-    }
+    store_block_terms(args, place.part, place.channel, terms);
   }
 
  private:
@@ -132,7 +118,7 @@ struct AlongRun {
   static constexpr int kBlockChannels = kWarps, kBlockSteps = kWarpSize * kSteps;
   using Own = Vector<kType, kSteps>;
 
-  static TensorView in_order(const TensorView& view) { return view; }
+  static Streams in_order(const Streams& streams) { return streams; }
   static __device__ __forceinline__ int channel() { return threadIdx.x / kWarpSize; }
   static __device__ __forceinline__ int step() { return lane() * kSteps; }
 
@@ -172,22 +158,15 @@ struct AlongRun {
     }
   };
 
-  // Each lane fetches one value, and ends with the sum of that value's terms.
   static __device__ __forceinline__ void load(Filter (&filters)[kChannels], const ConvArgs& args,
                                               const Place<AlongRun>& place) {
-    const int index = min(lane(), kTaps);
-    const float own = Filter::widen(args, Filter::fetch(args, place.channel, index), index);
-#pragma unroll
-    for (int k = 0; k <= kTaps; ++k) filters[0].value[k] = __shfl_sync(kAllLanes, own, k);
+    filters[0] = Filter::of_team(args, place.channel, lane(), kWarpSize);
   }
 
   static __device__ __forceinline__ void store(const Filter (&terms)[kChannels],
                                                const BackwardArgs& args,
                                                const Place<AlongRun>& place) {
-    const float (&v)[kTaps + 1] = terms[0].value;
-    const float taps = fold_pair(fold_pair(v[0], v[1], 1), fold_pair(v[2], v[3], 1), 2);
-    const float sum = fold_pair(taps, sum_pair(sum_pair(v[kTaps], 1), 2), 4);
-    Filter::store_term(args, place.part, place.channel, lane(), sum_pair(sum_pair(sum, 8), 16));
+    Filter::store_term(args, place.part, place.channel, lane(), terms[0].team_sum(kWarpSize));
   }
 
  private:

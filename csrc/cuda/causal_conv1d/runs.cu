@@ -104,11 +104,11 @@ int64_t blocks_of(const Shape& s) {
 
 template <typename Run, typename Base>
 RunArgs<Base> args_of(const Base& base, const Streams& streams) {
-  const auto octets = [](const TensorView& view) { return OctetTensor<3>(Run::in_order(view)); };
+  const Streams ordered = Run::in_order(streams);
   return {base,
-          octets(streams.x),
-          octets(streams.grad_y),
-          octets(streams.result),
+          OctetTensor<3>(ordered.x),
+          OctetTensor<3>(ordered.grad_y),
+          OctetTensor<3>(ordered.result),
           Divisor(ceil_div(base.shape.dim, Run::kBlockChannels)),
           Divisor(segments_of<Run>(base.shape).count)};
 }
@@ -134,13 +134,7 @@ struct Limit {
 constexpr Limit kAlways{0, INT32_MAX};
 
 template <typename Run>
-bool suits(const Shape& s, const Streams& streams, const Plan& plan, Limit limit) {
-  for (const TensorView* view : {&streams.x, &streams.grad_y, &streams.result}) {
-    if (view->present() &&
-        !(view->dtype == streams.x.dtype && has_whole_octets(Run::in_order(*view))))
-      return false;
-  }
-  if (s.length > INT32_MAX / 2) return false;
+bool suits(const Shape& s, const Plan& plan, Limit limit) {
   if (plan.forced_runs != 0) return plan.forced_runs > 0;
   const double padded = 1.0 * blocks_of<Run>(s) * Run::kBlockChannels * Run::kBlockSteps;
   return padded <= 1024.0 * limit.elements * plan.multiprocessors || s.length <= limit.length;
@@ -150,12 +144,15 @@ bool suits(const Shape& s, const Streams& streams, const Plan& plan, Limit limit
 
 void prefer_runs(Bulk& bulk, const Shape& s, const Streams& streams, bool across,
                  const Plan& plan) {
+  const Streams ordered = across ? streams.channels_last() : streams;
+  if (s.length > INT32_MAX / 2 || !have_like_octets({&ordered.x, &ordered.grad_y, &ordered.result}))
+    return;
   const auto offer = [&](auto forward_run, Limit forward_limit, auto backward_run,
                          Limit backward_limit) {
     using Forward = decltype(forward_run);
     using Backward = decltype(backward_run);
-    if (suits<Forward>(s, streams, plan, forward_limit)) bulk.forward = forward<Forward>;
-    if (suits<Backward>(s, streams, plan, backward_limit))
+    if (suits<Forward>(s, plan, forward_limit)) bulk.forward = forward<Forward>;
+    if (suits<Backward>(s, plan, backward_limit))
       bulk.backward_segments = segments_of<Backward>, bulk.backward = backward<Backward>;
   };
   with_type(streams.x.dtype, [&](auto type) {

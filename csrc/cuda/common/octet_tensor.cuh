@@ -73,6 +73,15 @@ inline bool has_whole_octets(const TensorView& view) {
   return !view.present() || (has_aligned_rows(view) && view.size[view.rank - 1] % kOctet == 0);
 }
 
+// Whether all have the type of the first, which alone must exist, and whole octets.
+inline bool have_like_octets(std::initializer_list<const TensorView*> views) {
+  bool like = true;
+  for (const TensorView* view : views) {
+    like &= has_whole_octets(*view) && (!view->present() || view->dtype == (*views.begin())->dtype);
+  }
+  return like;
+}
+
 // AnyIo for tensors with whole octets, which spares it the code and the registers for the others.
 struct WholeIo {
   static constexpr bool kPacked = false;
@@ -103,11 +112,7 @@ struct WholeIo {
 template <typename Other = AnyIo, typename Body>
 void with_octet_io(std::initializer_list<const TensorView*> views, Body body) {
   const DType dtype = (*views.begin())->dtype;
-  bool packed = dtype != DType::kFloat32;
-  for (const TensorView* view : views) {
-    packed &= has_whole_octets(*view) && (!view->present() || view->dtype == dtype);
-  }
-  if (!packed) return body(Other{});
+  if (dtype == DType::kFloat32 || !have_like_octets(views)) return body(Other{});
   dtype == DType::kFloat16 ? body(Float16Io{}) : body(BFloat16Io{});
 }
 
