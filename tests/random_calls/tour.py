@@ -82,6 +82,7 @@ def layers(dtype):
         packed = args | {"seq_idx": seq_idx_of(136, [50], "cpu").repeat(2, 1)}
         for each, choice in itertools.product((args, packed), CONV_KERNELS.values()):
             yield ssm_cuda.causal_conv1d, each, ("_force_conv_runs", choice)
+        yield ssm_cuda.causal_conv1d, make(2, 24, 16), ("_force_conv_runs", CONV_KERNELS["planned"])
         yield ssm_cuda.causal_conv1d_update, _testing.for_pool(make(2, 24, 1))
     many_rows = _testing.causal_conv1d_arguments(140, 8, 16, channel_last=True, dtype=dtype)
     yield ssm_cuda.causal_conv1d, many_rows, ("_force_conv_runs", CONV_KERNELS["octets"])

@@ -160,9 +160,12 @@ void prefer_runs(Bulk& bulk, const Shape& s, const Streams& streams, bool across
     if constexpr (kType == DType::kFloat32) {
       across ? offer(AcrossRun<kType, 8>{}, kAlways, AcrossRun<kType, 8>{}, kAlways)
              : offer(AlongRun<kType, 4>{}, {32}, AlongRun<kType, 8>{}, {36});
+    } else if (across) {
+      using Short = AcrossRun<kType, 8>;
+      s.length <= Short::kBlockSteps ? offer(Short{}, kAlways, Short{}, kAlways)
+                                     : offer(AcrossRun<kType, 16>{}, kAlways, Short{}, {48, 64});
     } else {
-      across ? offer(AcrossRun<kType, 16>{}, kAlways, AcrossRun<kType, 8>{}, {48, 64})
-             : offer(AlongRun<kType, 8>{}, {16}, AlongRun<kType, 8>{}, {6});
+      offer(AlongRun<kType, 8>{}, {16}, AlongRun<kType, 8>{}, {6});
     }
   });
 }
