@@ -66,6 +66,19 @@ def threads(count):
 
 
 @contextlib.contextmanager
+def plans_undone():
+    """Whichever of a GPU's plans are forced within it."""
+    ops = torch.ops.ssm_cuda
+    try:
+        yield
+    finally:
+        ops._force_segments(0)
+        force_chunk_plan()
+        ops._force_group_tiles(0)
+        ops._force_conv_runs(0)
+
+
+@contextlib.contextmanager
 def any_plan(device, choice):
     """`choice` picks one of a list."""
     ops = torch.ops.ssm_cuda
@@ -74,14 +87,9 @@ def any_plan(device, choice):
         with instruction_set(name), threads(choice([1, 2, 3, 7])):
             yield
         return
-    ops._force_segments(*choice(list(CUDA_PLANS.values())))
-    force_chunk_plan(**choice(list(CHUNK_PLANS.values()))[0])
-    ops._force_group_tiles(choice(GROUP_TILES))
-    ops._force_conv_runs(choice(list(CONV_KERNELS.values())))
-    try:
+    with plans_undone():
+        ops._force_segments(*choice(list(CUDA_PLANS.values())))
+        force_chunk_plan(**choice(list(CHUNK_PLANS.values()))[0])
+        ops._force_group_tiles(choice(GROUP_TILES))
+        ops._force_conv_runs(choice(list(CONV_KERNELS.values())))
         yield
-    finally:
-        ops._force_segments(0)
-        force_chunk_plan()
-        ops._force_group_tiles(0)
-        ops._force_conv_runs(0)

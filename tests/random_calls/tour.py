@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from draws import TYPES, Draw
 from outcomes import run
-from plan_support import CONV_KERNELS, force_chunk_plan
+from plan_support import CONV_KERNELS, plans_undone
 from recipes import Call
 from support import in_layout, seq_idx_of
 
@@ -82,7 +82,7 @@ def layers(dtype):
         packed = args | {"seq_idx": seq_idx_of(136, [50], "cpu").repeat(2, 1)}
         for each, choice in itertools.product((args, packed), CONV_KERNELS.values()):
             yield ssm_cuda.causal_conv1d, each, ("_force_conv_runs", choice)
-        yield ssm_cuda.causal_conv1d, make(2, 24, 16), ("_force_conv_runs", CONV_KERNELS["planned"])
+        yield ssm_cuda.causal_conv1d, make(2, 24, 16)
         yield ssm_cuda.causal_conv1d_update, _testing.for_pool(make(2, 24, 1))
     many_rows = _testing.causal_conv1d_arguments(140, 8, 16, channel_last=True, dtype=dtype)
     yield ssm_cuda.causal_conv1d, many_rows, ("_force_conv_runs", CONV_KERNELS["octets"])
@@ -131,17 +131,12 @@ LEGS = [
 
 
 def calls(group, dtype, device):
-    """On a GPU each comes with its plan in force, which is an operator and its arguments."""
-    try:
-        for function, args, *plans in group(dtype):
-            for name, *values in plans if device == "cuda" else ():
+    """Each comes with its plan in force, which is an operator and its arguments."""
+    for function, args, *plans in group(dtype):
+        with plans_undone():
+            for name, *values in plans:
                 getattr(ops, name)(*values)
             yield _call(function, args, device)
-    finally:
-        if device == "cuda":
-            ops._force_segments(0)
-            ops._force_conv_runs(0)
-            force_chunk_plan()
 
 
 def parts_of_context_parallelism(device):
