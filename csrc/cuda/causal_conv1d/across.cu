@@ -216,13 +216,14 @@ AcrossArgs<Base> args_of(const Base& base, const Streams& streams, const Segment
           Divisor(segments.count)};
 }
 
-void forward(const ForwardArgs& base, const Streams& streams, StreamHandle stream) {
+void forward(const ForwardArgs& base, const Streams& streams, const Plan& plan,
+             StreamHandle stream) {
   constexpr int kLongTurn = 4, kShortTurn = 2, kBlocksToDouble = 4096;
   const Shape& s = base.shape;
   constexpr int kUsualSteps = 2 * kWarps * kLongTurn;  // Of a block.
   const int64_t usual = s.batch * ceil_div(s.length, kUsualSteps) * channel_blocks(s);
   // A GPU that is not full waits for one warp's instructions, and for their fetching.
-  const bool small = usual < current_multiprocessors();
+  const bool small = usual < plan.multiprocessors;
   const int64_t steps = small ? kWarps * kShortTurn : kUsualSteps << (usual >= kBlocksToDouble);
   const Segments segments{ceil_div(s.length, steps), steps};
   launch(small ? conv_across_kernel<kShortTurn> : conv_across_kernel<kLongTurn>,
@@ -231,9 +232,9 @@ void forward(const ForwardArgs& base, const Streams& streams, StreamHandle strea
 }
 
 // Long segments leave few parts to add up. Their blocks should then come in whole waves.
-Segments backward_segments(const Shape& s) {
+Segments backward_segments(const Shape& s, const Plan& plan) {
   constexpr int64_t kMostWaves = 4, kSetUpSteps = 24, kFewestSteps = 2;
-  const int64_t resident = int64_t{kBackwardBlocks} * current_multiprocessors();
+  const int64_t resident = int64_t{kBackwardBlocks} * plan.multiprocessors;
   const int64_t columns = std::max<int64_t>(s.batch * channel_blocks(s), 1);
   int64_t best = 1, least = INT64_MAX;
   for (int64_t waves = 1; waves <= kMostWaves; ++waves) {

@@ -392,7 +392,7 @@ void with_args(const Base& base, const Streams& streams, Body body) {
                 [&](auto io) { body(io, args, s.batch * channel_blocks * spans); });
 }
 
-void forward(const ForwardArgs& base, const Streams& streams, StreamHandle stream) {
+void forward(const ForwardArgs& base, const Streams& streams, const Plan&, StreamHandle stream) {
   with_args(base, streams, [&](auto io, const auto& args, int64_t blocks) {
     launch(conv_along_kernel<decltype(io)>, {base.state_blocks + blocks, kThreads}, stream, args);
   });
@@ -411,6 +411,8 @@ void backward(const BackwardArgs& base, const Streams& streams, const Segments&,
 
 }  // namespace
 
-Bulk along_time() { return {forward, spans_of, backward}; }
+Bulk along_time() {
+  return {forward, [](const Shape& s, const Plan&) { return spans_of(s); }, backward};
+}
 
 }  // namespace ssm::cuda::causal_conv1d

@@ -72,8 +72,8 @@ struct Segments {
 // Each way of doing the bulk has these three. The backward pass leaves a part for each segment of
 // each batch row.
 struct Bulk {
-  void (*forward)(const ForwardArgs&, const Streams&, StreamHandle);
-  Segments (*backward_segments)(const Shape&);
+  void (*forward)(const ForwardArgs&, const Streams&, const Plan&, StreamHandle);
+  Segments (*backward_segments)(const Shape&, const Plan&);
   void (*backward)(const BackwardArgs&, const Streams&, const Segments&, StreamHandle);
 };
 

@@ -28,9 +28,9 @@ Bulk choose_bulk(const Shape& s, const Streams& streams, const Plan& plan) {
 // What the three operators have in common. A constructor only cuts buffers from the workspace.
 class Pass {
  public:
-  Pass(const Shape& s, const Inputs& in, const TensorView& grad_y, const TensorView& result,
-       const Plan& plan, Workspace& workspace)
+  Pass(const Shape& s, const Inputs& in, const Plan& plan, Workspace& workspace)
       : in_(in),
+        plan_(plan),
         args_{s,
               Elements<3>(in_order(in.x)),
               Elements<3>(in.state),
@@ -40,8 +40,7 @@ class Pass {
               in.reverse,
               Boundaries(in.sequences, s.batch, s.length, workspace),
               in.reverse ? static_cast<int>(-s.length & (kWarpSize - 1)) : 0,
-              in.sequences},
-        bulk_(choose_bulk(s, {in_order(in.x), in_order(grad_y), in_order(result)}, plan)) {}
+              in.sequences} {}
 
  protected:
   // With its steps in the order of the convolution.
@@ -65,18 +64,19 @@ class Pass {
 
   void run_bulk(const ForwardArgs& args, const TensorView& y, StreamHandle stream) const {
     find_starts(stream);
-    bulk_.forward(args, {in_order(in_.x), {}, in_order(y)}, stream);
+    const Streams streams{in_order(in_.x), {}, in_order(y)};
+    choose_bulk(args_.shape, streams, plan_).forward(args, streams, plan_, stream);
   }
 
   const Inputs& in_;
+  const Plan& plan_;
   ConvArgs args_;
-  Bulk bulk_;
 };
 
 class ForwardPass : Pass {
  public:
   ForwardPass(const ForwardParams& p, const Plan& plan, Workspace& workspace)
-      : Pass(p.shape, p.in, {}, p.y, plan, workspace), p_(p) {}
+      : Pass(p.shape, p.in, plan, workspace), p_(p) {}
 
   void run(StreamHandle stream) const {
     const ForwardArgs args = forward_args(p_.y, p_.final_state);
@@ -91,7 +91,7 @@ class ForwardPass : Pass {
 class UpdatePass : Pass {
  public:
   UpdatePass(const UpdateParams& p, const Plan& plan, Workspace& workspace)
-      : Pass(p.shape, p.in, {}, p.y, plan, workspace), p_(p) {}
+      : Pass(p.shape, p.in, plan, workspace), p_(p) {}
 
   void run(StreamHandle stream) const {
     constexpr int64_t kFewSteps = 8;
@@ -109,13 +109,8 @@ class UpdatePass : Pass {
 class BackwardPass : Pass {
  public:
   BackwardPass(const BackwardParams& p, const Plan& plan, Workspace& workspace)
-      : Pass(p.shape, p.in, p.grad_y, p.grad.x, plan, workspace),
-        p_(p),
-        segments_(bulk_.backward_segments(p.shape)) {
+      : Pass(p.shape, p.in, plan, workspace), p_(p) {
     const Shape& s = p.shape;
-    const int64_t parts = s.batch * segments_.count + (args_.state.data ? s.state_rows : 0);
-    sums_ = ParameterSums(p.grad.weight.present() || p.grad.bias.present(), parts, s.width, 1,
-                          s.dim, workspace);
     // Octets of a dy in the other order would use one element of each sector that they touch.
     const int axis = inner_axis(p.in.x);
     copies_ = s.width <= kTaps && p.grad_y.stride[axis] > 1 && inner_axis(p.grad_y) != axis;
@@ -125,6 +120,12 @@ class BackwardPass : Pass {
       incoming_ = transpose(workspace.take_contiguous(transpose(incoming_, axis, kStepAxis)), axis,
                             kStepAxis);
     }
+    streams_ = {in_order(p.in.x), in_order(incoming_), in_order(p.grad.x)};
+    bulk_ = choose_bulk(s, streams_, plan);
+    segments_ = bulk_.backward_segments(s, plan);
+    const int64_t parts = s.batch * segments_.count + (args_.state.data ? s.state_rows : 0);
+    sums_ = ParameterSums(p.grad.weight.present() || p.grad.bias.present(), parts, s.width, 1,
+                          s.dim, workspace);
   }
 
   void run(StreamHandle stream) const {
@@ -137,8 +138,7 @@ class BackwardPass : Pass {
     if (p_.grad.x.present() || sums_.terms) {
       find_starts(stream);
       if (copies_) copy(incoming_, p_.grad_y, stream);
-      bulk_.backward(args, {in_order(in_.x), in_order(incoming_), in_order(p_.grad.x)}, segments_,
-                     stream);
+      bulk_.backward(args, streams_, segments_, stream);
     }
     redo_end_gradients(args, stream);
     sums_.finish(transpose(p_.grad.weight, 0, 1), unsqueeze(p_.grad.bias, 0), stream);
@@ -146,6 +146,8 @@ class BackwardPass : Pass {
 
  private:
   const BackwardParams& p_;
+  Streams streams_;
+  Bulk bulk_;
   Segments segments_;
   ParameterSums sums_;
   TensorView incoming_;

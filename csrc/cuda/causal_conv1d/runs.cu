@@ -114,7 +114,7 @@ RunArgs<Base> args_of(const Base& base, const Streams& streams) {
 }
 
 template <typename Run>
-void forward(const ForwardArgs& args, const Streams& streams, StreamHandle stream) {
+void forward(const ForwardArgs& args, const Streams& streams, const Plan&, StreamHandle stream) {
   launch(conv_run_kernel<Run>, {args.state_blocks + blocks_of<Run>(args.shape), kThreads}, stream,
          args_of<Run>(args, streams));
 }
@@ -152,8 +152,11 @@ void prefer_runs(Bulk& bulk, const Shape& s, const Streams& streams, bool across
     using Forward = decltype(forward_run);
     using Backward = decltype(backward_run);
     if (suits<Forward>(s, plan, forward_limit)) bulk.forward = forward<Forward>;
-    if (suits<Backward>(s, plan, backward_limit))
-      bulk.backward_segments = segments_of<Backward>, bulk.backward = backward<Backward>;
+    if (!suits<Backward>(s, plan, backward_limit)) return;
+    bulk.backward_segments = [](const Shape& shape, const Plan&) {
+      return segments_of<Backward>(shape);
+    };
+    bulk.backward = backward<Backward>;
   };
   with_type(streams.x.dtype, [&](auto type) {
     constexpr DType kType = decltype(type)::value;

@@ -92,12 +92,12 @@ LaunchShape each_element(const Shape& s) {
   return {ceil_div(s.batch * s.dim * s.length, kThreads), kThreads};
 }
 
-void forward(const ForwardArgs& args, const Streams&, StreamHandle stream) {
+void forward(const ForwardArgs& args, const Streams&, const Plan&, StreamHandle stream) {
   launch(conv_wide_kernel, {args.state_blocks + each_element(args.shape).blocks, kThreads}, stream,
          args);
 }
 
-Segments backward_segments(const Shape& s) {
+Segments backward_segments(const Shape& s, const Plan&) {
   return {ceil_div(s.length, kSegmentSteps), kSegmentSteps};
 }
 
