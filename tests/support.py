@@ -81,6 +81,11 @@ def _on_cpu(reference, device):
     return run
 
 
+def with_time_contiguous(tensor):
+    """Of a tensor whose second axis is time."""
+    return tensor.movedim(1, -1).contiguous().movedim(-1, 1)
+
+
 def assert_matches_float64(scan, reference, arguments, incoming=None):
     x = _testing.input_of(arguments)
     if x.numel() < 2**20:

@@ -7,7 +7,7 @@ import torch
 from chunk_support import CHUNK, arguments, assert_right, scan
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import LAYOUTS, Placement, each_dtype, seq_idx_of
+from support import LAYOUTS, Placement, each_dtype, seq_idx_of, with_time_contiguous
 
 import ssm_cuda
 from ssm_cuda import _testing
@@ -196,9 +196,7 @@ def test_agrees_with_the_selective_scan(device):
 
 
 # As a model passes x, B and C to a scan that continues from its convolution.
-ALL_LAYOUTS = LAYOUTS | {
-    "time inside": lambda t: t.movedim(1, -1).contiguous().movedim(-1, 1) if t.dim() > 1 else t
-}
+ALL_LAYOUTS = LAYOUTS | {"time inside": lambda t: with_time_contiguous(t) if t.dim() > 1 else t}
 
 
 @st.composite
@@ -258,12 +256,3 @@ def test_random_calls(place, data):
     args = data.draw(calls(place))
     assert_right(args, well_conditioned_incoming(args))
     assert ssm_cuda.chunk_scan(**args).stride() == torch.empty_like(args["x"]).stride()
-
-
-@each_dtype
-@pytest.mark.parametrize("sizes", [(136, 3, 72, 24), (72, 2, 20, 11)])
-def test_time_contiguous_in_whole_octets(device, dtype, sizes):
-    """A GPU turns such inputs and their results around in squares, some of which are cut short."""
-    args = Placement(device, dtype)(arguments(2, *sizes))
-    turned = {k: args[k].movedim(1, 3).contiguous().movedim(3, 1) for k in ("x", "z", "B", "C")}
-    assert_right(args | turned)

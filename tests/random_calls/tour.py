@@ -8,7 +8,7 @@ from draws import TYPES, Draw
 from outcomes import run
 from plan_support import CONV_KERNELS, plans_undone
 from recipes import Call
-from support import in_layout, seq_idx_of
+from support import in_layout, seq_idx_of, with_time_contiguous
 
 import ssm_cuda
 from ssm_cuda import _testing, hybrid
@@ -52,14 +52,18 @@ def chunk_scans(dtype):
             continue
         args = _testing.chunk_scan_arguments(1, 200, 3, 64, states, dtype=dtype)
         yield ssm_cuda.chunk_scan, args, ("_force_chunk_plan", portable, 0, 2, 2)
+        if dtype != torch.float32 and not portable:
+            turned = {k: with_time_contiguous(args[k]) for k in ("x", "B", "C", "z")}
+            yield ssm_cuda.chunk_scan, args | turned, ("_force_chunk_plan", False, 0, 2, 2)
 
 
 def chunk_scan_parts(dtype):
     args = _testing.chunk_scan_arguments(1, 70, 2, 8, 8, dtype=dtype, state_rows=3)
     packed = args | {"cu_seqlens": torch.tensor([0, 9, 9, 70])}
     yield ssm_cuda.chunk_scan, packed | {"D": torch.ones(2, 8), "return_final_state": True}
-    whole = _testing.chunk_scan_arguments(1, 72, 2, 8, 8, dtype=dtype)
-    yield ssm_cuda.chunk_scan, whole | {"x": whole["x"].movedim(1, 3).contiguous().movedim(3, 1)}
+    for length in (71, 72):
+        whole = _testing.chunk_scan_arguments(1, length, 2, 8, 8, dtype=dtype)
+        yield ssm_cuda.chunk_scan, whole | {"B": with_time_contiguous(whole["B"])}
     yield ssm_cuda.chunk_scan_update, _testing.for_pool(packed)
     yield ssm_cuda.chunk_states, _testing.chunk_states_arguments(32, 1, 70, 2, 8, 8, dtype=dtype)
     yield ssm_cuda.chunk_readout, _testing.chunk_readout_arguments(32, 1, 70, 2, 8, 8, dtype=dtype)

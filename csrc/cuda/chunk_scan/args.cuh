@@ -233,6 +233,8 @@ struct Kernels {
 // Each is compiled in a file of its own, under instances/.
 Kernels hopper_bfloat16_kernels(int tiles);
 Kernels hopper_float16_kernels(int tiles);
+Kernels turned_bfloat16_kernels(int tiles);
+Kernels turned_float16_kernels(int tiles);
 Kernels portable_bfloat16_kernels(int tiles);
 Kernels portable_float16_kernels(int tiles);
 Kernels float32_kernels();

@@ -138,7 +138,8 @@ struct State {
   }
 
   // Starts to add (weighted rows) x projection. The state must be scaled as the operand is.
-  __device__ __forceinline__ void start_adding(Fragment<T>& operand, Tile<T> projection) {
+  __device__ __forceinline__ void start_adding(Fragment<T>& operand,
+                                               typename Engine::RowTile projection) {
     Engine::multiply_each(tile, operand, projection);
   }
 

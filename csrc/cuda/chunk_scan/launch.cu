@@ -100,9 +100,9 @@ class ChunkCarry {
   void run(const TensorView& entering, const TensorView& terms, const TensorView& dA_cumsum,
            bool reverse, StreamHandle stream) const {
     sum_decays(dA_cumsum, decays_, shape_, in_, chunk_size_, stream);
-    first_.copy_in(stream);
+    copy_in({&first_}, stream);
     carry_states({entering, terms, decays_, first_.view(), last_.view(), reverse}, stream);
-    last_.copy_out(stream);
+    copy_out({&last_}, stream);
   }
 
  private:
@@ -153,7 +153,7 @@ class Operation<StatesParams> {
   void run(StreamHandle stream) const {
     pass_.run(stream);
     carry_.run(states_.view(), states_.view(), dA_cumsum_, /*reverse=*/false, stream);
-    states_.copy_out(stream);
+    copy_out({&states_}, stream);
   }
 
  private:
@@ -175,7 +175,7 @@ class Operation<StatesBackwardParams> {
         carry_(params, params.grad_final_state, params.grad.initial_state, workspace) {}
 
   void run(StreamHandle stream) const {
-    grad_states_.copy_in(stream);
+    copy_in({&grad_states_}, stream);
     carry_.run(problem_.grad_final_state, grad_states_.view(), {}, /*reverse=*/true, stream);
     pass_.run(stream);
   }
@@ -195,6 +195,14 @@ DType operand_type(const Problem& p, DType of_x) {
   return of_x;
 }
 
+// The copy engine starts a row only on 16 bytes, so chunks cannot start where sequences do.
+bool may_turn(const Problem& p) {
+  const TensorView& x = p.in.x;
+  return x.present() && p.shape.states > 0 && !p.readout() && p.period >= p.shape.length &&
+         !p.in.sequences.packed() && !tiles::has_whole_pieces(x) &&
+         tiles::has_whole_pieces(tiles::as_stored(x, true));
+}
+
 int64_t rows_of(const TensorView& states) { return states.present() ? states.size[1] : 0; }
 
 }  // namespace
@@ -202,9 +210,12 @@ int64_t rows_of(const TensorView& states) { return states.present() ? states.siz
 template <typename Params>
 Plan Launcher<Params>::plan(const Params& params, const Device& device, const Forced& forced) {
   const Problem p = problem_of(params);
-  Workload work{p.shape, operand_type(p, params.in.x.dtype),
+  Workload work{p.shape,
+                operand_type(p, params.in.x.dtype),
                 expected_chunks(p.shape, p.in.sequences, p.period),
-                rows_of(p.in.initial_state) + rows_of(p.grad_final_state), p.in.z.present()};
+                rows_of(p.in.initial_state) + rows_of(p.grad_final_state),
+                p.in.z.present(),
+                may_turn(p)};
   if constexpr (std::is_same_v<Params, UpdateParams>) {
     const Shape& s = p.shape;
     constexpr double kCopies = 2;

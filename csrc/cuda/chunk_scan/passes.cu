@@ -32,14 +32,25 @@ TensorView terms_of(const TensorView& result, float* terms, int64_t parts) {
       {terms, DType::kFloat32, 5, {parts, size[0], size[1], size[2], term_width(size[3])}});
 }
 
+// dB and dC are written a few neighbouring states at a time. Where those lie apart, that takes
+// longer than a copy's launch, unless they are few.
+Staged stage_projection(const TensorView& result, Workspace& workspace) {
+  constexpr int64_t kFew = 1 << 16;
+  const int64_t* size = result.size;
+  if (result.stride[3] == 1 || size[3] == 1 || size[0] * size[1] * size[2] * size[3] <= kFew) {
+    return Staged(result);
+  }
+  return {result, result.dtype, workspace};
+}
+
 }  // namespace
 
 ForwardPass::ForwardPass(const Problem& p, const Plan& plan, Workspace& workspace)
     : problem_(p),
       plan_(plan),
       scan_(p, plan, workspace),
-      z_(p.in.z, plan.type, workspace),
-      y_(p.y, plan.type, workspace),
+      z_(scan_.stage(p.in.z, workspace)),
+      y_(scan_.stage(p.y, workspace)),
       final_state_(p.final_state, DType::kFloat32, workspace),
       sums_(scan_.take_sums(y_.view(), forward_passes(plan), /*vacant=*/true, workspace)),
       segments_(scan_.take_segments(p.y.present() ? plan.forward : plan.sweep, scan_.everything(),
@@ -50,8 +61,7 @@ void ForwardPass::run(StreamHandle stream) const {
   pass_empty_sequences(final_state_.view(), p.in.initial_state, p.in.sequences, p.shape.length,
                        stream, p.slots);
   if (!scan_.empty()) {
-    scan_.prepare(stream);
-    z_.copy_in(stream);
+    scan_.prepare({&z_}, stream);
     if (p.y.present()) {
       scan_.forward({y_.view(), sums_, z_.view(), /*silu=*/true}, final_state_.view(), segments_,
                     stream);
@@ -62,8 +72,7 @@ void ForwardPass::run(StreamHandle stream) const {
       scan_.sweep(slice, scan_.everything(), &direction, 1, &segments_, stream);
     }
   }
-  y_.copy_out(stream);
-  final_state_.copy_out(stream);
+  copy_out({&y_, &final_state_}, stream);
 }
 
 BackwardPass::BackwardPass(const Problem& p, const Plan& plan, Workspace& workspace)
@@ -71,17 +80,20 @@ BackwardPass::BackwardPass(const Problem& p, const Plan& plan, Workspace& worksp
       plan_(plan),
       needs_adjoint_(needs_adjoint(p)),
       scan_(p, plan, workspace),
-      z_(p.in.z, plan.type, workspace),
-      grad_y_(p.grad_y, plan.type, workspace),
+      z_(scan_.stage(p.in.z, workspace)),
+      grad_y_(scan_.stage(p.grad_y, workspace)),
       grad_final_state_(p.grad_final_state, DType::kFloat32, workspace),
-      grad_x_(p.grad.x, plan.type, workspace),
-      grad_z_(p.grad.z, plan.type, workspace),
+      grad_x_(scan_.stage(p.grad.x, workspace)),
+      grad_z_(scan_.stage(p.grad.z, workspace)),
+      grad_B_(stage_projection(p.grad.B, workspace)),
+      grad_C_(stage_projection(p.grad.C, workspace)),
       grad_initial_state_(p.grad.initial_state, DType::kFloat32, workspace),
       grad_steps_(p, workspace),
-      gated_(take_padded(p.in.z, plan.type, workspace)),
+      gated_(take_padded(p.in.z, plan.type, workspace, plan.turned)),
       grad_x_sums_(scan_.take_sums(grad_x_.view(), plan.slices, /*vacant=*/true, workspace)),
-      writes_projections_(group_parts(p.shape, plan) == 1 && !Staged::copies(p.grad.B, plan.type) &&
-                          !Staged::copies(p.grad.C, plan.type)) {
+      writes_projections_(group_parts(p.shape, plan) == 1 &&
+                          !Staged::copies(grad_B_.unpadded(), plan.type) &&
+                          !Staged::copies(grad_C_.unpadded(), plan.type)) {
   const Shape& s = p.shape;
   if (p.grad.z.present()) {
     // dz is complete before dx begins.
@@ -124,9 +136,7 @@ void BackwardPass::run(StreamHandle stream) const {
   pass_empty_sequences(grad_initial_state_.view(), p.grad_final_state, p.in.sequences,
                        p.shape.length, stream);
   if (!scan_.empty()) {
-    scan_.prepare(stream);
-    grad_y_.copy_in(stream);
-    grad_final_state_.copy_in(stream);
+    scan_.prepare({&z_, &grad_y_, &grad_final_state_}, stream);
     if (gated_.present()) pass_gate(stream);
   }
   if (needs_adjoint_ || p.grad.initial_state.present()) {
@@ -137,14 +147,14 @@ void BackwardPass::run(StreamHandle stream) const {
     }
   }
   if (needs_adjoint_) grad_steps_.finish(grad_y(), stream);
-  for (const Staged* result : {&grad_x_, &grad_z_, &grad_initial_state_}) result->copy_out(stream);
+  copy_out({&grad_x_, &grad_z_, &grad_B_, &grad_C_, &grad_initial_state_}, stream);
 }
 
 // dz is a forward pass with another gate, whose place it takes.
 void BackwardPass::pass_gate(StreamHandle stream) const {
-  z_.copy_in(stream);
   const TensorView& grad_z = grad_z_.view();
-  split_gate(gated_, grad_z, grad_y_.view(), z_.view(), stream);
+  const auto stored = [&](const TensorView& view) { return tiles::as_stored(view, plan_.turned); };
+  split_gate(stored(gated_), stored(grad_z), stored(grad_y_.view()), stored(z_.view()), stream);
   if (grad_z.present()) {
     scan_.forward({grad_z, grad_z_sums_, grad_z, /*silu=*/false}, {}, forward_segments_, stream);
   }
@@ -158,7 +168,7 @@ void BackwardPass::run_groups(int slice, int64_t first_group, StreamHandle strea
   const auto piece_of = [&](const TensorView& result) {
     return narrow(narrow(result, 2, first_group, groups), 3, first_state, states);
   };
-  const TensorView results[] = {piece_of(problem_.grad.B), piece_of(problem_.grad.C)};
+  const TensorView results[] = {piece_of(grad_B_.view()), piece_of(grad_C_.view())};
   const auto shares = [&](int which, int64_t first, int64_t count) {
     if (writes_projections_) return unsqueeze(results[which], 0);
     return narrow(terms_of(results[which], projection_terms_[which], first + count), 0, first,

@@ -40,7 +40,7 @@ class BackwardPass {
   const Plan& plan_;
   bool needs_adjoint_;
   Scan scan_;
-  Staged z_, grad_y_, grad_final_state_, grad_x_, grad_z_, grad_initial_state_;
+  Staged z_, grad_y_, grad_final_state_, grad_x_, grad_z_, grad_B_, grad_C_, grad_initial_state_;
   StepGradients grad_steps_;
   TensorView gated_, grad_x_sums_, grad_z_sums_;
   SegmentRoom forward_segments_, segments_[2];

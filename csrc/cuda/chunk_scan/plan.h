@@ -45,6 +45,7 @@ struct Workload {
   int64_t chunks;     // Of one batch row. For packed sequences it is a guess.
   int64_t edge_rows;  // Initial states and gradients of final ones that a batch row is given.
   bool gated;
+  bool may_turn = false;   // Whether x could be read in place by the turned kernels, and only so.
   double split_bytes = 0;  // What the caller moves besides, if time is split.
 };
 
@@ -69,6 +70,7 @@ struct WalkPlan {
 struct Plan {
   DType type;
   bool hopper;
+  bool turned;  // The tile kernels get the activations with time contiguous.
   int tiles, slices;
   WalkPlan forward, sweep;
 
@@ -101,6 +103,7 @@ class Planner {
     const bool floats = work.type == DType::kFloat32;
     plan_.type = work.type;
     plan_.hopper = device.hopper && !forced.portable && !floats;
+    plan_.turned = plan_.hopper && work.may_turn;
     plan_.tiles = !floats && work.shape.states > kTileStates ? 2 : 1;
     plan_.slices = static_cast<int>(at_least_1(ceil_div(work.shape.states, plan_.slice_states())));
     plan_.round_groups = work.shape.groups,

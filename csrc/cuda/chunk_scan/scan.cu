@@ -14,9 +14,9 @@ LaunchShape walk_shape(const ScanArgs& args, int64_t walks) {
 Scan::Scan(const Problem& p, const Plan& plan, Workspace& workspace)
     : problem_(p),
       plan_(plan),
-      x_(p.in.x, plan.type, workspace),
-      B_(p.in.B, plan.type, workspace),
-      C_(p.in.C, plan.type, workspace),
+      x_(stage(p.in.x, workspace)),
+      B_(stage(p.in.B, workspace)),
+      C_(stage(p.in.C, workspace)),
       initial_state_(p.in.initial_state, DType::kFloat32, workspace),
       chunking_(p.shape, p.in.sequences, p.period, workspace),
       steps_(workspace.take<Step>(p.shape.batch * p.shape.heads * p.shape.length)) {}
@@ -32,15 +32,17 @@ Round Scan::everything() const {
 
 Kernels Scan::kernels() const {
   if (plan_.type == DType::kFloat32) return float32_kernels();
-  if (plan_.type == DType::kFloat16) {
-    return (plan_.hopper ? hopper_float16_kernels : portable_float16_kernels)(plan_.tiles);
-  }
-  return (plan_.hopper ? hopper_bfloat16_kernels : portable_bfloat16_kernels)(plan_.tiles);
+  const bool half = plan_.type == DType::kFloat16;
+  if (plan_.turned) return (half ? turned_float16_kernels : turned_bfloat16_kernels)(plan_.tiles);
+  if (plan_.hopper) return (half ? hopper_float16_kernels : hopper_bfloat16_kernels)(plan_.tiles);
+  return (half ? portable_float16_kernels : portable_bfloat16_kernels)(plan_.tiles);
 }
 
-void Scan::prepare(StreamHandle stream) const {
+void Scan::prepare(std::initializer_list<const Staged*> others, StreamHandle stream) const {
   const Problem& p = problem_;
-  Staged::copy_in({&x_, &B_, &C_, &initial_state_}, stream);
+  std::vector<const Staged*> inputs{&x_, &B_, &C_, &initial_state_};
+  inputs.insert(inputs.end(), others);
+  copy_in(inputs, stream);
   chunking_.fill(stream);
   prepare_steps(steps_, p.shape, p.in, p.dA_cumsum, chunking_.table(),
                 expected_chunks(p.shape, p.in.sequences, p.period), plan_.type, stream);

@@ -36,10 +36,16 @@ class Scan {
   const TensorView& x() const { return x_.view(); }
   const TensorView& C() const { return C_.view(); }
 
-  void prepare(StreamHandle stream) const;
+  // An activation or its gradient, as the tile kernels need it.
+  Staged stage(const TensorView& given, Workspace& workspace) const {
+    return {given, plan_.type, workspace, plan_.turned};
+  }
+
+  // The other inputs are copied in along with the scan's own.
+  void prepare(std::initializer_list<const Staged*> others, StreamHandle stream) const;
 
   ScanArgs args(int slice, const Round& round, int64_t part_strips, const Pipeline& pipeline) const;
-  tiles::Rows rows(const TensorView& staged) const { return {staged, plan_.hopper}; }
+  tiles::Rows rows(const TensorView& staged) const { return {staged, plan_.hopper, plan_.turned}; }
   States states(const TensorView& staged, int slice) const;
   Elements<2> skip(int slice) const;
 

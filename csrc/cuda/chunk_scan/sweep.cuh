@@ -26,6 +26,7 @@ __device__ __forceinline__ void each_own_strip(int crew, int strips, Body body) 
 template <typename Engine, int kTiles>
 class SweepBlock {
   using T = typename Engine::Element;
+  using RowTile = typename Engine::RowTile;
   using Copier = typename Engine::Copier;
 
  public:
@@ -57,12 +58,12 @@ class SweepBlock {
 
  private:
   struct Stage {
-    Tile<T> projection, rows;
+    RowTile projection, rows;
     Step* steps;
   };
 
   __device__ __forceinline__ Stage stage(const Turn& turn, int index) const {
-    const Tile<T> projection{turn.memory()}, rows = projection[kTiles];
+    const RowTile projection{turn.memory()}, rows = projection[kTiles];
     Step* steps = reinterpret_cast<Step*>(rows[args.strips.part_strips].data);
     return {projection, rows[index], steps + index * kChunkSteps};
   }

@@ -20,6 +20,7 @@ struct Side {
   Elements<kMaxRank> elements;
   int64_t width = 0;
   bool across_first = false;  // Neighbouring threads take neighbouring rows.
+  bool octets = false;        // Whether it has whole ones, along the axis that they take.
 };
 
 struct CopyArgs {
@@ -107,16 +108,18 @@ __global__ void __launch_bounds__(kThreads) copy_kernel(const __grid_constant__ 
   }
 }
 
-// A thread's octets of the square, which has a line for each index on the side's slow axis.
-struct Octets {
-  static constexpr int kInLine = kSquare / kOctet, kLinesApart = kThreads / kInLine;
+// A thread's words of a 16-bit square, which has a line for each index on the side's slow axis.
+template <typename Word>
+struct Words {
+  static constexpr int kElements = sizeof(Word) / sizeof(uint16_t);
+  static constexpr int kInLine = kSquare / kElements, kLinesApart = kThreads / kInLine;
   static constexpr int kCount = kSquare / kLinesApart;
 
-  int line = threadIdx.x / kInLine, first = threadIdx.x % kInLine * kOctet;
+  int line = threadIdx.x / kInLine, first = threadIdx.x % kInLine * kElements;
   uint16_t* start;
   int64_t stride, lines;
 
-  __device__ Octets(const CopyArgs& args, const Side& side, const Corner& corner) {
+  __device__ Words(const CopyArgs& args, const Side& side, const Corner& corner) {
     const int64_t rows = args.rows - corner.at[kAcross], columns = side.width - corner.at[kAlong];
     stride = side.across_first ? side.elements.stride[kAlong] : side.elements.stride[kAcross];
     start =
@@ -125,45 +128,78 @@ struct Octets {
   }
 
   __device__ bool exists(int i) const { return line + i * kLinesApart < lines; }
-  __device__ uint4* at(int i) const {
-    return reinterpret_cast<uint4*>(start + i * kLinesApart * stride);
+  __device__ Word* at(int i) const {
+    return reinterpret_cast<Word*>(start + i * kLinesApart * stride);
   }
 };
 
-// For one type of 16 bits, which both sides have in whole octets, but on different axes.
-__global__ void __launch_bounds__(kThreads) turn_kernel(const __grid_constant__ Copies copies) {
-  __shared__ uint32_t square[kSquare][kSquare / 2 + 1];
+using Octets = Words<uint4>;
+using Singles = Words<uint16_t>;
+
+// A square of 16-bit elements, in the order of the side that it is read from.
+struct Turner {
+  union {
+    uint32_t pairs[kSquare][kSquare / 2 + 1];
+    uint16_t singles[kSquare][kSquare + 2];
+  };
+
+  __device__ void read(const Octets& from) {
+    uint4 octets[Octets::kCount];
+#pragma unroll
+    for (int i = 0; i < Octets::kCount; ++i)
+      octets[i] = from.exists(i) ? ptx::load(from.at(i)) : uint4{};
+#pragma unroll
+    for (int i = 0; i < Octets::kCount; ++i) {
+      uint32_t* to = &pairs[from.line + i * Octets::kLinesApart][from.first / 2];
+      to[0] = octets[i].x, to[1] = octets[i].y, to[2] = octets[i].z, to[3] = octets[i].w;
+    }
+  }
+
+  __device__ void read(const Singles& from) {
+    uint16_t values[Singles::kCount];
+#pragma unroll
+    for (int i = 0; i < Singles::kCount; ++i) values[i] = from.exists(i) ? __ldg(from.at(i)) : 0;
+#pragma unroll
+    for (int i = 0; i < Singles::kCount; ++i)
+      singles[from.line + i * Singles::kLinesApart][from.first] = values[i];
+  }
+
+  __device__ void write(const Octets& to) const {
+#pragma unroll
+    for (int i = 0; i < Octets::kCount; ++i) {
+      const int line = to.line + i * Octets::kLinesApart;
+      const auto pair = [&](int k) {
+        return __byte_perm(pairs[to.first + k][line / 2], pairs[to.first + k + 1][line / 2],
+                           line % 2 ? 0x7632 : 0x5410);
+      };
+      if (to.exists(i)) *to.at(i) = {pair(0), pair(2), pair(4), pair(6)};
+    }
+  }
+
+  __device__ void write(const Singles& to) const {
+#pragma unroll
+    for (int i = 0; i < Singles::kCount; ++i) {
+      if (to.exists(i)) *to.at(i) = singles[to.first][to.line + i * Singles::kLinesApart];
+    }
+  }
+};
+
+// For one type of 16 bits, which the two sides have contiguous on different axes.
+__global__ void __launch_bounds__(kThreads, 8) turn_kernel(const __grid_constant__ Copies copies) {
+  __shared__ Turner square;
   const CopyArgs& args = copies.own();
   const Corner corner(args);
-  const Octets from(args, args.from, corner), to(args, args.to, corner);
-  uint4 octets[Octets::kCount];
-#pragma unroll
-  for (int i = 0; i < Octets::kCount; ++i)
-    octets[i] = from.exists(i) ? ptx::load(from.at(i)) : uint4{};
-#pragma unroll
-  for (int i = 0; i < Octets::kCount; ++i) {
-    uint32_t* pairs = &square[from.line + i * Octets::kLinesApart][from.first / 2];
-    pairs[0] = octets[i].x, pairs[1] = octets[i].y, pairs[2] = octets[i].z, pairs[3] = octets[i].w;
-  }
+  args.from.octets ? square.read(Octets(args, args.from, corner))
+                   : square.read(Singles(args, args.from, corner));
   __syncthreads();
-#pragma unroll
-  for (int i = 0; i < Octets::kCount; ++i) {
-    const int line = to.line + i * Octets::kLinesApart;
-    const auto pair = [&](int k) {
-      return __byte_perm(square[to.first + k][line / 2], square[to.first + k + 1][line / 2],
-                         line % 2 ? 0x7632 : 0x5410);
-    };
-    if (to.exists(i)) *to.at(i) = {pair(0), pair(2), pair(4), pair(6)};
-  }
+  args.to.octets ? square.write(Octets(args, args.to, corner))
+                 : square.write(Singles(args, args.to, corner));
 }
 
-bool turns_in_octets(const TensorView& to, const TensorView& from) {
-  const auto only_turned = [](const TensorView& along, const TensorView& across) {
-    return has_whole_octets(along) && has_whole_octets(transpose(across, kAcross, kAlong)) &&
-           along.stride[kAcross] != 1;
-  };
-  return from.present() && from.dtype == to.dtype && element_bytes(to.dtype) == 2 &&
-         (only_turned(to, from) || only_turned(from, to));
+bool only_turns(const Side& to, const Side& from) {
+  return from.elements.data && from.elements.dtype == to.elements.dtype &&
+         element_bytes(to.elements.dtype) == 2 && to.across_first != from.across_first &&
+         (to.across_first ? from : to).elements.stride[kAlong] == 1;
 }
 
 // An axis that one side has contiguous, or else the longest.
@@ -183,8 +219,9 @@ TensorView arranged(TensorView view, int across) {
 }
 
 Side side_of(const TensorView& view) {
-  return {Elements<kMaxRank>(view), view.size[kAlong],
-          view.size[kAcross] > 1 && view.stride[kAcross] == 1};
+  const bool across_first = view.size[kAcross] > 1 && view.stride[kAcross] == 1;
+  return {Elements<kMaxRank>(view), view.size[kAlong], across_first,
+          has_whole_octets(across_first ? transpose(view, kAcross, kAlong) : view)};
 }
 
 // Collects copies that do not depend on each other, for one launch of each kernel.
@@ -192,18 +229,16 @@ class Batch {
  public:
   explicit Batch(StreamHandle stream) : stream_(stream) {}
 
-  void add(const TensorView& to, const TensorView& from) {
+  void add(TensorView to, TensorView from, bool turned = false) {
     if (!to.present()) return;
+    to = tiles::as_stored(to, turned), from = tiles::as_stored(from, turned);
     const int across = axis_across(to, from);
-    const TensorView target = arranged(to, across), source = arranged(from, across);
-    Queue& queue = queues_[turns_in_octets(target, source)];
+    const TensorView target = arranged(to, across);
+    const Side written = side_of(target), read = side_of(arranged(from, across));
+    Queue& queue = queues_[only_turns(written, read)];
     if (queue.count == kMostCopies) finish();
     CopyArgs& args = queue.copies.each[queue.count++];
-    args = {side_of(target),
-            side_of(source),
-            {},
-            target.size[kAcross],
-            static_cast<unsigned>(queue.blocks)};
+    args = {written, read, {}, target.size[kAcross], static_cast<unsigned>(queue.blocks)};
     int64_t blocks = 1;
     for (int axis = 0; axis < kMaxRank; ++axis) {
       const int64_t count = ceil_div(target.size[axis], axis < kAcross ? 1 : kSquare);
@@ -240,39 +275,45 @@ void copy(const TensorView& to, const TensorView& from, StreamHandle stream) {
   batch.finish();
 }
 
-TensorView take_padded(const TensorView& like, DType dtype, Workspace& workspace) {
+TensorView take_padded(const TensorView& like, DType dtype, Workspace& workspace, bool turned) {
   if (!like.present()) return like;
   const int64_t piece = tiles::kPieceBytes / element_bytes(dtype);
-  TensorView view = like;
+  TensorView view = tiles::as_stored(like, turned);
   int64_t& width = view.size[view.rank - 1];
   width = std::max<int64_t>(ceil_div(width, piece), 1) * piece;
   view.dtype = dtype;
-  return workspace.take_contiguous(view);
+  return tiles::as_stored(workspace.take_contiguous(view), turned);
 }
 
-Staged::Staged(const TensorView& given, DType dtype, Workspace& workspace)
-    : given_(given), copied_(copies(given, dtype)) {
-  view_ = copied_ ? take_padded(given, dtype, workspace) : given;
+Staged::Staged(const TensorView& given, DType dtype, Workspace& workspace, bool turned)
+    : given_(given), turned_(turned), copied_(copies(tiles::as_stored(given, turned), dtype)) {
+  view_ = copied_ ? take_padded(given, dtype, workspace, turned) : given;
 }
 
 bool Staged::copies(const TensorView& given, DType dtype) {
   return given.present() && !(given.dtype == dtype && tiles::has_whole_pieces(given));
 }
 
-void Staged::copy_in(StreamHandle stream) const {
-  if (copied_) copy(view_, given_, stream);
+TensorView Staged::unpadded() const {
+  TensorView view = view_;
+  std::copy_n(given_.size, given_.rank, view.size);
+  return view;
 }
 
-void Staged::copy_in(std::initializer_list<const Staged*> all, StreamHandle stream) {
+void copy_in(const std::vector<const Staged*>& all, StreamHandle stream) {
   Batch batch(stream);
   for (const Staged* each : all) {
-    if (each->copied_) batch.add(each->view_, each->given_);
+    if (each->copied_) batch.add(each->view_, each->given_, each->turned_);
   }
   batch.finish();
 }
 
-void Staged::copy_out(StreamHandle stream) const {
-  if (copied_) copy(given_, view_, stream);
+void copy_out(const std::vector<const Staged*>& all, StreamHandle stream) {
+  Batch batch(stream);
+  for (const Staged* each : all) {
+    if (each->copied_) batch.add(each->given_, each->view_, each->turned_);
+  }
+  batch.finish();
 }
 
 }  // namespace ssm::cuda

@@ -39,6 +39,7 @@ struct Partner {
 template <typename Engine, int kTiles>
 struct AdjointBlock {
   using T = typename Engine::Element;
+  using RowTile = typename Engine::RowTile;
 
   // dB and dC are 2 kTiles tiles, and a warpgroup has registers for two.
   static constexpr int kProjectors = kTiles;
@@ -46,15 +47,15 @@ struct AdjointBlock {
 
   struct Stage {
     StateTile<T> states;  // S, then dS.
-    Tile<T> all_rows;     // x, which becomes dx; dy; and the partner's x or dy.
+    RowTile all_rows;     // x, which becomes dx; dy; and the partner's x or dy.
     Step *steps, *partner_steps;
     Notes& notes;
 
     __device__ __forceinline__ StateTile<T> state(int direction) const {
       return states[direction * kTiles];
     }
-    __device__ __forceinline__ Tile<T> rows(int direction) const { return all_rows[direction]; }
-    __device__ __forceinline__ Tile<T> partner_rows() const { return all_rows[2]; }
+    __device__ __forceinline__ RowTile rows(int direction) const { return all_rows[direction]; }
+    __device__ __forceinline__ RowTile partner_rows() const { return all_rows[2]; }
     __device__ __forceinline__ PairSums& pair_sums() const {
       return *reinterpret_cast<PairSums*>(states.data);
     }
@@ -91,8 +92,8 @@ struct AdjointBlock {
   }
 
   // B and C stay for all the strips. A third is the partner's.
-  static __device__ __forceinline__ Tile<T> projection(int which) {
-    return Tile<T>{shared_memory}[which * kTiles];
+  static __device__ __forceinline__ RowTile projection(int which) {
+    return RowTile{shared_memory}[which * kTiles];
   }
 
   __device__ __forceinline__ Stage stage(const Turn& turn) const {

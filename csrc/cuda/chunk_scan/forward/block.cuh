@@ -8,10 +8,11 @@ namespace ssm::cuda::chunk_scan {
 template <typename Engine, int kTiles>
 struct ForwardBlock : WalkBlock {
   using T = typename Engine::Element;
+  using RowTile = typename Engine::RowTile;
 
   // As one strip sees it. y takes the place of x.
   struct Stage {
-    Tile<T> B, C, x, z;
+    RowTile B, C, x, z;
     Step* steps;
   };
 
@@ -28,7 +29,7 @@ struct ForwardBlock : WalkBlock {
   }
 
   __device__ __forceinline__ Stage stage(const Turn& turn, int index) const {
-    const Tile<T> B{turn.memory()}, x = B[2 * kTiles], z = x[args.strips.part_strips];
+    const RowTile B{turn.memory()}, x = B[2 * kTiles], z = x[args.strips.part_strips];
     Step* steps = reinterpret_cast<Step*>(z[args.z.data ? args.strips.part_strips : 0].data);
     return {B, B[kTiles], x[index], z[index], steps + index * kChunkSteps};
   }

@@ -110,7 +110,7 @@ class Scanner {
     if constexpr (Engine::kHopper) sync_warpgroup();  // No warp reads x any more.
   }
 
-  __device__ __forceinline__ void gate(Accumulator& y, Tile<T> tile) const {
+  __device__ __forceinline__ void gate(Accumulator& y, typename Engine::RowTile tile) const {
     const Fragment<T> z = tile.t().load();
     if (args_.silu) unrolled<kValues>([&](int i) { y[i] *= sigmoid(z[i]); });
     unrolled<kValues>([&](int i) { y[i] *= z[i]; });

@@ -23,10 +23,12 @@ class BulkCopier {
 
   __device__ __forceinline__ explicit BulkCopier(ptx::Barrier& barrier) : barrier_(barrier) {}
 
-  template <typename T>
-  __device__ __forceinline__ void load(Tile<T> to, const Rows& from, const Box& box) {
+  // A transposed tile is one of a turned tensor.
+  template <typename T, bool kTurned>
+  __device__ __forceinline__ void load(Tile<T, Layout::kSwizzled, kTurned> to, const Rows& from,
+                                       const Box& box) {
     if (box.column >= from.width) return load(to.data, nullptr, 0, Tile<T>::kBytes);
-    ptx::load_box(to.data, from.map, corner(box).at, barrier_);
+    ptx::load_box(to.data, from.map, corner<kTurned>(box).at, barrier_);
     bytes_ += Tile<T>::kBytes;
   }
 
@@ -41,9 +43,10 @@ class BulkCopier {
 
   __device__ __forceinline__ void commit() { barrier_.arrive_expecting(bytes_); }
 
-  template <typename T>
-  static __device__ __forceinline__ void store(const Rows& to, const Box& box, Tile<T> from) {
-    ptx::store_box(to.map, corner(box).at, from.data);
+  template <typename T, bool kTurned>
+  static __device__ __forceinline__ void store(const Rows& to, const Box& box,
+                                               Tile<T, Layout::kSwizzled, kTurned> from) {
+    ptx::store_box(to.map, corner<kTurned>(box).at, from.data);
   }
 
   // After this, the tiles that were stored may be loaded again.
@@ -54,7 +57,9 @@ class BulkCopier {
     int at[5];
   };
 
+  template <bool kTurned>
   static __device__ __forceinline__ Corner corner(const Box& box) {
+    if constexpr (kTurned) return {{box.start, box.column, box.head, box.batch, 0}};
     return {{box.column, kSide - box.steps, box.start + box.steps, box.head, box.batch}};
   }
 

@@ -4,6 +4,8 @@
 //   multiply_each(d, a, b)   starts d[i] += a b[i], for sums that are carried through a whole scan.
 //   wait<n>(d)               returns when all but the last n products are complete.
 //   store(tile, fragment)    and then publish(), before a barrier that hands the tile on.
+//
+// A RowTile is one that the engine's Copier moves to or from a tensor, with its steps as rows.
 #pragma once
 
 #include "cuda/common/tiles/copiers.cuh"
@@ -13,10 +15,11 @@
 
 namespace ssm::cuda::tiles {
 
-// wgmma and the bulk copy engine.
-template <typename T>
+// wgmma and the bulk copy engine. With kTurned, all the tensors have time contiguous.
+template <typename T, bool kTurned>
 struct HopperEngine {
   using Element = T;
+  using RowTile = Tile<T, Layout::kSwizzled, kTurned>;
   using Copier = BulkCopier;
   static constexpr bool kHopper = true, kCompiles = ptx::kHasWgmma;
 
@@ -32,13 +35,13 @@ struct HopperEngine {
 
   template <int kCount>
   static __device__ __forceinline__ void multiply_each(Accumulator (&d)[kCount], Fragment<T>& a,
-                                                       Tile<T> b) {
+                                                       RowTile b) {
     ptx::hold(a.words);
     unrolled<kCount>([&](int i) { ptx::hold(d[i].v); });
     ptx::wgmma_fence();
     unrolled<4 * kCount>([&](int i) {
-      ptx::wgmma<T, true>(d[i % kCount].v, a.words + i / kCount * 4,
-                          descriptor<true>(b[i % kCount], i / kCount), true);
+      ptx::wgmma<T, !kTurned>(d[i % kCount].v, a.words + i / kCount * 4,
+                              descriptor<!kTurned>(b[i % kCount], i / kCount), true);
     });
     ptx::wgmma_commit();
   }
@@ -95,6 +98,7 @@ struct HopperEngine {
 template <typename T>
 struct PortableEngine {
   using Element = T;
+  using RowTile = Tile<T>;
   using Copier = ThreadCopier;
   static constexpr bool kHopper = false, kCompiles = true;
 

@@ -22,27 +22,23 @@ decltype(&cuTensorMapEncodeTiled) find_encoder() {
   return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
 }
 
-// The engine clips a box only at the end of an axis, but a sequence may end anywhere. So time is
-// two axes of the same stride: one of 64 steps, which does the clipping, and one that says where
-// those 64 end. A box of n steps starts at 64 - n on the first.
-//
-// The map's base then lies before the tensor. For a box that has no element inside the map, the
-// engine reads the base, which may fault: no such box may be asked for.
-void encode(Rows& rows, const TensorView& view) {
+struct Axis {
+  int64_t size, bytes;
+};
+
+// The first axis is contiguous, and a box has 64 of it and of the second.
+void encode(ptx::TensorMap& map, DType dtype, char* base, const Axis (&axes)[5], bool turned) {
   static const auto encoder = find_encoder();
-  const auto size = [](int64_t value) { return static_cast<cuuint64_t>(value); };
-  const cuuint64_t sizes[] = {size(view.size[3]), kSide, size(view.size[1] + 1), size(view.size[2]),
-                              size(view.size[0])};
-  const cuuint64_t strides[] = {size(rows.step_bytes), size(rows.step_bytes), size(rows.head_bytes),
-                                size(rows.batch_bytes)};
+  cuuint64_t sizes[5], strides[5];
+  for (int i = 0; i < 5; ++i) sizes[i] = axes[i].size, strides[i] = axes[i].bytes;
   const cuuint32_t box[] = {kSide, kSide, 1, 1, 1}, dense[] = {1, 1, 1, 1, 1};
-  const CUresult status =
-      encoder(reinterpret_cast<CUtensorMap*>(&rows.map),
-              view.dtype == DType::kFloat16 ? CU_TENSOR_MAP_DATA_TYPE_FLOAT16
-                                            : CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
-              5, rows.data - kSide * rows.step_bytes, sizes, strides, box, dense,
-              CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-              CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult status = encoder(
+      reinterpret_cast<CUtensorMap*>(&map),
+      dtype == DType::kFloat16 ? CU_TENSOR_MAP_DATA_TYPE_FLOAT16 : CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
+      5, base, sizes, strides + 1, box, dense, CU_TENSOR_MAP_INTERLEAVE_NONE,
+      CU_TENSOR_MAP_SWIZZLE_128B,
+      turned ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
     throw std::runtime_error("ssm_cuda: cuTensorMapEncodeTiled failed: " + std::to_string(status));
   }
@@ -60,16 +56,30 @@ bool has_whole_pieces(const TensorView& view) {
   return whole;
 }
 
-Rows::Rows(const TensorView& view, bool with_map) {
+Rows::Rows(const TensorView& view, bool with_map, bool turned) {
   if (!view.present()) return;
   // An axis of one element may come with any stride.
-  const auto bytes = [&](int axis) {
-    return (view.size[axis] == 1 ? view.size[3] : view.stride[axis]) * element_bytes(view.dtype);
+  const auto axis = [&](int i) {
+    const int64_t stride = view.size[i] == 1 ? view.size[turned ? 1 : 3] : view.stride[i];
+    return Axis{view.size[i], stride * element_bytes(view.dtype)};
   };
+  const Axis batch = axis(0), time = axis(1), heads = axis(2), columns = axis(3);
   data = static_cast<char*>(view.data);
-  batch_bytes = bytes(0), step_bytes = bytes(1), head_bytes = bytes(2);
-  width = static_cast<int>(view.size[3]);
-  if (with_map) encode(*this, view);
+  batch_bytes = batch.bytes, step_bytes = time.bytes, head_bytes = heads.bytes;
+  width = static_cast<int>(columns.size);
+  if (!with_map) return;
+  if (turned) {
+    encode(map, view.dtype, data, {time, columns, heads, batch, {1, kPieceBytes}}, true);
+    return;
+  }
+  // The engine clips a box only at the end of an axis, but a sequence may end anywhere. So time is
+  // two axes of the same stride: one of 64 steps, which does the clipping, and one that says where
+  // those 64 end. A box of n steps starts at 64 - n on the first.
+  //
+  // The map's base then lies before the tensor. For a box that has no element inside the map, the
+  // engine reads the base, which may fault: no such box may be asked for.
+  encode(map, view.dtype, data - kSide * step_bytes,
+         {columns, {kSide, step_bytes}, {time.size + 1, step_bytes}, heads, batch}, false);
 }
 
 }  // namespace ssm::cuda::tiles
