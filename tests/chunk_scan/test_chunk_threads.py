@@ -1,8 +1,8 @@
-"""The CPU divides heads among threads, and in the forward pass a head's channels too."""
+"""The CPU divides heads among threads, a head's channels forward, and its time backward."""
 
 import pytest
 import torch
-from chunk_support import arguments, assert_right
+from chunk_support import arguments, assert_right, scan
 from plan_support import threads
 from support import (
     LAYOUTS,
@@ -11,6 +11,7 @@ from support import (
     assert_update_matches_float64,
     in_layout,
     poisoned_allocations,
+    seq_idx_of,
 )
 
 import ssm_cuda
@@ -41,6 +42,37 @@ def test_threads_matter_only_to_the_sums_over_heads(each_kernel, shape):
     args = arguments(1, 100, *shape)
     assert_same_for_any_threads(ssm_cuda.chunk_scan, args)
     assert_same_for_any_threads(ssm_cuda.chunk_scan, args | {"D": args["x"][0, 0].clone()})
+
+
+SEGMENT_EDGES = [0, 0, 100, 256, 256, 257, 511, 790, 1030]
+PACKINGS = {
+    "whole": {},
+    "cu_seqlens": {"cu_seqlens": torch.tensor(SEGMENT_EDGES)},
+    "seq_idx": {"seq_idx": seq_idx_of(1030, [255, 512, 769], "cpu")[None]},
+}
+
+
+@pytest.mark.parametrize("heads", [1, 3])
+@pytest.mark.parametrize("packing", PACKINGS)
+def test_segments_of_the_backward_pass(each_kernel, heads, packing):
+    rows = len(SEGMENT_EDGES) - 1 if packing == "cu_seqlens" else None
+    args = arguments(1, 1030, heads, 20, 9, state_rows=rows) | PACKINGS[packing]
+    args["A"] *= 0.01  # A state outlives several segments.
+    assert_same_for_any_threads(ssm_cuda.chunk_scan, args)
+    with threads(5):
+        assert_right(args)
+
+
+@pytest.mark.parametrize("name", ["x", "A", "z", "initial_state"])
+def test_one_gradient_alone_in_segments(each_kernel, name):
+    args = arguments(2, 600, 1, 8, 8)
+    args["A"] *= 0.01
+    with threads(1):
+        everything, incoming = _testing.differentiate(ssm_cuda.chunk_scan, args)
+    args[name].requires_grad_()
+    with threads(6), poisoned_allocations():
+        torch.autograd.backward(scan(**args), list(incoming.values()))
+    assert torch.equal(args[name].grad, everything[f"d{name}"])
 
 
 @each_shape

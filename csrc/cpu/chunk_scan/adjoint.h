@@ -1,11 +1,15 @@
 // What the backward kernels of the chunk scan and of its two stages share.
 #pragma once
 
+#include <algorithm>
+
 #include "cpu/chunk_scan/task.h"
 
 namespace ssm::cpu::SSM_CPU_ISA::chunks {
 
 using chunk_scan::BackwardParams;
+using chunk_scan::kSpanSteps;
+using chunk_scan::span_count;
 
 // The places of a head's parameter sums.
 enum { kOfA, kOfBias, kOfD };
@@ -32,10 +36,11 @@ struct AdjointTask : Task {
   const BackwardParams& params;
   const ScanGradients& grad;
   const VectorMatrix dy, x_by_step, dy_by_step, grad_B, grad_C;
+  const int64_t begin, end;  // Of its segment.
   float *projection_sums, *parameter_sums;
 
   AdjointTask(const BackwardParams& params, const Plan& plan, const Buffers& buffers, int64_t index,
-              int thread)
+              int thread, int64_t segment = 0)
       : Task(params.shape, params.in, plan, buffers, index, thread),
         params(params),
         grad(params.grad),
@@ -44,13 +49,18 @@ struct AdjointTask : Task {
         dy_by_step(by_step(scratch.dy_by_step)),
         grad_B(by_step(scratch.grad_B)),
         grad_C(by_step(scratch.grad_C)),
+        begin(segment * plan.segment_steps),
+        end(std::min(begin + plan.segment_steps, shape.length)),
         projection_sums(buffers.projection_sums),
         parameter_sums(buffers.parameter_sums +
-                       (batch * shape.heads + first_head) * (kOfD + shape.head_dim)) {
+                       (batch * span_count(shape) * shape.heads + first_head) *
+                           (kOfD + shape.head_dim)) {
     if (projection_sums) {
       projection_sums += index * chunk_count(shape) * 2 * shape.states * kChunkSteps;
     }
-    std::memset(parameter_sums, 0, heads * (kOfD + shape.head_dim) * sizeof(float));
+    for (int64_t step = begin; step < end; step += kSpanSteps) {
+      std::memset(sums_at(step, 0), 0, heads * (kOfD + shape.head_dim) * sizeof(float));
+    }
   }
 
   // dB and dC come from the same products as the decays' gradients.
@@ -58,11 +68,16 @@ struct AdjointTask : Task {
     return grad.dt.present() || grad.A.present() || grad.dt_bias.present() || projection_sums;
   }
 
+  // The chunks before the segment all use the place of its first.
   VectorMatrix checkpoint(int64_t step, int head) const {
-    return state(scratch.checkpoints, step / kChunkSteps * heads + head);
+    return state(scratch.checkpoints,
+                 std::max<int64_t>(step - begin, 0) / kChunkSteps * heads + head);
   }
 
-  float* sums_of(int head) const { return parameter_sums + head * (kOfD + shape.head_dim); }
+  float* sums_at(int64_t step, int head) const {
+    return parameter_sums + (step / kSpanSteps * shape.heads + head) * (kOfD + shape.head_dim);
+  }
+  float* sums_of(int head) const { return sums_at(run.begin, head); }
 
   void add_skip_sums(int head) const {
     for (int64_t c = 0; c < width; ++c) {
@@ -87,20 +102,22 @@ struct AdjointTask : Task {
   // Adds weights * (states values) to a gradient of B or C. Returns that product, without the
   // weights, dotted with the projection itself.
   PerStep add_state_terms(VectorMatrix gradient, VectorMatrix projection, VectorMatrix states,
-                          VectorMatrix values, const PerStep& weights) const {
+                          VectorMatrix values, const PerStep& weights) {
     PerStep dots{};
-    Product{states, values, shape.states, shape.head_dim, vectors}.for_each<kChunkVectors>(
-        [&, gradient, projection](int64_t n, int64_t v, Vec sum) {
-          gradient[n][v] += weights.vectors[v] * sum;
-          dots.vectors[v] += projection[n][v] * sum;
-        });
+    const auto body = [=, &dots, &weights, ahead = &lookahead,
+                       depth = shape.head_dim](auto block) SSM_ALWAYS {
+      ahead->during([&](auto tick) SSM_ALWAYS {
+        block.add(ScalarMatrix(states), by_step(values.data), depth, Part::kAll, tick);
+      });
+      Vec own[kChunkVectors] = {};  // From the block's first column.
+      block.each([&](int64_t n, int64_t v, Vec sum) SSM_ALWAYS {
+        by_step(gradient.data)[n][v] += weights.vectors[v] * sum;
+        own[v - block.column] += by_step(projection.data)[n][v] * sum;
+      });
+      for (int v = 0; v < block.kWidth; ++v) dots.vectors[block.column + v] += own[v];
+    };
+    for_each_block<Vec, kChunkVectors>(shape.states, vectors, body);
     return dots;
-  }
-
-  void add_grad_x_of_state(VectorMatrix dx, VectorMatrix leaving) const {
-    const PerStep weights = input_weights();
-    Product{ScalarMatrix(B).transposed(), leaving, run.steps, shape.states, width}.for_each(
-        [dx, &weights](int64_t s, int64_t c, Vec sum) { dx[s][c] += weights[s] * sum; });
   }
 
   // Takes the other paths that start at each step and that cross it, and adds those that end in the

@@ -22,9 +22,11 @@ struct BackwardTask : AdjointTask {
   using AdjointTask::AdjointTask;
 
   void scan() {
-    pass_through_empty(params.grad_final_state, grad.initial_state);
+    if (begin == 0) pass_through_empty(params.grad_final_state, grad.initial_state);
     if (needs_states) for_each_chunk(false, [&] { checkpoint_next_chunk(); });
     for_each_chunk(true, [&] {
+      if (run.begin >= end) return lead_gradient_in();
+      if (run.begin < begin) return;
       stage_projections();
       grad_overlap = {};
       clear_projection_gradients();
@@ -42,12 +44,27 @@ struct BackwardTask : AdjointTask {
   }
 
   void checkpoint_next_chunk() {
-    if (run.has_last) return;
+    if (run.has_last || run.begin + run.steps >= end) return;
     stage_projection(B, in.B);
     for (int head = 0; head < heads; ++head) {
       stage_head(head);
       look_ahead(head, false, {&in.x});
       carry(checkpoint(run.begin + run.steps, head), entering_state(head), B, input_weights(), x);
+    }
+  }
+
+  // Of the chunks after the segment, only dS matters.
+  void lead_gradient_in() {
+    if (run.has_first) return;
+    stage_projection(C, in.C);
+    for (int head = 0; head < heads; ++head) {
+      const VectorMatrix leaving = state(scratch.states, head);
+      if (run.has_last) load_state(leaving, params.grad_final_state, run.last_row, head);
+      stage_decays(head);
+      load(dy, params.grad_y, head);
+      if (in.z.present()) pass_gate({}, head, /*wanted=*/false);
+      look_ahead(head, true, {&params.grad_y, &in.z});
+      carry(leaving, leaving, C, decays.since_start, dy);
     }
   }
 
@@ -58,17 +75,17 @@ struct BackwardTask : AdjointTask {
     stage_head(head);
     if (needs_states || grad.x.present()) form_mixing();
     load(dy, params.grad_y, head);
-    if (in.z.present()) pass_gate(entering, head);
+    if (in.z.present()) pass_gate(entering, head, grad.z.present());
     if (grad.D.present()) add_skip_sums(head);
     if (grad.x.present()) write_grad_x(leaving, head);
-    if (needs_decays) sweep_decays(entering, leaving, head);
     look_ahead(head, true, {&in.x, &params.grad_y, &in.z, &grad.x});
+    if (needs_decays) sweep_decays(entering, leaving, head);
     carry(leaving, leaving, C, decays.since_start, dy);
     if (run.has_first) store_state(leaving, grad.initial_state, run.first_row, head);
   }
 
-  void pass_gate(VectorMatrix entering, int head) {
-    const bool wanted = grad.z.present();
+  // `wanted` says whether dz is.
+  void pass_gate(VectorMatrix entering, int head, bool wanted) {
     if (wanted) read_out(entering, head);
     load(spare, in.z, head);
     for (int64_t i = 0; i < run.steps * width; ++i) {
@@ -76,17 +93,12 @@ struct BackwardTask : AdjointTask {
       if (wanted) y.data[i] *= scaled * (z * (1.0f - s) + 1.0f);
       dy.data[i] = scaled * z;
     }
-    store(y, grad.z, head);
+    if (wanted) store(y, grad.z, head);
   }
 
   void write_grad_x(VectorMatrix leaving, int head) {
-    const VectorMatrix dx = y;
-    const ScalarMatrix reach = ScalarMatrix(mixing.matrix()).transposed();
-    apply_skip(dx, dy, head);
-    add_grad_x_of_state(dx, leaving);
-    Product{reach, dy, run.steps, run.steps, width, Part::kUpper}.for_each(
-        [dx](int64_t s, int64_t c, Vec sum) { dx[s][c] += sum; });
-    store(dx, grad.x, head);
+    combine<Part::kUpper>(input_weights(), B, leaving, dy, head);
+    store(y, grad.x, head);
   }
 
   // The head's share of dB and dC, and the gradients of dt, its bias and A.
@@ -141,8 +153,8 @@ struct BackwardTask : AdjointTask {
 }  // namespace
 
 void chunk_scan_backward(const BackwardParams& params, const Plan& plan, const Buffers& buffers) {
-  parallel_tasks(plan.tasks, plan.threads, [&](int64_t index, int thread) {
-    BackwardTask(params, plan, buffers, index, thread).scan();
+  parallel_tasks(plan.tasks * plan.segments, plan.threads, [&](int64_t index, int thread) {
+    BackwardTask(params, plan, buffers, index % plan.tasks, thread, index / plan.tasks).scan();
   });
   gather_gradients(params, plan, buffers);
 }

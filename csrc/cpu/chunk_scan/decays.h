@@ -4,6 +4,8 @@
 // So a huge dt spoils no later step.
 #pragma once
 
+#include <algorithm>
+
 #include "cpu/chunk_scan/plan.h"
 #include "cpu/simd/product.h"
 
@@ -40,7 +42,7 @@ struct Decays {
   PerStep dt, slope;
   PerStep since_start;  // Of the entering state, with the step's own decay.
   PerStep until_end;    // Of a step's input.
-  PerPair between;      // From s to t, and zero for s > t.
+  PerPair between;      // From s to t. It is zero for s > t, or unset in a whole vector of such.
   float whole;
 
   // Everything else from dt.
@@ -54,11 +56,12 @@ struct Decays {
     for (int v = 0; v < vectors; ++v) {
       const Vec s = steps_of(v);
       Vec row{};
-      for (int t = 0; t < steps; ++t) {
+      int t = v * kLanes;
+      for (const int end = std::min(t + kLanes, steps); t < end; ++t) {
         const float step = t;
-        row = s < step ? row * own[t] : s == step ? splat(1.0f) : Vec{};
-        between.at(t, v) = row;
+        between.at(t, v) = row = s < step ? row * own[t] : s == step ? splat(1.0f) : Vec{};
       }
+      for (; t < steps; ++t) between.at(t, v) = row *= own[t];
       until_end.vectors[v] = row;
     }
   }

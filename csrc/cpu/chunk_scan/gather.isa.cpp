@@ -34,12 +34,12 @@ void gather_parameters(const BackwardParams& p, const Plan& plan, const float* s
   parallel_tasks(s.heads, plan.threads, [&](int64_t head, int) {
     const auto write = [&](const TensorView& to, int64_t offset, int64_t first, int64_t count) {
       if (!to.present()) return;
-      float sum = 0.0f;
-      for (int64_t batch = 0; batch < s.batch; ++batch) {
+      double sum = 0;
+      for (int64_t span = 0; span < s.batch * span_count(s); ++span) {
         for (int64_t i = first; i < first + count; ++i)
-          sum += sums[(batch * s.heads + head) * row + i];
+          sum += sums[(span * s.heads + head) * row + i];
       }
-      store(splat(sum), to.data, to.dtype, head * to.stride[0] + offset, 1, 1);
+      store(splat(static_cast<float>(sum)), to.data, to.dtype, head * to.stride[0] + offset, 1, 1);
     };
     write(p.grad.A, 0, kOfA, 1);
     write(p.grad.dt_bias, 0, kOfBias, 1);

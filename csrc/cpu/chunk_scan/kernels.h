@@ -42,7 +42,7 @@ struct Buffers {
 
   // What each task leaves for the sums over tasks. Null in the forward pass or if not wanted.
   float* projection_sums = nullptr;  // (tasks, chunks, 2, N, kChunkSteps)
-  float* parameter_sums = nullptr;   // (batch, H, 2 + P): dA, the bias and dD
+  float* parameter_sums = nullptr;   // (batch, spans, H, 2 + P): dA, the bias and dD
 
   Buffers(const Shape& s, const Plan& plan, int64_t kept_chunks, Workspace& workspace)
       : kept_chunks(kept_chunks) {

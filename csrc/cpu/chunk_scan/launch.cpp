@@ -12,12 +12,14 @@ Buffers cut_buffers(const ForwardParams& p, const Plan& plan, Workspace& workspa
 Buffers cut_buffers(const BackwardParams& p, const Plan& plan, Workspace& workspace) {
   const Shape& s = p.shape;
   // chunk_readout has no dt and carries nothing. It keeps only the states that it is reading.
-  Buffers buffers(s, plan, p.in.dt.present() ? ceil_div(s.length, kChunkSteps) : 1, workspace);
+  const int64_t kept_steps = p.in.dt.present() ? std::min(plan.segment_steps, s.length) : 1;
+  Buffers buffers(s, plan, ceil_div(kept_steps, kChunkSteps), workspace);
   if (p.grad.B.present() || p.grad.C.present()) {
     const int64_t chunks = plan.tasks * ceil_div(s.length, kChunkSteps);
     buffers.projection_sums = workspace.take<float>(chunks * 2 * s.states * kChunkSteps);
   }
-  buffers.parameter_sums = workspace.take<float>(s.batch * s.heads * (2 + s.head_dim));
+  buffers.parameter_sums =
+      workspace.take<float>(s.batch * span_count(s) * s.heads * (2 + s.head_dim));
   return buffers;
 }
 

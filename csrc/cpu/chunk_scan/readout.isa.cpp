@@ -7,7 +7,7 @@ namespace {
 using namespace chunks;
 
 // Sets the task's decays.since_start, and returns the running sums that they come from.
-PerStep stage_decays(Task& task, const Chunks& chunks, Piece piece, int head) {
+PerStep stage_running_sums(Task& task, const Chunks& chunks, Piece piece, int head) {
   const PerStep sums =
       RunningSum(task, chunks.dA_cumsum, head, piece.chunk).load(piece.offset, task.run.steps);
   for (int v = 0; v < kChunkVectors; ++v) {
@@ -26,9 +26,10 @@ struct ForwardTask : Task {
       for (int head = 0; head < heads; ++head) {
         const VectorMatrix h = state(scratch.states, head);
         if (piece.opens) load_state(h, states, piece.chunk, head);
-        stage_decays(*this, params.chunks, piece, head);
+        stage_running_sums(*this, params.chunks, piece, head);
         if (in.D.present()) load(x, in.x, head);
-        read_entering_state(h, head);
+        apply_skip(y, x, head);
+        add_from_state(decays.since_start, C, h);
         store(y, params.y, head);
       }
     });
@@ -44,7 +45,7 @@ struct BackwardTask : AdjointTask {
       stage_projection(C, in.C);
       clear_projection_gradients();
       for (int head = 0; head < heads; ++head) {
-        const PerStep sums = stage_decays(*this, own.chunks, piece, head);
+        const PerStep sums = stage_running_sums(*this, own.chunks, piece, head);
         load(dy, params.grad_y, head);
         if (grad.x.present()) apply_skip(y, dy, head), store(y, grad.x, head);
         if (grad.D.present()) load(x, in.x, head), add_skip_sums(head);

@@ -87,7 +87,7 @@ struct BackwardTask : AdjointTask {
     stage_head(head);
     if (grad.x.present()) {
       std::memset(y.data, 0, run.steps * width * sizeof(Vec));
-      add_grad_x_of_state(y, leaving);
+      add_from_state(input_weights(), B, leaving);
       store(y, grad.x, head);
     }
     if (wants_decays()) {

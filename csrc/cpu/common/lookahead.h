@@ -26,6 +26,14 @@ class Lookahead {
   Lookahead() { clear(); }
   Lookahead(const Lookahead&) = delete;
 
+  // Calls loop(tick), with the cursor in a register.
+  template <typename Loop>
+  SSM_INLINE void during(Loop loop) {
+    Cursor own = cursor;
+    loop([&own]() SSM_ALWAYS { own.step(); });
+    cursor.next = own.next;
+  }
+
   // Asks at once for whatever the loops did not get to.
   void restart() {
     while (cursor.next != cursor.last) cursor.step();

@@ -35,6 +35,86 @@ struct NoTick {
   void operator()() const {}
 };
 
+// Keeps the compiler from carrying every address that follows from an index through a loop.
+SSM_INLINE int64_t opaque(int64_t index) {
+  asm("" : "+r"(index));
+  return index;
+}
+
+// Some rows and columns of a result, in registers. They start as zero.
+template <typename V, int kRows, int kColumns>
+struct Block {
+  static constexpr int kWidth = kColumns;
+
+  int64_t row, column;
+  V sums[kRows][kColumns] = {};
+
+  // Adds its part of left * right. It calls tick() every few dozen cycles.
+  template <typename T, typename Tick = NoTick>
+  SSM_INLINE void add(ScalarMatrixOf<T> left, VectorMatrixOf<V> right, int64_t depth,
+                      Part part = Part::kAll, Tick tick = {}) {
+    const int64_t begin = part == Part::kUpper ? row : 0;
+    const T* a = left.data + row * left.row_stride + begin * left.column_stride;
+    const V* b = right[begin] + column;
+    const auto add_term = [&]() SSM_ALWAYS {
+#pragma GCC unroll 12
+      for (int r = 0; r < kRows; ++r) {
+#pragma GCC unroll 4
+        for (int c = 0; c < kColumns; ++c) sums[r][c] += a[r * left.row_stride] * b[c];
+      }
+      a += left.column_stride, b += right.columns;
+    };
+    int64_t terms = (part == Part::kLower ? row + kRows : depth) - begin;
+    if constexpr (kLanes == 16) {
+      for (; terms >= 2; terms -= 2) tick(), add_term(), add_term();
+    } else {
+      // With 16 registers, GCC spills sums in an unrolled loop.
+      for (int64_t i = 0; i < terms; i += 8) tick();
+    }
+#pragma GCC unroll 1
+    for (; terms > 0; --terms) add_term();
+  }
+
+  // Calls visit(row, column, sum) for each vector.
+  template <typename Visit>
+  SSM_INLINE void each(Visit visit) {
+#pragma GCC unroll 12
+    for (int r = 0; r < kRows; ++r) {
+#pragma GCC unroll 4
+      for (int c = 0; c < kColumns; ++c) visit(row + r, column + c, sums[r][c]);
+    }
+  }
+};
+
+// Out of line and by value, so that the strides stay in registers.
+template <typename V, int kRows, int kColumns, typename Body>
+__attribute__((noinline)) int64_t for_each_panel(int64_t rows, int64_t column, int64_t columns,
+                                                 Body body) {
+  constexpr int kFewerRows = kRows * 2 / 3;
+  for (; column + kColumns <= columns; column += kColumns) {
+    // Two blocks of fewer rows are faster than a full one and a sliver.
+    int64_t row = 0;
+    for (; row + kRows <= rows && rows - row != 2 * kFewerRows; row += kRows)
+      body(Block<V, kRows, kColumns>{opaque(row), opaque(column)});
+    for (; row + kFewerRows <= rows; row += kFewerRows)
+      body(Block<V, kFewerRows, kColumns>{opaque(row), opaque(column)});
+    for (; row < rows; ++row) body(Block<V, 1, kColumns>{opaque(row), opaque(column)});
+  }
+  return column;
+}
+
+// Calls body(block) for blocks that cover a result. They take three quarters of the registers, so
+// that no sum waits for its last term. A bound on the columns spares the code for wider blocks.
+template <typename V = Vec, int kMostColumns = 4, typename Body>
+void for_each_block(int64_t rows, int64_t columns, Body body) {
+  constexpr int kRows = kLanes == 16 ? 12 : 6;
+  int64_t column = 0;
+  if constexpr (kLanes == 16 && kMostColumns >= 4)
+    column = for_each_panel<V, 6, 4>(rows, 0, columns, body);
+  column = for_each_panel<V, kRows, 2>(rows, column, columns, body);
+  for_each_panel<V, kRows, 1>(rows, column, columns, body);
+}
+
 // V is a vector of T.
 template <typename T, typename V>
 struct ProductOf {
@@ -43,53 +123,13 @@ struct ProductOf {
   int64_t rows, depth, columns;
   Part part = Part::kAll;
 
-  // Calls take(row, column, vector) for each vector of the result, and tick() every few dozen
-  // cycles. A bound on the columns spares the code for wider blocks.
-  template <int kMostColumns = 4, typename Take, typename Tick = NoTick>
-  void for_each(Take take, Tick tick = {}) const {
-    constexpr int kSums = kLanes == 16 ? 16 : 8;  // Half of the registers.
-    int64_t column = 0;
-    if constexpr (kSums == 16 && kMostColumns >= 4) column = panels<4, 4>(*this, 0, take, tick);
-    column = panels<kSums / 2, 2>(*this, column, take, tick);
-    panels<kSums / 2, 1>(*this, column, take, tick);
-  }
-
- private:
-  // Out of line and by value, so that the strides stay in registers.
-  template <int kRows, int kColumns, typename Take, typename Tick>
-  __attribute__((noinline)) static int64_t panels(ProductOf p, int64_t column, Take take,
-                                                  Tick tick) {
-    for (; column + kColumns <= p.columns; column += kColumns) {
-      int64_t row = 0;
-      for (; row + kRows <= p.rows; row += kRows)
-        p.template block<kRows, kColumns>(row, column, take, tick);
-      for (; row < p.rows; ++row) p.template block<1, kColumns>(row, column, take, tick);
-    }
-    return column;
-  }
-
-  template <int kRows, int kColumns, typename Take, typename Tick>
-  SSM_INLINE void block(int64_t row, int64_t column, Take& take, Tick& tick) const {
-    const int64_t begin = part == Part::kUpper ? row : 0;
-    const T* a = left.data + row * left.row_stride + begin * left.column_stride;
-    const V* b = right[begin] + column;
-    V sums[kRows][kColumns] = {};
-    const auto add_term = [&]() __attribute__((always_inline)) {
-#pragma GCC unroll 8
-      for (int r = 0; r < kRows; ++r) {
-#pragma GCC unroll 4
-        for (int c = 0; c < kColumns; ++c) sums[r][c] += a[r * left.row_stride] * b[c];
-      }
-      a += left.column_stride, b += right.columns;
-    };
-    int64_t terms = (part == Part::kLower ? row + kRows : depth) - begin;
-    for (; terms >= 2; terms -= 2) tick(), add_term(), add_term();
-    if (terms > 0) add_term();
-#pragma GCC unroll 8
-    for (int r = 0; r < kRows; ++r) {
-#pragma GCC unroll 4
-      for (int c = 0; c < kColumns; ++c) take(row + r, column + c, sums[r][c]);
-    }
+  // Calls take(row, column, vector) for each vector of the result.
+  template <int kMostColumns = 4, typename Take>
+  void for_each(Take take) const {
+    for_each_block<V, kMostColumns>(rows, columns, [p = *this, take](auto block) SSM_ALWAYS {
+      block.add(p.left, p.right, p.depth, p.part);
+      block.each(take);
+    });
   }
 };
 
