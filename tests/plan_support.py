@@ -23,6 +23,7 @@ CHUNK_PLANS = {
     "chosen": ({}, ["bfloat16", "float16", "float32"]),
     "alone": ({"block_strips": 1, "segments": 1}, ["bfloat16"]),
     "split": ({"block_strips": 3, "segments": 3, "rounds": 3}, ["bfloat16", "float16", "float32"]),
+    "led": ({"block_strips": 2, "segments": 3, "leads_in": True}, ["bfloat16", "float32"]),
     "portable": ({"portable": True, "block_strips": 2, "segments": 2}, ["bfloat16", "float16"]),
     "small": ({"portable": True, "shared_bytes": 100 * 1024}, ["bfloat16", "float32"]),
 }

@@ -4,7 +4,7 @@
 #include <torch/csrc/stable/ops.h>
 
 #include "cpu/common/isa.h"
-#include "cuda/chunk_scan/plan.h"
+#include "cuda/chunk_scan/planner.h"
 #include "cuda/selective_scan/plan.h"
 #include "ops/operators.h"
 #include "ops/projection.h"
@@ -64,9 +64,12 @@ std::vector<int64_t> chunk_scan_cuda_plan(int64_t batch, int64_t length, int64_t
   const cuda::Device device{static_cast<int>(multiprocessors), static_cast<int>(shared_bytes),
                             hopper};
   const kernels::Plan p = kernels::Planner(work, device, {}).backward();
-  std::vector<int64_t> values{
-      p.hopper,      p.slices,       p.slice_states(), p.forward.block_strips, p.forward.segments,
-      p.span_chunks, p.round_groups, p.round_strips,   p.part_strips,          p.checkpoint_states};
+  std::vector<int64_t> values{p.hopper,           p.slices,
+                              p.slice_states(),   p.forward.block_strips,
+                              p.forward.segments, p.span_chunks,
+                              p.round_groups,     p.round_strips,
+                              p.part_strips,      p.checkpoint_states,
+                              p.forward.leads_in};
   for (const auto& ring : {p.forward.pipeline, p.forward.summary, p.sweep.pipeline, p.adjoint}) {
     values.insert(values.end(), {ring.stages, ring.shared_bytes});
   }

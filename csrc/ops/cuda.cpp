@@ -31,10 +31,14 @@ void force_conv_runs(int64_t choice) {
 }
 
 void force_chunk_plan(bool portable, int64_t shared_bytes, int64_t block_strips, int64_t segments,
-                      int64_t rounds) {
+                      int64_t rounds, bool leads_in) {
   const std::lock_guard lock(forced_mutex);
-  forced.chunk_scan = {portable, static_cast<int>(shared_bytes), static_cast<int>(block_strips),
-                       static_cast<int>(segments), static_cast<int>(rounds)};
+  forced.chunk_scan = {portable,
+                       static_cast<int>(shared_bytes),
+                       static_cast<int>(block_strips),
+                       static_cast<int>(segments),
+                       static_cast<int>(rounds),
+                       leads_in};
 }
 
 runners::Forced forced_now() {

@@ -177,7 +177,7 @@ STABLE_TORCH_LIBRARY(ssm_cuda, m) {
   m.def("_force_segments(int segments, int relay_blocks=0) -> ()");
   m.def(
       "_force_chunk_plan(bool portable=False, int shared_bytes=0, int block_strips=0, int "
-      "segments=0, int rounds=0) -> ()");
+      "segments=0, int rounds=0, bool leads_in=False) -> ()");
   m.def(
       "_selective_scan_cuda_plan(int batch, int dim, int length, int states, int groups, "
       "int multiprocessors, int shared_bytes, bool backward) -> (int, int, int, int, int)");

@@ -13,7 +13,7 @@ from ssm_cuda import _testing
 Plan = namedtuple(
     "Plan",
     "hopper slices slice_states block_strips segments span_chunks round_groups round_strips "
-    "part_strips checkpoint_states rings",
+    "part_strips checkpoint_states leads_in rings",
 )
 
 # Multiprocessors, the shared memory of each, and whether it has wgmma.
@@ -22,7 +22,7 @@ H100, A100, RTX_4090 = (132, 228 * 1024, True), (108, 164 * 1024, False), (128, 
 
 def plan(*shape, dtype=torch.bfloat16, gated=False, gpu=H100, edge_rows=0):
     values = torch.ops.ssm_cuda._chunk_scan_cuda_plan(*shape, dtype, gated, *gpu, edge_rows)
-    return Plan(*values[:10], list(zip(values[10::2], values[11::2], strict=True)))
+    return Plan(*values[:11], list(zip(values[11::2], values[12::2], strict=True)))
 
 
 @given(
@@ -63,7 +63,14 @@ def test_heads_share_a_block_as_far_as_they_fill_the_gpu():
 def test_time_is_split_for_few_heads():
     p = plan(1, 65536, 4, 64, 128, 1)
     assert 100 <= p.segments * -(-4 // p.block_strips) <= 132
-    assert plan(1, 128, 4, 64, 128, 1).segments == 1
+    assert not p.leads_in
+    assert plan(1, 64, 4, 64, 128, 1).segments == 1
+
+
+def test_short_segments_lead_in_on_spare_multiprocessors():
+    p = plan(1, 512, 16, 64, 128, 1)
+    assert (p.block_strips, p.segments, p.leads_in) == (1, 8, True)
+    assert plan(8, 512, 16, 64, 128, 1).segments == 1
 
 
 @pytest.mark.parametrize("dtype", list(_testing.BOUNDS))

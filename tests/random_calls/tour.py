@@ -55,6 +55,8 @@ def chunk_scans(dtype):
         if dtype != torch.float32 and not portable:
             turned = {k: with_time_contiguous(args[k]) for k in ("x", "B", "C", "z")}
             yield ssm_cuda.chunk_scan, args | turned, ("_force_chunk_plan", False, 0, 2, 2)
+        if states == 64:
+            yield ssm_cuda.chunk_scan, args, ("_force_chunk_plan", portable, 0, 2, 4, 0, True)
 
 
 def chunk_scan_parts(dtype):

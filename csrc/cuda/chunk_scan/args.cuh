@@ -170,6 +170,7 @@ struct ForwardArgs : ScanArgs {
   int channels;
   bool silu;  // Whether the gate is silu(z), or z as it is.
   int segments;
+  bool leads_in;  // As in WalkPlan.
   States initial, final;
   Segments starts;
   SliceSums sums;

@@ -147,6 +147,16 @@ struct State {
     unrolled<kTiles>([&](int k) { Engine::wait(tile[k]); });
     *this *= scale.back;
   }
+
+  // The whole step across a chunk, for a walk that does not read the state.
+  __device__ __forceinline__ void advance(float decay, const Accumulator& weighted,
+                                          typename Engine::RowTile projection, Range<T>& range) {
+    const Scale scale = range.fit(weighted);
+    Fragment<T> operand(weighted, scale.into);
+    *this *= decay * scale.into;
+    start_adding(operand, projection);
+    finish_adding(scale);
+  }
 };
 
 }  // namespace ssm::cuda::chunk_scan

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <climits>
 
 #include "cuda/chunk_scan/chunks.cuh"

@@ -2,6 +2,7 @@
 #include "cuda/chunk_scan/carry.cuh"
 #include "cuda/chunk_scan/launch.h"
 #include "cuda/chunk_scan/passes.cuh"
+#include "cuda/chunk_scan/planner.h"
 
 namespace ssm::cuda::chunk_scan {
 namespace {

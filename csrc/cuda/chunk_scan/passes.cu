@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "cuda/chunk_scan/carry.cuh"
 #include "cuda/chunk_scan/gate.cuh"
 #include "cuda/chunk_scan/passes.cuh"

@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "cuda/chunk_scan/projections.cuh"
 #include "cuda/common/divisor.cuh"
 #include "cuda/common/elements.cuh"

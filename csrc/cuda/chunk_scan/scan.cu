@@ -92,7 +92,7 @@ SliceSums Scan::slice_sums(const TensorView& room, int slice) const {
 
 SegmentRoom Scan::take_segments(const WalkPlan& walk, const Round& round,
                                 Workspace& workspace) const {
-  if (walk.segments == 1) return {};
+  if (!walk.summarizes()) return {};
   const int64_t batch = problem_.shape.batch, strips = round.groups * round.strips;
   const TensorView room = workspace.take_contiguous(
       {nullptr,
@@ -139,7 +139,7 @@ void Scan::forward(const Output& out, const TensorView& final_state, const Segme
     return args(slice, everything(), walk.block_strips, walk.pipeline);
   };
   for (int slice = 0; slice < plan_.slices; slice += walk.slices) {
-    for (int i = 0; i < walk.slices && walk.segments > 1; ++i) {
+    for (int i = 0; i < walk.slices && walk.summarizes(); ++i) {
       Direction direction = forward_direction(slice + i);
       direction.segments = {states(segments.states, i), segments.decays};
       summarize({args_of(slice + i), {direction}, 1, walk.segments}, walk, stream);
@@ -149,7 +149,7 @@ void Scan::forward(const Output& out, const TensorView& final_state, const Segme
     ForwardArgs forward{args_of(slice), rows(x_.view()), rows(B_.view()), rows(C_.view())};
     if (slice + walk.slices == plan_.slices) forward.z = rows(out.gate), forward.y = rows(out.y);
     forward.D = skip(slice), forward.channels = static_cast<int>(problem_.shape.head_dim);
-    forward.silu = out.silu, forward.segments = walk.segments;
+    forward.silu = out.silu, forward.segments = walk.segments, forward.leads_in = walk.leads_in;
     forward.initial = states(initial_state_.view(), slice),
     forward.final = states(final_state, slice);
     forward.initial.slots = problem_.slots.initial, forward.final.slots = problem_.slots.final;

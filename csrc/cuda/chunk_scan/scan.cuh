@@ -4,7 +4,7 @@
 
 #include "cuda/chunk_scan/args.cuh"
 #include "cuda/chunk_scan/problem.h"
-#include "cuda/common/copy.cuh"
+#include "cuda/common/tiles/staged.cuh"
 
 namespace ssm::cuda::chunk_scan {
 

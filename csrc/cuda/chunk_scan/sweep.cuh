@@ -114,12 +114,7 @@ class SweepBlock {
       const Stage in = stage(turn, index);
       turn.barriers().full.wait(turn.parity);
       const float decay = chunk_decay(args, in.steps, chunk);
-      const Accumulator weighted = weigh(in.rows.t().load(), in.steps, reverse);
-      const Scale scale = range.fit(weighted);
-      Fragment<T> operand(weighted, scale.into);
-      state *= decay * scale.into;
-      state.start_adding(operand, in.projection);
-      state.finish_adding(scale);
+      state.advance(decay, weigh(in.rows.t().load(), in.steps, reverse), in.projection, range);
       turn.barriers().done.arrive();
       if (args.summary) segment_decay = fmin(segment_decay, kLargestDecay) * decay;
 

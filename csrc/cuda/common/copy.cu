@@ -7,7 +7,6 @@
 #include "cuda/common/elements.cuh"
 #include "cuda/common/launch.cuh"
 #include "cuda/common/octet_tensor.cuh"
-#include "cuda/common/tiles/rows.cuh"
 
 namespace ssm::cuda {
 namespace {
@@ -117,17 +116,22 @@ struct Words {
 
   int line = threadIdx.x / kInLine, first = threadIdx.x % kInLine * kElements;
   uint16_t* start;
-  int64_t stride, lines;
+  int64_t stride;
+  int lines, length;  // Of the part of the square that exists.
 
   __device__ Words(const CopyArgs& args, const Side& side, const Corner& corner) {
     const int64_t rows = args.rows - corner.at[kAcross], columns = side.width - corner.at[kAlong];
     stride = side.across_first ? side.elements.stride[kAlong] : side.elements.stride[kAcross];
     start =
         static_cast<uint16_t*>(side.elements.data) + corner.offset(side) + line * stride + first;
-    lines = first < (side.across_first ? rows : columns) ? (side.across_first ? columns : rows) : 0;
+    lines = min(side.across_first ? columns : rows, int64_t{kSquare});
+    length = min(side.across_first ? rows : columns, int64_t{kSquare});
   }
 
-  __device__ bool exists(int i) const { return line + i * kLinesApart < lines; }
+  __device__ bool exists(int i, int place) const {
+    return line + i * kLinesApart < lines && place < length;
+  }
+  __device__ bool exists(int i) const { return exists(i, first); }
   __device__ Word* at(int i) const {
     return reinterpret_cast<Word*>(start + i * kLinesApart * stride);
   }
@@ -176,10 +180,15 @@ struct Turner {
     }
   }
 
+  // A line's threads start at its first whole sector, so that they cut no sector between them.
   __device__ void write(const Singles& to) const {
+    constexpr int kSector = 32 / sizeof(uint16_t);
 #pragma unroll
     for (int i = 0; i < Singles::kCount; ++i) {
-      if (to.exists(i)) *to.at(i) = singles[to.first][to.line + i * Singles::kLinesApart];
+      uint16_t* const start = to.at(i) - to.first;
+      const int skipped = -(reinterpret_cast<uintptr_t>(start) / sizeof(uint16_t)) % kSector;
+      const int place = (to.first + skipped) % kSquare;
+      if (to.exists(i, place)) start[place] = singles[place][to.line + i * Singles::kLinesApart];
     }
   }
 };
@@ -229,9 +238,8 @@ class Batch {
  public:
   explicit Batch(StreamHandle stream) : stream_(stream) {}
 
-  void add(TensorView to, TensorView from, bool turned = false) {
+  void add(const TensorView& to, const TensorView& from) {
     if (!to.present()) return;
-    to = tiles::as_stored(to, turned), from = tiles::as_stored(from, turned);
     const int across = axis_across(to, from);
     const TensorView target = arranged(to, across);
     const Side written = side_of(target), read = side_of(arranged(from, across));
@@ -270,49 +278,12 @@ class Batch {
 }  // namespace
 
 void copy(const TensorView& to, const TensorView& from, StreamHandle stream) {
+  copy({Copy{to, from}}, stream);
+}
+
+void copy(const std::vector<Copy>& copies, StreamHandle stream) {
   Batch batch(stream);
-  batch.add(to, from);
-  batch.finish();
-}
-
-TensorView take_padded(const TensorView& like, DType dtype, Workspace& workspace, bool turned) {
-  if (!like.present()) return like;
-  const int64_t piece = tiles::kPieceBytes / element_bytes(dtype);
-  TensorView view = tiles::as_stored(like, turned);
-  int64_t& width = view.size[view.rank - 1];
-  width = std::max<int64_t>(ceil_div(width, piece), 1) * piece;
-  view.dtype = dtype;
-  return tiles::as_stored(workspace.take_contiguous(view), turned);
-}
-
-Staged::Staged(const TensorView& given, DType dtype, Workspace& workspace, bool turned)
-    : given_(given), turned_(turned), copied_(copies(tiles::as_stored(given, turned), dtype)) {
-  view_ = copied_ ? take_padded(given, dtype, workspace, turned) : given;
-}
-
-bool Staged::copies(const TensorView& given, DType dtype) {
-  return given.present() && !(given.dtype == dtype && tiles::has_whole_pieces(given));
-}
-
-TensorView Staged::unpadded() const {
-  TensorView view = view_;
-  std::copy_n(given_.size, given_.rank, view.size);
-  return view;
-}
-
-void copy_in(const std::vector<const Staged*>& all, StreamHandle stream) {
-  Batch batch(stream);
-  for (const Staged* each : all) {
-    if (each->copied_) batch.add(each->view_, each->given_, each->turned_);
-  }
-  batch.finish();
-}
-
-void copy_out(const std::vector<const Staged*>& all, StreamHandle stream) {
-  Batch batch(stream);
-  for (const Staged* each : all) {
-    if (each->copied_) batch.add(each->given_, each->view_, each->turned_);
-  }
+  for (const Copy& each : copies) batch.add(each.to, each.from);
   batch.finish();
 }
 

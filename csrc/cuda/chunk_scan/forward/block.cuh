@@ -24,6 +24,12 @@ struct ForwardBlock : WalkBlock {
         args(args),
         walk(args.chunks, batch, segment, args.segments, false) {}
 
+  // The chunks from here to the walk's own only lead the state in.
+  __device__ __forceinline__ int first_position() const {
+    if (!args.leads_in || walk.begin == walk.end) return walk.begin;
+    return walk.begin - uniform(walk.at(args.chunks, walk.begin).preceded_by(false));
+  }
+
   __device__ __forceinline__ Strip strip(int index) const {
     return args.strips.at(group, part, index);
   }

@@ -27,14 +27,15 @@ class Builder {
     const int strips = args.readout ? 0 : block.strips;
     Range<T> range(control(args).range[0]);
     Turn building(args), copying(args);
-    for (int i = block.walk.begin + lead - stages; i < block.walk.end + lead; ++i, copying.next()) {
+    for (int i = first + lead - stages; i < block.walk.end + lead; ++i, copying.next()) {
       Accumulator overlap;
-      if (exists(i) && strips > 0) overlap = overlap_of(building);
+      const int mixes = has_output(i) ? strips : 0;
+      if (mixes > 0) overlap = overlap_of(building);
       with_constant<kGroupWarps>(warp, [&](auto own) {
         constexpr int kWarp = decltype(own)::value;
         if (exists(i)) {
 #pragma unroll 1
-          for (int k = 0; k < strips; ++k)
+          for (int k = 0; k < mixes; ++k)
             build_mix<kWarp>(block.mix_slot(i, k), overlap, block.stage(building, k).steps, range);
           Engine::publish();
           building.barriers().ready.arrive();
@@ -52,10 +53,15 @@ class Builder {
   const ForwardArgs& args = block.args;
   const int warp = uniform(warp_in_group());
   const Strip first_strip = block.strip(0);
+  const int first = block.first_position();
   Chunk stored{}, loaded{};
 
   __device__ __forceinline__ bool exists(int position) const {
-    return static_cast<unsigned>(position - block.walk.begin) < block.walk.end - block.walk.begin;
+    return static_cast<unsigned>(position - first) < block.walk.end - first;
+  }
+
+  __device__ __forceinline__ bool has_output(int position) const {
+    return position >= block.walk.begin && position < block.walk.end;
   }
 
   template <int kCrew>
@@ -67,13 +73,13 @@ class Builder {
   template <int kCrew>
   __device__ __forceinline__ void exchange(const Turn& turn, int old) {
     turn.barriers().done.wait(turn.parity ^ 1);
-    if (has<kCrew>(kRowShare) && exists(old) && args.y.data) {
+    if (has<kCrew>(kRowShare) && has_output(old) && args.y.data) {
       block.walk.move_on(stored, args.chunks, old);
       if (Copier::serves()) store(turn, stored);
     }
     if (const int fresh = old + args.pipeline.stages; kCrew < kShares && fresh < block.walk.end) {
       block.walk.move_on(loaded, args.chunks, fresh);
-      if (Copier::serves()) load<kCrew>(turn, loaded);
+      if (Copier::serves()) load<kCrew>(turn, loaded, fresh >= block.walk.begin);
     }
     __syncwarp();
   }
@@ -98,19 +104,19 @@ class Builder {
   }
 
   template <int kCrew>
-  __device__ __forceinline__ void load(const Turn& turn, const Chunk& chunk) const {
+  __device__ __forceinline__ void load(const Turn& turn, const Chunk& chunk, bool output) const {
     Copier copier(turn.barriers().full);
     if constexpr (has<kCrew>(kProjectionShare)) {
       unrolled<kTiles>([&](int k) {
         const Box box = args.projection_box(block.batch, chunk, block.group, k);
         copier.load(block.stage(turn, 0).B[k], args.B, box);
-        copier.load(block.stage(turn, 0).C[k], args.C, box);
+        if (output) copier.load(block.stage(turn, 0).C[k], args.C, box);
       });
     }
     if constexpr (has<kCrew>(kStepShare)) {
       each_strip(turn, chunk, [&](const auto& to, const Strip& strip, const Box& box) {
         load_steps(copier, to.steps, args, block.batch, chunk, strip);
-        if (args.z.data) copier.load(to.z, args.z, box);
+        if (args.z.data && output) copier.load(to.z, args.z, box);
       });
     }
     if constexpr (has<kCrew>(kRowShare)) {

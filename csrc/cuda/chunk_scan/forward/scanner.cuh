@@ -34,9 +34,10 @@ class Scanner {
   __device__ __forceinline__ void scan() {
     const Walk& walk = block_.walk;
     Turn turn(args_);
+    if (walk.begin < walk.end) lead_in<kReadout>(turn);
     for (int position = walk.begin; position < walk.end; ++position, turn.next()) {
       const Chunk chunk = walk.at(args_.chunks, position);
-      if (chunk.opens(false) || position == walk.begin) starting_state(chunk).load(state_.tile);
+      if (chunk.opens(false) && position > walk.begin) starting_state(chunk).load(state_.tile);
       if (kSliced && args_.sums.reads) args_.sums.at(block_.batch, chunk, strip()).prefetch();
       const Stage in = block_.stage(turn, index_);
       StageBarriers& barriers = turn.barriers();
@@ -71,6 +72,24 @@ class Scanner {
         args_.final.at(block_.batch, args_.chunks.exit_row(chunk, false), strip())
             .store(state_.tile);
       }
+    }
+  }
+
+  // Finds the state that enters the walk.
+  template <bool kReadout>
+  __device__ __forceinline__ void lead_in(Turn& turn) {
+    const Walk& walk = block_.walk;
+    const int first = block_.first_position();
+    starting_state(walk.at(args_.chunks, first)).load(state_.tile);
+    for (int position = first; position < walk.begin; ++position, turn.next()) {
+      const Stage in = block_.stage(turn, index_);
+      turn.barriers().full.wait(turn.parity);
+      if constexpr (!kReadout) {
+        state_.advance(in.steps[kChunkSteps - 1].from_start,
+                       weigh(in.x.t().load(), in.steps, false), in.B, range_);
+      }
+      turn.barriers().ready.wait(turn.parity);  // No warp of the builder may fall a turn behind.
+      turn.barriers().done.arrive();
     }
   }
 

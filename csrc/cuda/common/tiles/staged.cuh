@@ -1,0 +1,44 @@
+// Tensors in the type and layout that tile kernels need.
+#pragma once
+
+#include <vector>
+
+#include "cuda/common/device.h"
+#include "params/workspace.h"
+
+namespace ssm::cuda {
+
+// A contiguous tensor shaped like `like`, with its last axis rounded up to whole 16-byte pieces.
+// Here and below, `turned` says that this holds for tiles::as_stored of it.
+TensorView take_padded(const TensorView& like, DType dtype, Workspace& workspace,
+                       bool turned = false);
+
+// A tensor as tile kernels need it: itself if it has this type and whole pieces, or else a copy.
+class Staged {
+ public:
+  Staged(const TensorView& given, DType dtype, Workspace& workspace, bool turned = false);
+  // One that is left as it is.
+  explicit Staged(const TensorView& given) : given_(given), view_(given) {}
+
+  static bool copies(const TensorView& given, DType dtype);
+
+  const TensorView& view() const { return view_; }
+  TensorView unpadded() const;
+
+  static void copy_all(const std::vector<const Staged*>& all, bool inward, StreamHandle stream);
+
+ private:
+  TensorView given_, view_;
+  bool turned_ = false, copied_ = false;
+};
+
+// The copies of one call share their launches.
+inline void copy_in(const std::vector<const Staged*>& all, StreamHandle stream) {
+  Staged::copy_all(all, /*inward=*/true, stream);
+}
+
+inline void copy_out(const std::vector<const Staged*>& all, StreamHandle stream) {
+  Staged::copy_all(all, /*inward=*/false, stream);
+}
+
+}  // namespace ssm::cuda
