@@ -148,7 +148,11 @@ class Planner {
             segments, true};
   }
 
-  double copy_cycles() const { return work_.split_bytes / (kBytesPerCycle * multiprocessors_); }
+  // What a split costs the caller, whose copies take two launches as well.
+  double copy_cycles() const {
+    if (work_.split_bytes == 0) return 0;
+    return kSplitCycles + work_.split_bytes / (kBytesPerCycle * multiprocessors_);
+  }
 
   WalkPlan plan_walk(WalkKind kind, int directions) const {
     const bool large = kind == WalkKind::kForward && (!plan_.hopper || slices_at_once(kind) > 1);
