@@ -51,12 +51,10 @@ def chunk_scans(dtype):
         if dtype == torch.float32 and (portable or states > 64):
             continue
         args = _testing.chunk_scan_arguments(1, 200, 3, 64, states, dtype=dtype)
-        yield ssm_cuda.chunk_scan, args, ("_force_chunk_plan", portable, 0, 2, 2)
-        if dtype != torch.float32 and not portable:
-            turned = {k: with_time_contiguous(args[k]) for k in ("x", "B", "C", "z")}
-            yield ssm_cuda.chunk_scan, args | turned, ("_force_chunk_plan", False, 0, 2, 2)
-        if states == 64:
-            yield ssm_cuda.chunk_scan, args, ("_force_chunk_plan", portable, 0, 2, 4, 0, True)
+        turned = {k: with_time_contiguous(args[k]) for k in ("x", "B", "C", "z")}
+        layouts = [args] if portable or dtype == torch.float32 else [args, args | turned]
+        for each, leads_in in itertools.product(layouts, (False, True)):
+            yield ssm_cuda.chunk_scan, each, ("_force_chunk_plan", portable, 0, 2, 2, 0, leads_in)
 
 
 def chunk_scan_parts(dtype):

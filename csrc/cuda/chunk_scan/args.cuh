@@ -170,7 +170,6 @@ struct ForwardArgs : ScanArgs {
   int channels;
   bool silu;  // Whether the gate is silu(z), or z as it is.
   int segments;
-  bool leads_in;  // As in WalkPlan.
   States initial, final;
   Segments starts;
   SliceSums sums;
@@ -225,10 +224,10 @@ struct AdjointArgs : ScanArgs {
 };
 
 struct Kernels {
-  void (*forward)(ForwardArgs);
+  void (*forward[2])(ForwardArgs);  // The second leads in.
   void (*sweep)(SweepArgs);
   void (*adjoint)(AdjointArgs);
-  void (*forward_of_two_slices)(ForwardArgs) = nullptr;
+  void (*forward_of_two_slices[2])(ForwardArgs) = {};
 };
 
 // Each is compiled in a file of its own, under instances/.

@@ -149,13 +149,14 @@ void Scan::forward(const Output& out, const TensorView& final_state, const Segme
     ForwardArgs forward{args_of(slice), rows(x_.view()), rows(B_.view()), rows(C_.view())};
     if (slice + walk.slices == plan_.slices) forward.z = rows(out.gate), forward.y = rows(out.y);
     forward.D = skip(slice), forward.channels = static_cast<int>(problem_.shape.head_dim);
-    forward.silu = out.silu, forward.segments = walk.segments, forward.leads_in = walk.leads_in;
+    forward.silu = out.silu, forward.segments = walk.segments;
     forward.initial = states(initial_state_.view(), slice),
     forward.final = states(final_state, slice);
     forward.initial.slots = problem_.slots.initial, forward.final.slots = problem_.slots.final;
     forward.starts = {states(segments.states, 0)};
     forward.sums = slice_sums(out.sums, slice);
-    launch(walk.slices == 1 ? kernels().forward : kernels().forward_of_two_slices,
+    const Kernels all = kernels();
+    launch((walk.slices == 1 ? all.forward : all.forward_of_two_slices)[walk.leads_in],
            walk_shape(forward, walk.segments), stream, forward);
   }
 }

@@ -5,7 +5,7 @@
 
 namespace ssm::cuda::chunk_scan {
 
-template <typename Engine, int kTiles>
+template <typename Engine, int kTiles, bool kLeadsIn>
 struct ForwardBlock : WalkBlock {
   using T = typename Engine::Element;
   using RowTile = typename Engine::RowTile;
@@ -24,9 +24,10 @@ struct ForwardBlock : WalkBlock {
         args(args),
         walk(args.chunks, batch, segment, args.segments, false) {}
 
-  // The chunks from here to the walk's own only lead the state in.
+  // The chunks from here to the walk's own only lead the state in. That takes a kernel of its own,
+  // as a few more instructions in the builder's turn slow a long walk by several percent.
   __device__ __forceinline__ int first_position() const {
-    if (!args.leads_in || walk.begin == walk.end) return walk.begin;
+    if (!kLeadsIn || walk.begin == walk.end) return walk.begin;
     return walk.begin - uniform(walk.at(args.chunks, walk.begin).preceded_by(false));
   }
 

@@ -9,11 +9,11 @@
 
 namespace ssm::cuda::chunk_scan {
 
-template <typename Engine, int kTiles>
+template <typename Engine, int kTiles, bool kLeadsIn>
 class Builder {
   using T = typename Engine::Element;
   using Copier = typename Engine::Copier;
-  using Block = ForwardBlock<Engine, kTiles>;
+  using Block = ForwardBlock<Engine, kTiles, kLeadsIn>;
 
  public:
   enum Share { kRowShare, kStepShare, kProjectionShare, kShares };
@@ -29,8 +29,8 @@ class Builder {
     Turn building(args), copying(args);
     for (int i = first + lead - stages; i < block.walk.end + lead; ++i, copying.next()) {
       Accumulator overlap;
-      const int mixes = has_output(i) ? strips : 0;
-      if (mixes > 0) overlap = overlap_of(building);
+      const int mixes = !kLeadsIn || has_output(i) ? strips : 0;
+      if (exists(i) && mixes > 0) overlap = overlap_of(building);
       with_constant<kGroupWarps>(warp, [&](auto own) {
         constexpr int kWarp = decltype(own)::value;
         if (exists(i)) {
@@ -61,7 +61,7 @@ class Builder {
   }
 
   __device__ __forceinline__ bool has_output(int position) const {
-    return position >= block.walk.begin && position < block.walk.end;
+    return exists(position) && (!kLeadsIn || position >= block.walk.begin);
   }
 
   template <int kCrew>
@@ -79,7 +79,7 @@ class Builder {
     }
     if (const int fresh = old + args.pipeline.stages; kCrew < kShares && fresh < block.walk.end) {
       block.walk.move_on(loaded, args.chunks, fresh);
-      if (Copier::serves()) load<kCrew>(turn, loaded, fresh >= block.walk.begin);
+      if (Copier::serves()) load<kCrew>(turn, loaded, !kLeadsIn || fresh >= block.walk.begin);
     }
     __syncwarp();
   }

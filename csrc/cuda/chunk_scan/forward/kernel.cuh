@@ -15,22 +15,22 @@
 
 namespace ssm::cuda::chunk_scan {
 
-template <typename Engine, int kTiles>
+template <typename Engine, int kTiles, bool kLeadsIn>
 __global__ void __launch_bounds__(
     (1 + (Engine::kHopper && kTiles <= 2 ? kMostStrips : kMostLargeStrips)) * kGroupThreads, 1)
     forward_kernel(const __grid_constant__ ForwardArgs args) {
   if constexpr (Engine::kCompiles) {
-    const ForwardBlock<Engine, kTiles> block(args);
-    init_barriers<Engine>(
-        args, {kGroupWarps, 1, block.strips * kGroupWarps, Builder<Engine, kTiles>::kIdleCrews});
+    const ForwardBlock<Engine, kTiles, kLeadsIn> block(args);
+    init_barriers<Engine>(args, {kGroupWarps, 1, block.strips * kGroupWarps,
+                                 Builder<Engine, kTiles, kLeadsIn>::kIdleCrews});
 
     const int role = warpgroup();
     if (role == 0) {
       if constexpr (Engine::kHopper) ptx::release_registers<kTiles <= 2 ? 80 : 72>();
-      Builder<Engine, kTiles>(block).run();
+      Builder<Engine, kTiles, kLeadsIn>(block).run();
     } else {
       if constexpr (Engine::kHopper) ptx::claim_registers<kTiles <= 2 ? 144 : 216>();
-      if (role <= block.strips) Scanner<Engine, kTiles>(block, role - 1).run();
+      if (role <= block.strips) Scanner<Engine, kTiles, kLeadsIn>(block, role - 1).run();
     }
   }
 }

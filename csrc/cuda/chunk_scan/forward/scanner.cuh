@@ -5,10 +5,10 @@
 
 namespace ssm::cuda::chunk_scan {
 
-template <typename Engine, int kTiles>
+template <typename Engine, int kTiles, bool kLeadsIn>
 class Scanner {
   using T = typename Engine::Element;
-  using Block = ForwardBlock<Engine, kTiles>;
+  using Block = ForwardBlock<Engine, kTiles, kLeadsIn>;
   using Stage = typename Block::Stage;
 
  public:
@@ -81,7 +81,7 @@ class Scanner {
     const Walk& walk = block_.walk;
     const int first = block_.first_position();
     starting_state(walk.at(args_.chunks, first)).load(state_.tile);
-    for (int position = first; position < walk.begin; ++position, turn.next()) {
+    for (int position = first; kLeadsIn && position < walk.begin; ++position, turn.next()) {
       const Stage in = block_.stage(turn, index_);
       turn.barriers().full.wait(turn.parity);
       if constexpr (!kReadout) {
