@@ -69,7 +69,7 @@ std::vector<int64_t> chunk_scan_cuda_plan(int64_t batch, int64_t length, int64_t
                               p.forward.segments, p.span_chunks,
                               p.round_groups,     p.round_strips,
                               p.part_strips,      p.checkpoint_states,
-                              p.forward.leads_in};
+                              p.forward.leads_in, p.forward.side_by_side};
   for (const auto& ring : {p.forward.pipeline, p.forward.summary, p.sweep.pipeline, p.adjoint}) {
     values.insert(values.end(), {ring.stages, ring.shared_bytes});
   }

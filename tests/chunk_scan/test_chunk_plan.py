@@ -13,7 +13,7 @@ from ssm_cuda import _testing
 Plan = namedtuple(
     "Plan",
     "hopper slices slice_states block_strips segments span_chunks round_groups round_strips "
-    "part_strips checkpoint_states leads_in rings",
+    "part_strips checkpoint_states leads_in side_by_side rings",
 )
 
 # Multiprocessors, the shared memory of each, and whether it has wgmma.
@@ -22,7 +22,7 @@ H100, A100, RTX_4090 = (132, 228 * 1024, True), (108, 164 * 1024, False), (128, 
 
 def plan(*shape, dtype=torch.bfloat16, gated=False, gpu=H100, edge_rows=0):
     values = torch.ops.ssm_cuda._chunk_scan_cuda_plan(*shape, dtype, gated, *gpu, edge_rows)
-    return Plan(*values[:11], list(zip(values[11::2], values[12::2], strict=True)))
+    return Plan(*values[:12], list(zip(values[12::2], values[13::2], strict=True)))
 
 
 @given(
@@ -38,6 +38,7 @@ def test_fits_the_gpu_and_covers_every_state(sizes, groups, dtype, gated, gpu):
     p = plan(*shape, dtype=dtype, gated=gated, gpu=gpu)
     assert all(stages >= 1 and size <= gpu[1] - 1024 for stages, size in p.rings)
     assert (p.slices - 1) * p.slice_states < max(states, 1) <= p.slices * p.slice_states
+    assert not p.side_by_side or (dtype == torch.float32 and (p.segments == 1 or p.leads_in))
     assert p.segments >= 1 and 1 <= p.round_groups <= groups
     assert 1 <= p.part_strips <= p.round_strips
 
@@ -65,6 +66,11 @@ def test_time_is_split_for_few_heads():
     assert 100 <= p.segments * -(-4 // p.block_strips) <= 132
     assert not p.leads_in
     assert plan(1, 64, 4, 64, 128, 1).segments == 1
+
+
+def test_slices_of_float32_go_side_by_side_only_in_small_calls():
+    assert plan(1, 256, 16, 64, 128, 1, dtype=torch.float32).side_by_side
+    assert not plan(4, 4096, 80, 64, 128, 1, dtype=torch.float32).side_by_side
 
 
 def test_short_segments_lead_in_on_spare_multiprocessors():

@@ -48,7 +48,7 @@ def selective_scans(dtype):
 def chunk_scans(dtype):
     """Whole heads and aligned rows, so that no output is copied."""
     for states, portable in itertools.product((64, 128, 256), (False, True)):
-        if dtype == torch.float32 and (portable or states > 64):
+        if dtype == torch.float32 and (portable or states > 128):
             continue
         args = _testing.chunk_scan_arguments(1, 200, 3, 64, states, dtype=dtype)
         turned = {k: with_time_contiguous(args[k]) for k in ("x", "B", "C", "z")}

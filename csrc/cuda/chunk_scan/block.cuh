@@ -86,6 +86,8 @@ class BlockIndex {
     return coordinate;
   }
 
+  __device__ __forceinline__ int rest() const { return rest_; }
+
  private:
   unsigned rest_ = blockIdx.x;
 };
@@ -99,7 +101,7 @@ struct WalkBlock {
   __device__ __forceinline__ WalkBlock(const ScanArgs& args, int segments) {
     BlockIndex index;
     part = index.take(args.strips.parts), group = index.take(args.strips.groups);
-    segment = index.take(segments), batch = index.take(args.batch), rest = index.take(2);
+    segment = index.take(segments), batch = index.take(args.batch), rest = index.rest();
     strips = args.strips.in_part(part);
   }
 };

@@ -17,8 +17,6 @@ bool needs_adjoint(const Problem& p) {
   return p.readout() && p.grad_dA_cumsum.present();
 }
 
-int forward_passes(const Plan& plan) { return plan.slices / plan.forward.slices; }
-
 // Over all the rounds of a group.
 int64_t group_parts(const Shape& s, const Plan& plan) {
   const int64_t strips = group_strips(s);
@@ -54,7 +52,7 @@ ForwardPass::ForwardPass(const Problem& p, const Plan& plan, Workspace& workspac
       z_(scan_.stage(p.in.z, workspace)),
       y_(scan_.stage(p.y, workspace)),
       final_state_(p.final_state, DType::kFloat32, workspace),
-      sums_(scan_.take_sums(y_.view(), forward_passes(plan), /*vacant=*/true, workspace)),
+      sums_(scan_.take_forward_sums(y_.view(), /*vacant=*/true, workspace)),
       segments_(scan_.take_segments(p.y.present() ? plan.forward : plan.sweep, scan_.everything(),
                                     workspace)) {}
 
@@ -99,10 +97,10 @@ BackwardPass::BackwardPass(const Problem& p, const Plan& plan, Workspace& worksp
   const Shape& s = p.shape;
   if (p.grad.z.present()) {
     // dz is complete before dx begins.
-    const bool shares = grad_x_sums_.present() && forward_passes(plan) > 1;
-    grad_z_sums_ =
-        shares ? grad_x_sums_
-               : scan_.take_sums(grad_z_.view(), forward_passes(plan), /*vacant=*/false, workspace);
+    const bool shares =
+        grad_x_sums_.present() && plan.slices > plan.forward.slices && !plan.forward.side_by_side;
+    grad_z_sums_ = shares ? grad_x_sums_
+                          : scan_.take_forward_sums(grad_z_.view(), /*vacant=*/false, workspace);
     forward_segments_ = scan_.take_segments(plan.forward, scan_.everything(), workspace);
   }
   for (SegmentRoom& room : segments_) {

@@ -32,7 +32,7 @@ struct Forced {
   int block_strips = 0;  // Of a walk. The adjoint kernel gets that many parts.
   int segments = 0;
   int rounds = 0;
-  bool leads_in = false;  // Where the segments are forced too.
+  bool leads_in = false;  // Where the segments are forced too. It also puts slices side by side.
 };
 
 struct Workload {
@@ -65,6 +65,10 @@ struct WalkPlan {
   // In place of that pass and its two launches, each segment of a forward pass can carry the state
   // from the start of its sequence. That pays for short ones, on multiprocessors that are spare.
   bool leads_in = false;
+
+  // Spare ones can also take the slices of a float32 forward pass, all in one launch. Each then
+  // leaves its term of y for a last sum. Such a walk does not summarize.
+  bool side_by_side = false;
 
   bool summarizes() const { return segments > 1 && !leads_in; }
 };

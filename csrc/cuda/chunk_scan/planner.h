@@ -109,7 +109,7 @@ class Planner {
   struct Split {
     double cycles;
     int64_t segments;
-    bool leads_in = false;
+    bool leads_in = false, side_by_side = false;
   };
 
   // The best one for blocks of so many strips.
@@ -130,12 +130,35 @@ class Planner {
       if (cycles < best.cycles) best = {cycles, segments};
     }
     if (kind != WalkKind::kForward) return best;
-    if (forced_.segments) return {best.cycles, best.segments, forced_.leads_in};
-    const Split led = lead_in(strips, walks, multiprocessors_ / blocks);
-    return led.cycles < best.cycles ? led : best;
+    const Split spread = spread_slices(strips, walks);
+    if (forced_.segments) {
+      return {best.cycles, best.segments, forced_.leads_in,
+              forced_.leads_in && spread.side_by_side};
+    }
+    for (const Split& other : {lead_in(strips, walks), spread}) {
+      if (other.cycles < best.cycles) best = other;
+    }
+    return best;
   }
 
-  Split lead_in(int strips, int64_t walks, int64_t most_segments) const {
+  // Like the others, its cost is that of one slice.
+  Split spread_slices(int strips, int64_t walks) const {
+    constexpr double kMostTermBytes = 48 << 20;
+    const int slices = plan_.slices;
+    const double y_bytes = 1.0 * walks * plan_.round_strips * work_.chunks * plan_.tile_bytes();
+    if (work_.type != DType::kFloat32 || slices == 1 || slices * y_bytes > kMostTermBytes) {
+      return {HUGE_VAL, 1};
+    }
+    const Split whole{walk_cycles(WalkKind::kForward, strips, slices * walks, work_.chunks), 1};
+    const Split led = lead_in(strips, slices * walks);
+    const Split& best = led.cycles < whole.cycles ? led : whole;
+    const double sum =
+        kSplitCycles / 2 + (slices + 1) * y_bytes / (kBytesPerCycle * multiprocessors_);
+    return {(best.cycles + sum) / slices, best.segments, best.leads_in, true};
+  }
+
+  Split lead_in(int strips, int64_t walks) const {
+    const int64_t most_segments = multiprocessors_ / (walks * ceil_div(plan_.round_strips, strips));
     const int64_t chunks = at_least_1(ceil_div(work_.chunks, at_least_1(most_segments)));
     const int64_t segments = ceil_div(work_.chunks, chunks);
     if (segments < 2) return {HUGE_VAL, 1};
@@ -160,7 +183,7 @@ class Planner {
     WalkPlan best;
     double least = HUGE_VAL;
     for (int strips = 1; strips <= most && walk_pipeline(kind, strips).stages > 0; ++strips) {
-      const auto [cycles, segments, leads_in] = split_time(kind, strips, directions);
+      const auto [cycles, segments, leads_in, side_by_side] = split_time(kind, strips, directions);
       if (forced_.block_strips ? strips > forced_.block_strips : cycles > least) continue;
       least = cycles;
       best = {strips,
@@ -168,7 +191,8 @@ class Planner {
               slices_at_once(kind),
               walk_pipeline(kind, strips),
               walk_pipeline(WalkKind::kSummary, strips),
-              leads_in};
+              leads_in,
+              side_by_side};
     }
     require_room(best.pipeline);
     return best;

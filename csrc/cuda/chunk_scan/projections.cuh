@@ -1,4 +1,5 @@
 // dB and dC of some groups and one slice, from the terms that the adjoint kernel's parts leave.
+// The same sum gives y from the terms of slices that went side by side.
 #pragma once
 
 #include "cuda/common/device.h"

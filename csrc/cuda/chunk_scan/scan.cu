@@ -1,4 +1,5 @@
 #include "cuda/chunk_scan/carry.cuh"
+#include "cuda/chunk_scan/projections.cuh"
 #include "cuda/chunk_scan/scan.cuh"
 
 namespace ssm::cuda::chunk_scan {
@@ -81,6 +82,14 @@ TensorView Scan::take_sums(const TensorView& result, int passes, bool vacant,
                                                  : take_padded(result, DType::kFloat32, workspace);
 }
 
+TensorView Scan::take_forward_sums(TensorView result, bool vacant, Workspace& workspace) const {
+  if (!plan_.forward.side_by_side) {
+    return take_sums(result, plan_.slices / plan_.forward.slices, vacant, workspace);
+  }
+  result.size[0] *= plan_.slices;
+  return take_padded(result, DType::kFloat32, workspace);
+}
+
 SliceSums Scan::slice_sums(const TensorView& room, int slice) const {
   if (!room.present()) return {};
   return {static_cast<float*>(room.data),
@@ -138,7 +147,8 @@ void Scan::forward(const Output& out, const TensorView& final_state, const Segme
   const auto args_of = [&](int slice) {
     return args(slice, everything(), walk.block_strips, walk.pipeline);
   };
-  for (int slice = 0; slice < plan_.slices; slice += walk.slices) {
+  const int abreast = walk.side_by_side ? plan_.slices : 1, at_once = abreast * walk.slices;
+  for (int slice = 0; slice < plan_.slices; slice += at_once) {
     for (int i = 0; i < walk.slices && walk.summarizes(); ++i) {
       Direction direction = forward_direction(slice + i);
       direction.segments = {states(segments.states, i), segments.decays};
@@ -147,17 +157,22 @@ void Scan::forward(const Output& out, const TensorView& final_state, const Segme
     find_starts(segments, everything(), stream);
 
     ForwardArgs forward{args_of(slice), rows(x_.view()), rows(B_.view()), rows(C_.view())};
-    if (slice + walk.slices == plan_.slices) forward.z = rows(out.gate), forward.y = rows(out.y);
+    if (slice + at_once == plan_.slices) {
+      forward.z = rows(out.gate), forward.y = rows(walk.side_by_side ? out.sums : out.y);
+    }
     forward.D = skip(slice), forward.channels = static_cast<int>(problem_.shape.head_dim);
     forward.silu = out.silu, forward.segments = walk.segments;
     forward.initial = states(initial_state_.view(), slice),
     forward.final = states(final_state, slice);
     forward.initial.slots = problem_.slots.initial, forward.final.slots = problem_.slots.final;
     forward.starts = {states(segments.states, 0)};
-    forward.sums = slice_sums(out.sums, slice);
+    if (!walk.side_by_side) forward.sums = slice_sums(out.sums, slice);
     const Kernels all = kernels();
     launch((walk.slices == 1 ? all.forward : all.forward_of_two_slices)[walk.leads_in],
-           walk_shape(forward, walk.segments), stream, forward);
+           walk_shape(forward, abreast * walk.segments), stream, forward);
+  }
+  if (walk.side_by_side) {
+    sum_projections({out.y, {}}, {static_cast<float*>(out.sums.data), nullptr}, abreast, stream);
   }
 }
 

@@ -53,6 +53,8 @@ class Scan {
   // nothing is in it yet.
   TensorView take_sums(const TensorView& result, int passes, bool vacant,
                        Workspace& workspace) const;
+  // The same for Output::sums. Slices that go side by side each have their own rows of the batch.
+  TensorView take_forward_sums(TensorView result, bool vacant, Workspace& workspace) const;
   SliceSums slice_sums(const TensorView& room, int slice) const;
 
   // Room for the states between the segments of a walk.

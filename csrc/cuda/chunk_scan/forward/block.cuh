@@ -31,6 +31,14 @@ struct ForwardBlock : WalkBlock {
     return walk.begin - uniform(walk.at(args.chunks, walk.begin).preceded_by(false));
   }
 
+  // Among those that the launch has side by side. Each is one tile.
+  __device__ __forceinline__ int slice() const { return kIsFloat<T> ? rest : 0; }
+
+  __device__ __forceinline__ FloatMatrix own_slice(FloatMatrix state) const {
+    state.data += slice() * kTileStates, state.columns -= slice() * kTileStates;
+    return state;
+  }
+
   __device__ __forceinline__ Strip strip(int index) const {
     return args.strips.at(group, part, index);
   }

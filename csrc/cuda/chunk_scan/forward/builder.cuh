@@ -98,7 +98,8 @@ class Builder {
 
   __device__ __forceinline__ void store(const Turn& turn, const Chunk& chunk) const {
     Engine::publish();  // For the scanners, whose barrier orders their stores before it.
-    each_strip(turn, chunk, [&](const auto& from, const Strip&, const Box& box) {
+    each_strip(turn, chunk, [&](const auto& from, const Strip&, Box box) {
+      box.batch += block.slice() * args.batch;
       Copier::store(args.y, box, from.x);
     });
   }
@@ -108,7 +109,7 @@ class Builder {
     Copier copier(turn.barriers().full);
     if constexpr (has<kCrew>(kProjectionShare)) {
       unrolled<kTiles>([&](int k) {
-        const Box box = args.projection_box(block.batch, chunk, block.group, k);
+        const Box box = args.projection_box(block.batch, chunk, block.group, block.slice() + k);
         copier.load(block.stage(turn, 0).B[k], args.B, box);
         if (output) copier.load(block.stage(turn, 0).C[k], args.C, box);
       });

@@ -16,7 +16,9 @@ class Scanner {
       : block_(block), args_(block.args), index_(index), range_(control(args_).range[1 + index]) {
     unrolled<2>([&](int half) {
       const int channel = strip().channel + own_row(half);
-      skip_[half] = channel < args_.channels ? args_.D.load(strip().head, channel) : 0.0f;
+      skip_[half] = channel < args_.channels && block.slice() == 0
+                        ? args_.D.load(strip().head, channel)
+                        : 0.0f;
     });
   }
 
@@ -69,7 +71,7 @@ class Scanner {
       barriers.done.arrive();  // The builder publishes y.
 
       if (chunk.closes(false)) {
-        args_.final.at(block_.batch, args_.chunks.exit_row(chunk, false), strip())
+        block_.own_slice(args_.final.at(block_.batch, args_.chunks.exit_row(chunk, false), strip()))
             .store(state_.tile);
       }
     }
@@ -97,9 +99,9 @@ class Scanner {
   __device__ __forceinline__ Strip strip() const { return block_.strip(ptx::opaque(index_)); }
 
   __device__ __forceinline__ FloatMatrix starting_state(const Chunk& chunk) const {
-    return chunk.opens(false)
-               ? args_.initial.at(block_.batch, args_.chunks.entry_row(chunk, false), strip())
-               : args_.starts.at(block_.batch, block_.segment, strip());
+    return chunk.opens(false) ? block_.own_slice(args_.initial.at(
+                                    block_.batch, args_.chunks.entry_row(chunk, false), strip()))
+                              : args_.starts.at(block_.batch, block_.segment, strip());
   }
 
   // y = S C^T, at the scale returned. The state decays while the product runs. Beside S and y,
