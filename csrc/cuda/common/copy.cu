@@ -15,6 +15,13 @@ constexpr int kThreads = 256, kSquare = 64, kEach = kSquare * kSquare / kThreads
 constexpr int kAcross = kMaxRank - 2, kAlong = kMaxRank - 1;
 constexpr int kMostCopies = 4;
 
+// The most that a multiprocessor holds.
+#if __CUDA_ARCH__ == 800 || __CUDA_ARCH__ == 900 || __CUDA_ARCH__ == 1000
+constexpr int kResidentThreads = 2048;
+#else
+constexpr int kResidentThreads = 1536;
+#endif
+
 struct Side {
   Elements<kMaxRank> elements;
   int64_t width = 0;
@@ -194,7 +201,8 @@ struct Turner {
 };
 
 // For one type of 16 bits, which the two sides have contiguous on different axes.
-__global__ void __launch_bounds__(kThreads, 8) turn_kernel(const __grid_constant__ Copies copies) {
+__global__ void __launch_bounds__(kThreads, kResidentThreads / kThreads)
+    turn_kernel(const __grid_constant__ Copies copies) {
   __shared__ Turner square;
   const CopyArgs& args = copies.own();
   const Corner corner(args);
