@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from chunk_support import CHUNK, arguments, assert_right, halving, scan
-from plan_support import force_chunk_plan
+from plan_support import force_chunk_plan, threads
 from support import assert_same_bits, poisoned_allocations, seq_idx_of
 from torch._subclasses import FakeTensorMode
 
@@ -324,6 +324,18 @@ def test_every_door_has_the_same_words_for_a_bad_shape(name, shape, message):
 def test_bad_offsets():
     with pytest.raises(ValueError, match="chunk_scan: cu_seqlens must rise from 0 to the length 5"):
         scan(**arguments(1, 5, 2, 2, 2), cu_seqlens=torch.tensor([0, 6]))
+
+
+@pytest.mark.parametrize(("length", "head_dim"), [(4096, 64), (8192, 64), (16384, 1)])
+def test_a_thread_keeps_16_mib_of_states_for_the_backward_pass(length, head_dim):
+    args = arguments(1, length, 12, head_dim, 64)
+    args["A"].requires_grad_()
+    y = scan(**args)[0]
+    grad_y = torch.ones_like(y)
+    with threads(1), torch.autograd.profiler.profile(profile_memory=True) as profile:
+        y.backward(grad_y)
+    largest = max(event.nbytes() for event in profile.kineto_results.events())
+    assert 4 < largest / 2**20 < 17
 
 
 def test_out_of_memory(device):

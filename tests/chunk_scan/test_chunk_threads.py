@@ -44,6 +44,13 @@ def test_threads_matter_only_to_the_sums_over_heads(each_kernel, shape):
     assert_same_for_any_threads(ssm_cuda.chunk_scan, args | {"D": args["x"][0, 0].clone()})
 
 
+@pytest.mark.parametrize("heads", [12, 25])
+def test_many_heads_in_a_task(each_kernel, heads):
+    args = arguments(1, 100, heads, 20, 9)
+    with threads(1), poisoned_allocations():
+        assert_right(args)
+
+
 SEGMENT_EDGES = [0, 0, 100, 256, 256, 257, 511, 790, 1030]
 PACKINGS = {
     "whole": {},

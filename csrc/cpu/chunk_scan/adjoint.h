@@ -74,6 +74,13 @@ struct AdjointTask : Task {
                  std::max<int64_t>(step - begin, 0) / kChunkSteps * heads + head);
   }
 
+  // Queues the checkpoint that the walk in reverse reads after this head's.
+  void look_ahead_to_checkpoint(int head) {
+    const VectorMatrix next =
+        head + 1 < heads ? checkpoint(run.begin, head + 1) : checkpoint(run.begin - 1, 0);
+    lookahead.add({next.data, DType::kFloat32}, 0, shape.states, width * kLanes, width * kLanes);
+  }
+
   float* sums_at(int64_t step, int head) const {
     return parameter_sums + (step / kSpanSteps * shape.heads + head) * (kOfD + shape.head_dim);
   }

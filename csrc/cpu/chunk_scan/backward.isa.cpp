@@ -79,6 +79,7 @@ struct BackwardTask : AdjointTask {
     if (grad.D.present()) add_skip_sums(head);
     if (grad.x.present()) write_grad_x(leaving, head);
     look_ahead(head, true, {&in.x, &params.grad_y, &in.z, &grad.x});
+    if (needs_states) look_ahead_to_checkpoint(head);
     if (needs_decays) sweep_decays(entering, leaving, head);
     carry(leaving, leaving, C, decays.since_start, dy);
     if (run.has_first) store_state(leaving, grad.initial_state, run.first_row, head);

@@ -80,12 +80,18 @@ inline Plan plan(const ForwardParams& params, int threads) {
   return divide(params.shape, threads, kMaxTaskHeads, Cut::kChannels);
 }
 
-// A task keeps the state of every chunk of its heads. P stays whole, as the gradients of dt and A
-// are sums over it whose bits would otherwise depend on the threads.
+// A task keeps the state of every chunk of its heads, so it takes more than a few only while they
+// need little memory. P stays whole, as the gradients of dt and A are sums over it whose bits would
+// otherwise depend on the threads.
 template <typename Params>
 std::enable_if_t<std::is_base_of_v<BackwardParams, Params>, Plan> plan(const Params& params,
                                                                        int threads) {
-  return divide(params.shape, threads, 4,
+  constexpr int64_t kFewHeads = 4, kCheckpointFloats = (16 << 20) / sizeof(float);
+  const Shape& s = params.shape;
+  const int64_t padded = ceil_div(s.head_dim, kSliceChannels) * kSliceChannels;
+  const int64_t head_floats = ceil_div(s.length, kChunkSteps) * s.states * padded;
+  const int64_t fitting = kCheckpointFloats / std::max<int64_t>(head_floats, 1);
+  return divide(s, threads, std::clamp<int64_t>(fitting, kFewHeads, kMaxTaskHeads),
                 std::is_same_v<Params, BackwardParams> ? Cut::kTime : Cut::kNowhere);
 }
 

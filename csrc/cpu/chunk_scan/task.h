@@ -110,6 +110,10 @@ struct Task : Staging {
       for (int64_t c = 0; c < right.columns; ++c) right[t][c] = weight * values[t][c];
     }
     const auto body = [=, ahead = &lookahead, whole = decays.whole](auto block) SSM_ALWAYS {
+      if (to.data != from.data) {  // A new checkpoint is in no near cache.
+        block.each([&](int64_t n, int64_t c, Vec)
+                       SSM_ALWAYS { __builtin_prefetch(to.data + n * right.columns + c, 1); });
+      }
       ahead->during([&](auto tick) SSM_ALWAYS {
         block.add(ScalarMatrix(by_step(projections.data)), right, steps, Part::kAll, tick);
       });
