@@ -21,6 +21,9 @@ PRIMITIVES = {
     "cuda/common": ("params", "cuda/ptx"),
 }
 
+# The headers of the kernels that their callers may include.
+ENTRY_HEADERS = ("/launch.h", "/plan.h", "/planner.h", "/isa.h")
+
 
 def folder_of(name):
     return "/".join(name.split("/")[:-1][:2])
@@ -33,7 +36,7 @@ def may_include(folder, header):
     if folder in ("ops", "capi") and target == "runners":
         return True
     if folder in ("ops", "capi", "runners"):
-        return target == "params" or header.endswith(("/launch.h", "/plan.h", "/isa.h"))
+        return target == "params" or header.endswith(ENTRY_HEADERS)
     if folder in PRIMITIVES:
         return target in PRIMITIVES[folder]
     common = folder.split("/")[0] + "/common"
