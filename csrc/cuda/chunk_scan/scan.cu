@@ -39,11 +39,9 @@ Kernels Scan::kernels() const {
   return (half ? portable_float16_kernels : portable_bfloat16_kernels)(plan_.tiles);
 }
 
-void Scan::prepare(std::initializer_list<const Staged*> others, StreamHandle stream) const {
+void Scan::prepare(Staged::List others, StreamHandle stream) const {
   const Problem& p = problem_;
-  std::vector<const Staged*> inputs{&x_, &B_, &C_, &initial_state_};
-  inputs.insert(inputs.end(), others);
-  copy_in(inputs, stream);
+  Staged::copy_all({{&x_, &B_, &C_, &initial_state_}, others}, /*inward=*/true, stream);
   chunking_.fill(stream);
   prepare_steps(steps_, p.shape, p.in, p.dA_cumsum, chunking_.table(),
                 expected_chunks(p.shape, p.in.sequences, p.period), plan_.type, stream);

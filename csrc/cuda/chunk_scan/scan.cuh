@@ -42,7 +42,7 @@ class Scan {
   }
 
   // The other inputs are copied in along with the scan's own.
-  void prepare(std::initializer_list<const Staged*> others, StreamHandle stream) const;
+  void prepare(Staged::List others, StreamHandle stream) const;
 
   ScanArgs args(int slice, const Round& round, int64_t part_strips, const Pipeline& pipeline) const;
   tiles::Rows rows(const TensorView& staged) const { return {staged, plan_.hopper, plan_.turned}; }

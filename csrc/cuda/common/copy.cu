@@ -286,12 +286,13 @@ class Batch {
 }  // namespace
 
 void copy(const TensorView& to, const TensorView& from, StreamHandle stream) {
-  copy({Copy{to, from}}, stream);
+  const Copy only{to, from};
+  copy(&only, 1, stream);
 }
 
-void copy(const std::vector<Copy>& copies, StreamHandle stream) {
+void copy(const Copy* copies, int count, StreamHandle stream) {
   Batch batch(stream);
-  for (const Copy& each : copies) batch.add(each.to, each.from);
+  for (int i = 0; i < count; ++i) batch.add(copies[i].to, copies[i].from);
   batch.finish();
 }
 

@@ -1,8 +1,6 @@
 // Copies between tensors of any type and strides.
 #pragma once
 
-#include <vector>
-
 #include "cuda/common/device.h"
 #include "params/tensor.h"
 
@@ -16,6 +14,6 @@ struct Copy {
 };
 
 // These must not depend on each other, as they share their launches.
-void copy(const std::vector<Copy>& copies, StreamHandle stream);
+void copy(const Copy* copies, int count, StreamHandle stream);
 
 }  // namespace ssm::cuda

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <utility>
 
 #include "cuda/common/copy.cuh"
 #include "cuda/common/tiles/rows.cuh"
@@ -31,15 +32,20 @@ TensorView Staged::unpadded() const {
   return view;
 }
 
-void Staged::copy_all(const std::vector<const Staged*>& all, bool inward, StreamHandle stream) {
-  std::vector<Copy> copies;
-  for (const Staged* each : all) {
-    if (!each->copied_) continue;
-    const TensorView given = tiles::as_stored(each->given_, each->turned_);
-    const TensorView view = tiles::as_stored(each->view_, each->turned_);
-    copies.push_back(inward ? Copy{view, given} : Copy{given, view});
+void Staged::copy_all(std::initializer_list<List> lists, bool inward, StreamHandle stream) {
+  constexpr int kRoom = 12;
+  Copy copies[kRoom];
+  int count = 0;
+  for (const List list : lists) {
+    for (const Staged* each : list) {
+      if (!each->copied_) continue;
+      if (count == kRoom) copy(copies, std::exchange(count, 0), stream);
+      const TensorView given = tiles::as_stored(each->given_, each->turned_);
+      const TensorView view = tiles::as_stored(each->view_, each->turned_);
+      copies[count++] = inward ? Copy{view, given} : Copy{given, view};
+    }
   }
-  if (!copies.empty()) copy(copies, stream);
+  if (count > 0) copy(copies, count, stream);
 }
 
 }  // namespace ssm::cuda

@@ -1,7 +1,7 @@
 // Tensors in the type and layout that tile kernels need.
 #pragma once
 
-#include <vector>
+#include <initializer_list>
 
 #include "cuda/common/device.h"
 #include "params/workspace.h"
@@ -16,6 +16,8 @@ TensorView take_padded(const TensorView& like, DType dtype, Workspace& workspace
 // A tensor as tile kernels need it: itself if it has this type and whole pieces, or else a copy.
 class Staged {
  public:
+  using List = std::initializer_list<const Staged*>;
+
   Staged(const TensorView& given, DType dtype, Workspace& workspace, bool turned = false);
   // One that is left as it is.
   explicit Staged(const TensorView& given) : given_(given), view_(given) {}
@@ -25,7 +27,7 @@ class Staged {
   const TensorView& view() const { return view_; }
   TensorView unpadded() const;
 
-  static void copy_all(const std::vector<const Staged*>& all, bool inward, StreamHandle stream);
+  static void copy_all(std::initializer_list<List> lists, bool inward, StreamHandle stream);
 
  private:
   TensorView given_, view_;
@@ -33,12 +35,12 @@ class Staged {
 };
 
 // The copies of one call share their launches.
-inline void copy_in(const std::vector<const Staged*>& all, StreamHandle stream) {
-  Staged::copy_all(all, /*inward=*/true, stream);
+inline void copy_in(Staged::List all, StreamHandle stream) {
+  Staged::copy_all({all}, /*inward=*/true, stream);
 }
 
-inline void copy_out(const std::vector<const Staged*>& all, StreamHandle stream) {
-  Staged::copy_all(all, /*inward=*/false, stream);
+inline void copy_out(Staged::List all, StreamHandle stream) {
+  Staged::copy_all({all}, /*inward=*/false, stream);
 }
 
 }  // namespace ssm::cuda
