@@ -3,17 +3,16 @@
 #include <algorithm>
 
 #include "cuda/common/copy.cuh"
-#include "cuda/common/divisor.cuh"
-#include "cuda/common/elements.cuh"
 #include "cuda/common/launch.cuh"
 #include "cuda/common/octet_tensor.cuh"
 
 namespace ssm::cuda {
 namespace {
 
+using copying::Copies, copying::CopyArgs, copying::kMostCopies, copying::Side;
+
 constexpr int kThreads = 256, kSquare = 64, kEach = kSquare * kSquare / kThreads;
 constexpr int kAcross = kMaxRank - 2, kAlong = kMaxRank - 1;
-constexpr int kMostCopies = 4;
 
 // The most that a multiprocessor holds.
 #if __CUDA_ARCH__ == 800 || __CUDA_ARCH__ == 900 || __CUDA_ARCH__ == 1000
@@ -21,32 +20,6 @@ constexpr int kResidentThreads = 2048;
 #else
 constexpr int kResidentThreads = 1536;
 #endif
-
-struct Side {
-  Elements<kMaxRank> elements;
-  int64_t width = 0;
-  bool across_first = false;  // Neighbouring threads take neighbouring rows.
-  bool octets = false;        // Whether it has whole ones, along the axis that they take.
-};
-
-struct CopyArgs {
-  Side to, from;
-  Divisor count[kMaxRank];  // Of indices, and of squares on the last two axes.
-  int64_t rows;
-  unsigned first_block;
-};
-
-// The copies of one launch. Those that are not used begin past the last block.
-struct Copies {
-  CopyArgs each[kMostCopies];
-
-  __device__ const CopyArgs& own() const {
-    int index = 0;
-#pragma unroll
-    for (int i = 1; i < kMostCopies; ++i) index += blockIdx.x >= each[i].first_block;
-    return each[index];
-  }
-};
 
 // The indices of a block's first element.
 struct Corner {
@@ -241,58 +214,38 @@ Side side_of(const TensorView& view) {
           has_whole_octets(across_first ? transpose(view, kAcross, kAlong) : view)};
 }
 
-// Collects copies that do not depend on each other, for one launch of each kernel.
-class Batch {
- public:
-  explicit Batch(StreamHandle stream) : stream_(stream) {}
-
-  void add(const TensorView& to, const TensorView& from) {
-    if (!to.present()) return;
-    const int across = axis_across(to, from);
-    const TensorView target = arranged(to, across);
-    const Side written = side_of(target), read = side_of(arranged(from, across));
-    Queue& queue = queues_[only_turns(written, read)];
-    if (queue.count == kMostCopies) finish();
-    CopyArgs& args = queue.copies.each[queue.count++];
-    args = {written, read, {}, target.size[kAcross], static_cast<unsigned>(queue.blocks)};
-    int64_t blocks = 1;
-    for (int axis = 0; axis < kMaxRank; ++axis) {
-      const int64_t count = ceil_div(target.size[axis], axis < kAcross ? 1 : kSquare);
-      args.count[axis] = Divisor(count), blocks *= count;
-    }
-    queue.blocks += blocks;
-  }
-
-  void finish() {
-    for (Queue& queue : queues_) {
-      for (int i = queue.count; i < kMostCopies; ++i) queue.copies.each[i].first_block = UINT32_MAX;
-      launch(queue.kernel, {queue.blocks, kThreads}, stream_, queue.copies);
-      queue.count = queue.blocks = 0;
-    }
-  }
-
- private:
-  struct Queue {
-    void (*kernel)(Copies);
-    Copies copies{};
-    int count = 0;
-    int64_t blocks = 0;
-  };
-
-  StreamHandle stream_;
-  Queue queues_[2] = {{copy_kernel}, {turn_kernel}};
-};
-
 }  // namespace
 
-void copy(const TensorView& to, const TensorView& from, StreamHandle stream) {
-  const Copy only{to, from};
-  copy(&only, 1, stream);
+void CopyBatch::add(const TensorView& to, const TensorView& from) {
+  if (!to.present()) return;
+  const int across = axis_across(to, from);
+  const TensorView target = arranged(to, across);
+  const Side written = side_of(target), read = side_of(arranged(from, across));
+  Queue& queue = only_turns(written, read) ? turning_ : general_;
+  if (queue.count == kMostCopies) finish();
+  CopyArgs& args = queue.copies.each[queue.count++];
+  args = {written, read, {}, target.size[kAcross], static_cast<unsigned>(queue.blocks)};
+  int64_t blocks = 1;
+  for (int axis = 0; axis < kMaxRank; ++axis) {
+    const int64_t count = ceil_div(target.size[axis], axis < kAcross ? 1 : kSquare);
+    args.count[axis] = Divisor(count), blocks *= count;
+  }
+  queue.blocks += blocks;
 }
 
-void copy(const Copy* copies, int count, StreamHandle stream) {
-  Batch batch(stream);
-  for (int i = 0; i < count; ++i) batch.add(copies[i].to, copies[i].from);
+void CopyBatch::finish() {
+  const auto run = [&](void (*kernel)(Copies), Queue& queue) {
+    for (int i = queue.count; i < kMostCopies; ++i) queue.copies.each[i].first_block = UINT32_MAX;
+    launch(kernel, {queue.blocks, kThreads}, stream_, queue.copies);
+    queue.count = queue.blocks = 0;
+  };
+  run(copy_kernel, general_);
+  run(turn_kernel, turning_);
+}
+
+void copy(const TensorView& to, const TensorView& from, StreamHandle stream) {
+  CopyBatch batch(stream);
+  batch.add(to, from);
   batch.finish();
 }
 

@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <utility>
 
 #include "cuda/common/copy.cuh"
 #include "cuda/common/tiles/rows.cuh"
@@ -33,19 +32,16 @@ TensorView Staged::unpadded() const {
 }
 
 void Staged::copy_all(std::initializer_list<List> lists, bool inward, StreamHandle stream) {
-  constexpr int kRoom = 12;
-  Copy copies[kRoom];
-  int count = 0;
+  CopyBatch batch(stream);
   for (const List list : lists) {
     for (const Staged* each : list) {
       if (!each->copied_) continue;
-      if (count == kRoom) copy(copies, std::exchange(count, 0), stream);
       const TensorView given = tiles::as_stored(each->given_, each->turned_);
       const TensorView view = tiles::as_stored(each->view_, each->turned_);
-      copies[count++] = inward ? Copy{view, given} : Copy{given, view};
+      inward ? batch.add(view, given) : batch.add(given, view);
     }
   }
-  if (count > 0) copy(copies, count, stream);
+  batch.finish();
 }
 
 }  // namespace ssm::cuda
