@@ -7,6 +7,7 @@ namespace ssm::cuda::chunk_scan {
 namespace {
 
 constexpr int kThreads = 256;
+constexpr int kCarryThreads = 64;  // So that even one head spreads over many multiprocessors.
 
 struct CarryArgs {
   Elements<5> entering, terms, first, last;
@@ -16,10 +17,17 @@ struct CarryArgs {
   bool reverse;
 };
 
-// A thread has four values of the state.
-__global__ void __launch_bounds__(kThreads) carry_kernel(const __grid_constant__ CarryArgs args) {
-  constexpr int kAtOnce = 4;
-  const unsigned i = blockIdx.x % args.head_blocks * kThreads + threadIdx.x, p = i / args.quads;
+__device__ __forceinline__ float4 carried(float4 state, float d, float4 term) {
+  const auto decayed = [d](float4 v) { return make_float4(d * v.x, d * v.y, d * v.z, d * v.w); };
+  return d == kRestarts ? term : add(decayed(d < 0.0f ? decayed(state) : state), term);
+}
+
+// A thread has four values of the state, and waits for memory once in kAtOnce rows.
+__global__ void __launch_bounds__(kCarryThreads)
+    carry_kernel(const __grid_constant__ CarryArgs args) {
+  constexpr int kAtOnce = 16;
+  const unsigned i = blockIdx.x % args.head_blocks * kCarryThreads + threadIdx.x,
+                 p = i / args.quads;
   const unsigned head = blockIdx.x / args.head_blocks % args.heads;
   const int64_t batch = blockIdx.x / args.head_blocks / args.heads;
   if (p >= args.channels) return;
@@ -29,24 +37,34 @@ __global__ void __launch_bounds__(kThreads) carry_kernel(const __grid_constant__
            i % args.quads;
   };
   float4 state = args.first.data ? *at(args.first, 0) : float4{};
+  const int64_t start = args.reverse ? args.rows - 1 : 0, ahead = args.reverse ? -1 : 1;
+  const float* decay = args.decays + (batch * args.rows + start) * args.heads + head;
+  const float4* term = at(args.terms, start);
+  float4* entering = at(args.entering, start);
+  const int64_t next_decay = ahead * args.heads, next_term = ahead * (args.terms.stride[1] / 4),
+                next_entering = ahead * (args.entering.stride[1] / 4);
   for (int64_t done = 0; done < args.rows; done += kAtOnce) {
-    const auto row = [&](int k) { return args.reverse ? args.rows - 1 - done - k : done + k; };
-    float4 terms[kAtOnce];
+    const auto left = [&](int64_t rows) {
+      return static_cast<int>(min(rows - done, int64_t{kAtOnce}));
+    };
+    const int rows = left(args.rows), term_rows = left(args.term_rows);
+    float4 held[kAtOnce];  // Each row's term, and then the state that enters it.
     float decays[kAtOnce];
 #pragma unroll
-    for (int k = 0; k < kAtOnce; ++k) {
-      const bool exists = done + k < args.term_rows;
-      decays[k] = exists ? args.decays[(batch * args.rows + row(k)) * args.heads + head] : 1.0f;
-      terms[k] = exists && args.terms.data ? *at(args.terms, row(k)) : float4{};
+    for (int k = 0; k < kAtOnce; ++k, decay += next_decay, term += next_term) {
+      decays[k] = k < term_rows ? *decay : 1.0f;
+      held[k] = k < term_rows && args.terms.data ? *term : float4{};
     }
 #pragma unroll
     for (int k = 0; k < kAtOnce; ++k) {
-      if (done + k < args.rows) *at(args.entering, row(k)) = state;
-      const float d = decays[k];
-      const auto decayed = [d](float4 v) {
-        return make_float4(d * v.x, d * v.y, d * v.z, d * v.w);
-      };
-      state = d == kRestarts ? terms[k] : add(decayed(d < 0.0f ? decayed(state) : state), terms[k]);
+      const float4 before = state;
+      state = carried(before, decays[k], held[k]);
+      held[k] = before;
+    }
+    // Only now: a store is slow if a load from its address is still on the way.
+#pragma unroll
+    for (int k = 0; k < kAtOnce; ++k, entering += next_entering) {
+      if (k < rows) *entering = held[k];
     }
   }
   if (args.last.data) *at(args.last, 0) = state;
@@ -101,7 +119,7 @@ void find_slots(const PoolSlots& slots, const Routes& routes, int64_t rows, Stre
 
 void carry_states(const Carry& carry, StreamHandle stream) {
   const int64_t* size = carry.entering.size;
-  const int64_t quads = size[4] / 4, head_blocks = ceil_div(size[3] * quads, kThreads);
+  const int64_t quads = size[4] / 4, head_blocks = ceil_div(size[3] * quads, kCarryThreads);
   const auto u = [](int64_t count) { return static_cast<unsigned>(count); };
   const CarryArgs args{Elements<5>(carry.entering),
                        Elements<5>(carry.terms),
@@ -115,7 +133,7 @@ void carry_states(const Carry& carry, StreamHandle stream) {
                        u(quads),
                        u(head_blocks),
                        carry.reverse};
-  launch(carry_kernel, {size[0] * size[2] * head_blocks, kThreads}, stream, args);
+  launch(carry_kernel, {size[0] * size[2] * head_blocks, kCarryThreads}, stream, args);
 }
 
 void pass_empty_sequences(const TensorView& to, const TensorView& from, const Sequences& sequences,
