@@ -10,6 +10,13 @@ using tiles::unrolled;
 constexpr int kParameters = 3;  // A, the bias and D.
 constexpr int kRunSteps = 256;  // That one thread adds up for a channel's D.
 
+// dt has its heads side by side, and the tile kernels have time so. A block therefore turns a
+// panel of a chunk's steps by 32 heads around in shared memory.
+constexpr int kPanelHeads = kWarpSize, kPanelWarps = 8;
+constexpr int kPanelThreads = kPanelWarps * kWarpSize;
+constexpr int kThreadSteps = kChunkSteps / kPanelWarps;
+using Panel = float[kPanelHeads][kChunkSteps + 1];
+
 struct FinishArgs {
   const float* steps;
   const float* of_decays;

@@ -1,28 +1,30 @@
 #include "cuda/chunk_scan/carry.cuh"
 #include "cuda/chunk_scan/dt.cuh"
 #include "cuda/chunk_scan/steps.cuh"
+#include "cuda/common/divisor.cuh"
 
 namespace ssm::cuda::chunk_scan {
 namespace {
+
+constexpr int kWarps = 4, kThreads = kWarps * kWarpSize;
 
 struct PrepareArgs {
   Step* steps;
   Decays decays;
   ChunkTable chunks;
-  int heads, panels, turn_chunks;
+  int heads, turn_chunks;
+  Divisor by_heads, by_chunks;  // Of blocks.
 };
 
-// A warp does one head's chunk, and a lane the steps `lane` and `lane + 32`.
+// A lane has the steps `lane` and `lane + 32`.
 template <typename Sum>
-__device__ __forceinline__ void write_steps(Step* out, const float* dts, float A, int count) {
+__device__ __forceinline__ void write_steps(Step* out, const float (&dt)[2], float A, int count) {
   constexpr bool kPrecise = std::is_same_v<Sum, double>;
   constexpr auto kToBase2 = static_cast<Sum>(1.4426950408889634);
   const int lane = tiles::lane();
-  float dt[2];
   Sum sum[2];
   for (int i = 0; i < 2; ++i) {
     const int step = lane + i * kWarpSize;
-    dt[i] = dts[step];
     const Sum exponent = step < count ? Sum{dt[i]} * A * kToBase2 : Sum{0};
     sum[i] = scan_warp(exponent < kLeastExponent ? Sum{kLeastExponent} : exponent);
   }
@@ -44,35 +46,25 @@ __device__ __forceinline__ void write_steps(Step* out, const float* dts, float A
   }
 }
 
+// A warp does one head's chunk. It gathers dt straight from memory, where the block's other warps
+// share its sectors: a short scan waits for this kernel's instructions more than for its data.
 template <typename Sum>
-__global__ void __launch_bounds__(kPanelThreads)
+__global__ void __launch_bounds__(kThreads)
     prepare_steps_kernel(const __grid_constant__ PrepareArgs args) {
-  __shared__ Panel panel;
-  __shared__ float rates[kPanelHeads];
-  const int lane = tiles::lane(), warp = threadIdx.x / kWarpSize;
-  const int first_head = blockIdx.x % args.panels * kPanelHeads;
-  const int batch = blockIdx.x / args.panels / args.turn_chunks;
+  unsigned batch = blockIdx.x;
+  const int head = args.by_heads.take(batch) * kWarps + threadIdx.x / kWarpSize;
+  const int first = args.by_chunks.take(batch);
+  if (head >= args.heads) return;
+  const Fetched A = args.decays.A.fetch(true, head);
+  Step* const row = args.steps + (int64_t{batch} * args.heads + head) * args.chunks.length;
   const int count = args.chunks.count(batch);
-  for (int index = blockIdx.x / args.panels % args.turn_chunks; index < count;
-       index += args.turn_chunks) {
+#pragma unroll 1
+  for (int index = first; index < count; index += args.turn_chunks) {
     const Chunk chunk = args.chunks.at(batch, index);
-    const bool exists = first_head + lane < args.heads;
-    const float A = exists && warp == 0 ? args.decays.A.load(first_head + lane) : 0.0f;
-    float dt[kThreadSteps], slope[kThreadSteps];
-    args.decays.load(dt, slope, batch, first_head + lane, chunk.start + warp * kThreadSteps,
-                     exists ? chunk.sequence_end : 0);
-    __syncthreads();
-    if (warp == 0) rates[lane] = A;
-    for (int i = 0; i < kThreadSteps; ++i) panel[lane][warp * kThreadSteps + i] = dt[i];
-    __syncthreads();
-
-#pragma unroll
-    for (int turn = 0; turn < kPanelHeads / kPanelWarps; ++turn) {
-      const int row = warp + turn * kPanelWarps, head = first_head + row;
-      Step* out =
-          args.steps + (int64_t{batch} * args.heads + head) * args.chunks.length + chunk.start;
-      write_steps<Sum>(out, panel[row], rates[row], head < args.heads ? chunk.steps() : 0);
-    }
+    float dt[2], slope[2];
+    args.decays.load<kWarpSize>(dt, slope, batch, head, chunk.start + tiles::lane(),
+                                chunk.sequence_end);
+    write_steps<Sum>(row + chunk.start, dt, args.decays.A.widen(A), chunk.steps());
   }
 }
 
@@ -127,23 +119,28 @@ void prepare_steps(Step* steps, const Shape& s, const ssm::chunk_scan::Inputs& i
   if (dA_cumsum.present()) {
     const int64_t count = s.batch * s.heads * s.length;
     return launch(
-        prepare_readout_kernel, {ceil_div(count, kPanelThreads), kPanelThreads}, stream,
+        prepare_readout_kernel, {ceil_div(count, kThreads), kThreads}, stream,
         ReadoutArgs{steps, Elements<4>(dA_cumsum), count, s.heads, s.length, dA_cumsum.size[3]});
   }
+  const int64_t head_blocks = ceil_div(s.heads, kWarps);
+  constexpr int64_t kEnoughBlocks = 4096;  // Beyond these, warps take several chunks in turn.
+  const int64_t turn_chunks = std::min(
+      expected_chunks, ceil_div(kEnoughBlocks, std::max<int64_t>(s.batch * head_blocks, 1)));
   const PrepareArgs args{steps,
                          Decays(in),
                          chunks,
                          static_cast<int>(s.heads),
-                         static_cast<int>(ceil_div(s.heads, kPanelHeads)),
-                         static_cast<int>(expected_chunks)};
+                         static_cast<int>(turn_chunks),
+                         Divisor(head_blocks),
+                         Divisor(turn_chunks)};
   launch(type == DType::kFloat32 ? prepare_steps_kernel<double> : prepare_steps_kernel<float>,
-         {s.batch * expected_chunks * args.panels, kPanelThreads}, stream, args);
+         {s.batch * turn_chunks * head_blocks, kThreads}, stream, args);
 }
 
 void sum_decays(const TensorView& dA_cumsum, float* decays, const Shape& s,
                 const ssm::chunk_scan::Inputs& in, int64_t chunk_size, StreamHandle stream) {
   const int64_t chunks = ceil_div(s.length, chunk_size), warps = s.batch * chunks * s.heads;
-  launch(sum_decays_kernel, {ceil_div(warps, kPanelWarps), kPanelThreads}, stream,
+  launch(sum_decays_kernel, {ceil_div(warps, kWarps), kThreads}, stream,
          SumArgs{Elements<4>(dA_cumsum), decays, Decays(in), warps, s.heads, chunks, s.length,
                  chunk_size});
 }
