@@ -1,4 +1,5 @@
 #include "cpu/causal_conv1d/kernels.h"
+#include "cpu/common/pages.h"
 
 namespace ssm::cpu::causal_conv1d {
 namespace {
@@ -47,10 +48,12 @@ int64_t workspace_bytes(const UpdateParams& p, const Plan& plan) {
 }
 
 void run(const ForwardParams& p, const Plan& plan, void* memory) {
+  map_pages({p.y}, plan.threads);
   SSM_FOR_ACTIVE_ISA(conv_forward)(p, plan, cut(p.shape, plan, false, memory));
 }
 
 void run(const BackwardParams& p, const Plan& plan, void* memory) {
+  map_pages({p.grad.x}, plan.threads);
   SSM_FOR_ACTIVE_ISA(conv_backward)(p, plan, cut(p.shape, plan, true, memory));
 }
 

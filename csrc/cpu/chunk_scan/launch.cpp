@@ -1,6 +1,7 @@
 #include "cpu/chunk_scan/launch.h"
 
 #include "cpu/chunk_scan/kernels.h"
+#include "cpu/common/pages.h"
 
 namespace ssm::cpu::chunk_scan {
 namespace {
@@ -23,8 +24,13 @@ Buffers cut_buffers(const BackwardParams& p, const Plan& plan, Workspace& worksp
   return buffers;
 }
 
+void map_results(const ForwardParams& p, int threads) { map_pages({p.y}, threads); }
+
+void map_results(const BackwardParams& p, int threads) { map_pages({p.grad.x, p.grad.z}, threads); }
+
 template <typename Params>
 void launch(Kernel<Params>* kernel, const Params& params, const Plan& plan, void* memory) {
+  map_results(params, plan.threads);
   Workspace workspace(memory);
   kernel(params, plan, cut_buffers(params, plan, workspace));
 }

@@ -1,3 +1,4 @@
+#include "cpu/common/pages.h"
 #include "cpu/linear_scan/kernels.h"
 
 namespace ssm::cpu::linear_scan {
@@ -34,11 +35,13 @@ int64_t workspace_bytes(const BackwardParams& params, const SweepPlan&) {
 }
 
 void run(const ForwardParams& params, const SweepPlan& plan, void*) {
+  map_pages({params.h}, plan.threads);
   if (is_streamed(params)) return SSM_FOR_ACTIVE_ISA(linear_scan_streamed)(params, plan);
   SSM_FOR_ACTIVE_ISA(linear_scan_forward)(params, plan);
 }
 
 void run(const BackwardParams& params, const SweepPlan& plan, void* memory) {
+  map_pages({params.grad.a, params.grad.b}, plan.threads);
   Workspace workspace(memory);
   const StepGradient grad_a(params.grad.a, params.shape.batch, workspace);
   SSM_FOR_ACTIVE_ISA(linear_scan_backward)(params, plan, grad_a);

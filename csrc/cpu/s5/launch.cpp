@@ -1,3 +1,4 @@
+#include "cpu/common/pages.h"
 #include "cpu/s5/kernels.h"
 
 namespace ssm::cpu::s5 {
@@ -24,10 +25,12 @@ int64_t workspace_bytes(const BackwardParams& params, const SweepPlan&) {
 }
 
 void run(const ForwardParams& params, const SweepPlan& plan, void*) {
+  map_pages({params.h}, plan.threads);
   SSM_FOR_ACTIVE_ISA(s5_forward)(params, plan);
 }
 
 void run(const BackwardParams& params, const SweepPlan& plan, void* memory) {
+  map_pages({params.grad.Bx, params.grad.dt, params.grad.deltaA}, plan.threads);
   Workspace workspace(memory);
   SSM_FOR_ACTIVE_ISA(s5_backward)(params, plan, Buffers(params, workspace));
 }

@@ -1,5 +1,6 @@
 #include "cpu/selective_scan/launch.h"
 
+#include "cpu/common/pages.h"
 #include "cpu/selective_scan/kernels.h"
 
 namespace ssm::cpu::selective_scan {
@@ -33,6 +34,8 @@ void run(const ForwardParams& params, const Plan& plan, void* memory) {
   Workspace workspace(memory);
   const auto kernel = params.only_summary() ? SSM_FOR_ACTIVE_ISA(selective_scan_summary)
                                             : SSM_FOR_ACTIVE_ISA(selective_scan_forward);
+  map_pages({params.y, as_result(params.checkpoints, params.shape.checkpoint_floats())},
+            plan.threads);
   kernel(params, plan, cut_buffers(params, plan, workspace));
 }
 
@@ -40,6 +43,7 @@ void run(const BackwardParams& params, const Plan& plan, void* memory) {
   Workspace workspace(memory);
   const auto kernel = params.only_summary() ? SSM_FOR_ACTIVE_ISA(selective_scan_adjoint_summary)
                                             : SSM_FOR_ACTIVE_ISA(selective_scan_backward);
+  map_pages({params.grad.x, params.grad.dt, params.grad.z}, plan.threads);
   kernel(params, plan, cut_buffers(params, plan, workspace));
 }
 
