@@ -17,6 +17,17 @@ namespace {
 using selective_scan::BackwardParams;
 
 constexpr int kBlockStates = kLanes == 16 ? 4 : 2;  // What the register file holds.
+constexpr int kHalf = kLanes / 2;
+
+// dB and dC of a run, not yet summed over lanes.
+struct StateTerms {
+  Steps B, C;
+};
+
+// How many states of a block share one StateTerms. With the widest vectors two take half the lanes
+// each, which halves what passes through L1. Narrower ones lose more to the shuffles than they
+// gain.
+constexpr int sharing(int width) { return kLanes == 16 && width > 1 ? 2 : 1; }
 
 struct BackwardTask : Task {
   const BackwardParams& params;
@@ -36,7 +47,7 @@ struct BackwardTask : Task {
   void scan(float* parameter_sums) {
     pass_through_empty(params.grad_final_state, params.grad.initial_state);
     std::memset(states(Buffers::kRateSums, 0), 0, vectors * shape.states * sizeof(Vec));
-    std::memset(projection_terms(), 0, 2 * shape.states * sizeof(Steps));
+    std::memset(projection_terms(), 0, shape.states * sizeof(StateTerms));
     RunCutter(in.sequences, batch, shape.length, kTileSteps).for_each(!in.reverse, [&](Run run) {
       stage_projections(run);
       look_ahead(
@@ -48,9 +59,8 @@ struct BackwardTask : Task {
     save_parameter_sums(parameter_sums + batch * (shape.states + 2) * shape.dim);
   }
 
-  // dB and then dC of the current run, each (N, kTileSteps), not yet summed over lanes.
-  Vec* projection_terms() const {
-    return reinterpret_cast<Vec*>(projections() + 2 * shape.states * kTileSteps);
+  StateTerms* projection_terms() const {
+    return reinterpret_cast<StateTerms*>(projections() + 2 * shape.states * kTileSteps);
   }
 
   void scan_run(const Run& run, int v) {
@@ -65,10 +75,12 @@ struct BackwardTask : Task {
     }
     if (exit(run).is_boundary) state(params.grad_final_state, exit(run).row, v).load(carry);
     stage_inputs(run, v);
+    StateTerms* terms = projection_terms();
     for_state_blocks<kBlockStates>(shape.states, [&](int64_t n, auto width) {
-      if (!projection_sums) return sweep<width(), Terms::kSkip>(n, v, run.steps);
-      v == 0 ? sweep<width(), Terms::kSet>(n, v, run.steps)
-             : sweep<width(), Terms::kAdd>(n, v, run.steps);
+      if (!projection_sums) return sweep<width(), Terms::kSkip>(n, v, run.steps, terms);
+      v == 0 ? sweep<width(), Terms::kSet>(n, v, run.steps, terms)
+             : sweep<width(), Terms::kAdd>(n, v, run.steps, terms);
+      terms += width() / sharing(width());
     });
     write_gradients(run, v);
     if (entry(run).is_boundary) state(params.grad.initial_state, entry(run).row, v).store(carry);
@@ -98,17 +110,23 @@ struct BackwardTask : Task {
   // What a sweep does with its terms of dB and dC.
   enum class Terms { kSkip, kSet, kAdd };
 
-  template <Terms kTerms>
-  static SSM_INLINE void add_term(Vec& sum, Vec a, Vec b) {
-    if constexpr (kTerms == Terms::kSet) sum = a * b;
-    if constexpr (kTerms == Terms::kAdd) sum += a * b;
+  template <Terms kTerms, int kWidth>
+  static SSM_INLINE void add_terms(StateTerms* terms, Steps StateTerms::* which, int t,
+                                   const Vec (&of_states)[kWidth], Vec factor) {
+    if constexpr (kTerms == Terms::kSkip) return;
+    constexpr int kSharing = sharing(kWidth);
+#pragma GCC unroll 8
+    for (int s = 0; s < kWidth; s += kSharing) {
+      Vec term = of_states[s] * factor;
+      if constexpr (kSharing == 2) term = fold<kHalf>(term, of_states[s + 1] * factor);
+      Vec& sum = (terms[s / kSharing].*which)[t];
+      sum = kTerms == Terms::kSet ? term : sum + term;
+    }
   }
 
   template <int kWidth, Terms kTerms>
-  void sweep(int64_t first, int v, int steps) {
+  void sweep(int64_t first, int v, int steps, StateTerms* terms) {
     const float *B = projections() + first * kTileSteps, *C = B + shape.states * kTileSteps;
-    Vec* grad_B = projection_terms() + first * kTileSteps;
-    Vec* grad_C = grad_B + shape.states * kTileSteps;
     Vec* carries = states(Buffers::kCarries, v) + first;
     Vec* rate_sums = states(Buffers::kRateSums, v) + first;
     Vec rate[kWidth], h[kWidth], carry[kWidth], grad_A[kWidth] = {};
@@ -130,25 +148,25 @@ struct BackwardTask : Task {
         decay[t][s] = a, before[t][s] = h[s];
         h[s] = a * h[s] + input * B[s * kTileSteps + t];
         sum += h[s] * C[s * kTileSteps + t];
-        add_term<kTerms>(grad_C[s * kTileSteps + t], h[s], output);
       }
+      add_terms<kTerms>(terms, &StateTerms::C, t, h, output);
       y[t] = sum;
     }
 
     for (int t = steps - 1; t >= 0; --t) {
       cursor.step();
       const Vec step = dt[t], input = signal[t], output = dy[t];
-      Vec of_signal = grad_signal[t], of_exponent = grad_exponent[t];
+      Vec of_signal = grad_signal[t], of_exponent = grad_exponent[t], g[kWidth];
 #pragma GCC unroll 8
       for (int s = 0; s < kWidth; ++s) {
-        const Vec g = output * C[s * kTileSteps + t] + carry[s];
-        carry[s] = g * decay[t][s];
+        g[s] = output * C[s * kTileSteps + t] + carry[s];
+        carry[s] = g[s] * decay[t][s];
         const Vec w = carry[s] * before[t][s];
-        of_signal += g * B[s * kTileSteps + t];
+        of_signal += g[s] * B[s * kTileSteps + t];
         of_exponent += w * rate[s];
         grad_A[s] += w * step;
-        add_term<kTerms>(grad_B[s * kTileSteps + t], g, input);
       }
+      add_terms<kTerms>(terms, &StateTerms::B, t, g, input);
       grad_signal[t] = of_signal, grad_exponent[t] = of_exponent;
     }
     lookahead.cursor = cursor;
@@ -173,12 +191,31 @@ struct BackwardTask : Task {
   }
 
   void save_projection_sums(const Run& run) const {
+    const StateTerms* terms = projection_terms();
+    for_state_blocks<kBlockStates>(shape.states, [&](int64_t first, auto width) {
+      constexpr int kSharing = sharing(width());
+      for (int64_t n = first; n < first + width(); n += kSharing, ++terms) {
+        save_rows<kSharing>(terms->B, n, run);
+        save_rows<kSharing>(terms->C, shape.states + n, run);
+      }
+    });
+  }
+
+  template <int kSharing>
+  void save_rows(const Steps& terms, int64_t row, const Run& run) const {
     const int direction = in.reverse ? -1 : 1;
     const int64_t first = run.begin + (in.reverse ? run.steps - 1 : 0);
-    for (int64_t row = 0; row < 2 * shape.states; ++row) {
-      for (int t = 0; t < run.steps; t += kLanes) {
-        store_lanes(lane_sums(projection_terms() + row * kTileSteps + t), projection_sums,
-                    row * shape.length + first + t * direction, direction, lanes_of(run.steps - t));
+    for (int t = 0; t < run.steps; t += kLanes) {
+      const auto save = [&](int64_t to, Vec sums) SSM_ALWAYS {
+        store_lanes(sums, projection_sums, to * shape.length + first + t * direction, direction,
+                    lanes_of(run.steps - t));
+      };
+      if constexpr (kSharing == 2) {
+        const Vec early = lane_sums<kHalf>(terms + t), late = lane_sums<kHalf>(terms + t + kHalf);
+        save(row, interleave<kHalf, false>(early, late));
+        save(row + 1, interleave<kHalf, true>(early, late));
+      } else {
+        save(row, lane_sums(terms + t));
       }
     }
   }

@@ -125,15 +125,22 @@ SSM_INLINE void transpose(Vec (&rows)[kLanes]) {
   if constexpr (kWidth > 1) transpose<kWidth / 2>(rows);
 }
 
-// Lane i of the result is the sum of the lanes of rows[i].
-template <int kWidth = 1>
+// Adds each pair of `kWidth` neighbouring lanes, taking the sums from a and b in turn.
+template <int kWidth>
+SSM_INLINE Vec fold(Vec a, Vec b) {
+  return interleave<kWidth, false>(a, b) + interleave<kWidth, true>(a, b);
+}
+
+// Lane i of the result is the sum of the lanes of rows[i]. With fewer rows, that holds within each
+// run of kRows lanes.
+template <int kRows = kLanes, int kWidth = 1>
 SSM_INLINE Vec lane_sums(const Vec* rows) {
-  if constexpr (kWidth == kLanes) {
+  if constexpr (kWidth == kRows) {
     return *rows;
   } else {
-    const Vec a = lane_sums<2 * kWidth>(rows);
-    const Vec b = lane_sums<2 * kWidth>(rows + kWidth);
-    return interleave<kWidth, false>(a, b) + interleave<kWidth, true>(a, b);
+    const Vec a = lane_sums<kRows, 2 * kWidth>(rows);
+    const Vec b = lane_sums<kRows, 2 * kWidth>(rows + kWidth);
+    return fold<kWidth>(a, b);
   }
 }
 
