@@ -18,9 +18,4 @@ inline void map_pages(std::initializer_list<TensorView> results, int threads) {
   for (const TensorView& result : results) SSM_FOR_ACTIVE_ISA(map_missing_pages)(result, threads);
 }
 
-// An array as such a result. Null is absent.
-inline TensorView as_result(float* data, int64_t count) {
-  return data ? TensorView{data, DType::kFloat32, 1, {count}, {1}} : TensorView{};
-}
-
 }  // namespace ssm::cpu

@@ -20,6 +20,11 @@ Buffers cut_buffers(const BackwardParams& p, const Plan& plan, Workspace& worksp
   return buffers;
 }
 
+TensorView checkpoints_view(const ForwardParams& p) {
+  if (!p.checkpoints) return {};
+  return {p.checkpoints, DType::kFloat32, 1, {p.shape.checkpoint_floats()}, {1}};
+}
+
 }  // namespace
 
 int64_t workspace_bytes(const ForwardParams& params, const Plan& plan) {
@@ -34,8 +39,7 @@ void run(const ForwardParams& params, const Plan& plan, void* memory) {
   Workspace workspace(memory);
   const auto kernel = params.only_summary() ? SSM_FOR_ACTIVE_ISA(selective_scan_summary)
                                             : SSM_FOR_ACTIVE_ISA(selective_scan_forward);
-  map_pages({params.y, as_result(params.checkpoints, params.shape.checkpoint_floats())},
-            plan.threads);
+  map_pages({params.y, checkpoints_view(params)}, plan.threads);
   kernel(params, plan, cut_buffers(params, plan, workspace));
 }
 
