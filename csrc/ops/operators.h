@@ -29,7 +29,8 @@ inline void check_rows(const Arguments& args) {
   const Operand state = args.floating("state");
   if (!state.present()) return;
   const bool is_prefill = sequences.packed() || args.find("has_initial_state").present;
-  read_slots(args, state, sequences.state_rows(batch), is_prefill ? kNoTokenAxis : length);
+  read_slots(args, state, {sequences.state_rows(batch), length, sequences.cu_seqlens},
+             is_prefill ? Targets::kLast : Targets::kEachToken);
 }
 
 template <typename Device>

@@ -52,8 +52,9 @@ UpdateParams read_update(const Arguments& args) {
   const Operand state = args.floating("state").has_rank(axes, 3);
   s.kept = std::max(s.kept, state.size(2));
   in.state = state.has_shape(axes, {state.size(0), s.dim, s.kept}).is_exclusive();
-  const int64_t tokens = is_one_step || in.sequences.packed() ? kNoTokenAxis : s.length;
-  params.mapping = SlotMapping(read_slots(args, in.state, s.state_rows, tokens), in.state);
+  const Targets targets =
+      is_one_step || in.sequences.packed() ? Targets::kLast : Targets::kEachToken;
+  params.mapping = SlotMapping(read_slots(args, in.state, params.rows(), targets), in.state);
   return params;
 }
 

@@ -52,6 +52,8 @@ struct UpdateParams {
   Inputs in;
   TensorView y;
   SlotMapping mapping;
+
+  PoolRows rows() const { return {shape.state_rows, shape.length, in.sequences.cu_seqlens}; }
 };
 
 // These leave the results absent.

@@ -55,7 +55,8 @@ void read_cache(const Arguments& args, Mixer& m, const char* axes, Size... sizes
           .is_exclusive();
   m.ssm_state = ssm_state.has_shape(axes, {ssm_state.size(0), sizes...}).is_exclusive();
   const bool is_smaller = m.ssm_state.size[0] < m.conv_state.size[0];
-  m.slots = read_slots(args, is_smaller ? m.ssm_state : m.conv_state, m.batch, m.length);
+  m.slots = read_slots(args, is_smaller ? m.ssm_state : m.conv_state, {m.batch, m.length, {}},
+                       Targets::kEachToken);
 }
 
 }  // namespace

@@ -29,6 +29,7 @@ void for_each_use(const SlotMapping& mapping, int64_t rows, Body body) {
       const int64_t target = mapping.target(row, source, token);
       if (target != SlotMapping::kNone) body(row, target, true);
     }
+    if (mapping.checkpoint_offset(row)) body(row, mapping.checkpoint(row), true);
   }
 }
 
@@ -57,36 +58,125 @@ void check_collisions(const Arguments& args, const SlotMapping& mapping, int64_t
   }
 }
 
+int64_t value_in_row(const TensorView& values, int64_t row) {
+  return read_index(values, row * values.stride[0]);
+}
+
+int64_t tokens_in_row(const PoolRows& rows, int64_t row) {
+  if (!rows.cu_seqlens.present()) return rows.length;
+  return value_in_row(rows.cu_seqlens, row + 1) - value_in_row(rows.cu_seqlens, row);
+}
+
+// Says why SlotMapping::fits is false for this row.
+[[noreturn]] void explain_misfit(const Arguments& args, const Slots& slots, int64_t row,
+                                 int64_t tokens, int64_t slot_count) {
+  const auto fail = [&](const std::string& requirement, int64_t value) {
+    args.fail(requirement + ", got " + std::to_string(value) + " in row " + std::to_string(row));
+  };
+  const bool is_speculative = slots.num_accepted.present();
+  const int64_t columns = slots.dst_indices.size[1];
+  const std::string all_columns = "the " + std::to_string(columns) + " columns of " +
+                                  (is_speculative ? "state_indices" : "dst_indices");
+  if (slots.dst_indices.rank == 2 && tokens > columns) {
+    fail("a row must have no more tokens than " + all_columns, tokens);
+  }
+  if (is_speculative) {
+    fail("num_accepted must be from 0 to " + all_columns, value_in_row(slots.num_accepted, row));
+  }
+  const int64_t offset = value_in_row(slots.checkpoint_offsets, row);
+  if (offset < 0 || offset > tokens) {
+    fail("checkpoint_offsets must be from 0 to the row's " + std::to_string(tokens) + " tokens",
+         offset);
+  }
+  check_inside(args, "checkpoint_indices", slots.checkpoint_indices, row, slots.pad_index,
+               slot_count);
+  args.fail("a checkpoint needs a slot of its own, but row " + std::to_string(row) +
+            " also reads or writes slot " +
+            std::to_string(value_in_row(slots.checkpoint_indices, row)));
+}
+
+// Packed rows may have fewer tokens than the indices have columns.
+TensorView read_token_slots(const Operand& indices, const PoolRows& rows) {
+  if (!rows.cu_seqlens.present()) {
+    return indices.has_shape("(batch, tokens)", {rows.count, rows.length});
+  }
+  return indices.has_shape("(sequences, most tokens)", {rows.count, indices.size(1)});
+}
+
+void read_speculation(const Arguments& args, const PoolRows& rows, Slots& slots) {
+  const Operand indices = args.integers("state_indices");
+  if (!indices.present() || args.find("dst_indices").present) {
+    args.fail("num_accepted needs state_indices, and cannot go with dst_indices");
+  }
+  indices.has_shape("(rows, 1 + drafts)", {rows.count, std::max<int64_t>(indices.size(1), 1)});
+  if (!rows.cu_seqlens.present() && indices.size(1) < rows.length) {
+    indices.fail_shape("have a column for each of the " + std::to_string(rows.length) + " tokens");
+  }
+  slots.state_indices = indices;
+  slots.dst_indices = indices;
+}
+
+Slots read_shapes(const Arguments& args, const PoolRows& rows, Targets targets) {
+  const char* axes = rows.cu_seqlens.present() ? "(sequences,)" : "(batch,)";
+  const auto for_each_row = [&](const Operand& values) -> TensorView {
+    return values.has_shape(axes, {rows.count});
+  };
+  Slots slots;
+  if (targets == Targets::kSpeculative) {
+    slots.num_accepted = for_each_row(args.integers("num_accepted"));
+  }
+  if (slots.num_accepted.present()) {
+    read_speculation(args, rows, slots);
+  } else {
+    const Operand written = args.integers("dst_indices");
+    slots.state_indices = for_each_row(args.integers("state_indices"));
+    slots.dst_indices = written.rank() == 2 && targets != Targets::kLast
+                            ? read_token_slots(written, rows)
+                            : for_each_row(written);
+  }
+  slots.has_initial_state = for_each_row(args.booleans("has_initial_state"));
+  slots.checkpoint_offsets = for_each_row(args.integers("checkpoint_offsets"));
+  slots.checkpoint_indices = for_each_row(args.integers("checkpoint_indices"));
+  if (slots.checkpoint_offsets.present() != slots.checkpoint_indices.present()) {
+    args.fail("pass both checkpoint_offsets and checkpoint_indices, or neither");
+  }
+  slots.pad_index = args.integer("pad_index").value_or(-1);
+  return slots;
+}
+
+bool are_values_known(const Arguments& args) {
+  for (const char* name : {"state_indices", "dst_indices", "num_accepted", "checkpoint_offsets",
+                           "checkpoint_indices", "cu_seqlens"}) {
+    const Argument& values = args.find(name);
+    if (values.present && !values.is_readable) return false;
+  }
+  return true;
+}
+
 }  // namespace
 
-Slots read_slots(const Arguments& args, const TensorView& state, int64_t rows, int64_t tokens) {
-  const char* axes = args.find("cu_seqlens").present ? "(sequences,)" : "(batch,)";
-  const Operand targets = args.integers("dst_indices");
-  Slots slots;
-  slots.state_indices = args.integers("state_indices").has_shape(axes, {rows});
-  slots.dst_indices = targets.rank() == 2 && tokens != kNoTokenAxis
-                          ? targets.has_shape("(batch, tokens)", {rows, tokens})
-                          : targets.has_shape(axes, {rows});
-  slots.has_initial_state = args.booleans("has_initial_state").has_shape(axes, {rows});
-  slots.pad_index = args.integer("pad_index").value_or(-1);
+Slots read_slots(const Arguments& args, const TensorView& state, const PoolRows& rows,
+                 Targets targets) {
+  const Slots slots = read_shapes(args, rows, targets);
   const int64_t count = state.size[0];
-  if (!slots.state_indices.present() && count < rows) {
+  if (!slots.state_indices.present() && count < rows.count) {
     args.fail("without state_indices, state must have a slot for each of the " +
-              std::to_string(rows) + " rows, got " + std::to_string(count));
+              std::to_string(rows.count) + " rows, got " + std::to_string(count));
   }
 
-  const auto is_known = [&](const char* name) {
-    return !args.find(name).present || args.find(name).is_readable;
-  };
-  const bool has_indices = slots.state_indices.present() || targets.present();
-  if (!has_indices || !is_known("state_indices") || !is_known("dst_indices")) return slots;
   const SlotMapping mapping(slots, state);
-  for (int64_t row = 0; row < rows; ++row) {
-    if (mapping.source(row) != SlotMapping::kBad) continue;
-    check_inside(args, "state_indices", slots.state_indices, row, slots.pad_index, count);
-    check_inside(args, "dst_indices", slots.dst_indices, row, slots.pad_index, count);
+  const bool has_indices =
+      mapping.has_sources() || mapping.has_targets() || mapping.has_checkpoints();
+  if (!has_indices || !are_values_known(args)) return slots;
+  for (int64_t row = 0; row < rows.count; ++row) {
+    if (mapping.source(row) == SlotMapping::kBad) {
+      check_inside(args, "state_indices", slots.state_indices, row, slots.pad_index, count);
+      check_inside(args, "dst_indices", slots.dst_indices, row, slots.pad_index, count);
+    }
+    const int64_t tokens = tokens_in_row(rows, row);
+    if (!mapping.fits(row, tokens)) explain_misfit(args, slots, row, tokens, count);
   }
-  check_collisions(args, mapping, rows, count);
+  check_collisions(args, mapping, rows.count, count);
   return slots;
 }
 

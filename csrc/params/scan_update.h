@@ -12,6 +12,10 @@ struct ScanUpdate {
   ForwardParams scan;
   TensorView pool;
   Slots slots;
+
+  PoolRows rows() const {
+    return {scan.shape.state_rows, scan.shape.length, scan.in.sequences.cu_seqlens};
+  }
 };
 
 struct SelectiveScanUpdate : ScanUpdate<selective_scan::ForwardParams> {

@@ -96,7 +96,8 @@ Params read(const Arguments& args) {
   in.dt_transform = args.dt_transform();
   args.result("out", x);
   state.is_exclusive();
-  in.slots = read_slots(args, in.state, s.batch, has_tokens ? s.tokens : kNoTokenAxis);
+  in.slots = read_slots(args, in.state, {s.batch, s.tokens, {}},
+                        has_tokens ? Targets::kEachToken : Targets::kLast);
   return params;
 }
 

@@ -18,7 +18,10 @@ def _along(values: Tensor, axis: int, like: Tensor) -> Tensor:
 
 
 class SlotMapping:
-    """A row is live unless it is padding, has an index outside the pool, or collides."""
+    """A row is live unless it is padding, has a bad index or count, or collides.
+
+    `checkpoints` are the offsets and the indices. A row's checkpoint is its last target.
+    """
 
     def __init__(
         self,
@@ -27,6 +30,7 @@ class SlotMapping:
         state_indices: Tensor | None,
         dst_indices: Tensor | None,
         pad_index: int,
+        checkpoints: tuple[Tensor | None, Tensor | None] = (None, None),
     ) -> None:
         def exists(slots: Tensor) -> Tensor:
             return (slots >= 0) & (slots < state.shape[0])
@@ -39,11 +43,22 @@ class SlotMapping:
         targets = self.sources if dst_indices is None else dst_indices.long()
         self.targets = targets if self.per_token else targets[:, None]
         self.dropped = self.padded[:, None] if dst_indices is None else self.targets == pad_index
-        good = exists(self.sources) & (exists(self.targets) | self.dropped).all(1)
-        self.live = good & ~self.padded
-        if state_indices is not None or dst_indices is not None:
-            self.live = self.live & ~self._colliding(own)
+        self.live = exists(self.sources) & ~self.padded
+        self.checkpoint_offsets, checkpoint_indices = checkpoints
+        if self.checkpoint_offsets is not None and checkpoint_indices is not None:
+            slots = checkpoint_indices.long()[:, None]
+            has_none = (self.checkpoint_offsets[:, None] == 0) | (slots == pad_index)
+            used = torch.cat([self.sources[:, None], self.targets], 1)
+            self.refuse(((slots == used) & ~has_none).any(1))
+            self.targets = torch.cat([self.targets, slots], 1)
+            self.dropped = torch.cat([self.dropped, has_none], 1)
+        self.refuse(~(exists(self.targets) | self.dropped).all(1))
+        if state_indices is not None or dst_indices is not None or checkpoint_indices is not None:
+            self.refuse(self._colliding(own))
         self.cu_seqlens: Tensor | None = None
+
+    def refuse(self, rows: Tensor) -> None:
+        self.live = self.live & ~rows
 
     def _colliding(self, own: Tensor) -> Tensor:
         """The rows that share a slot which one of them writes."""
@@ -62,7 +77,10 @@ class SlotMapping:
         """Makes the rows these sequences, if there are any. With bad offsets no row is live."""
         self.cu_seqlens = cu_seqlens
         if cu_seqlens is not None:
-            self.live = self.live & are_good_offsets(cu_seqlens, length)
+            self.refuse(~are_good_offsets(cu_seqlens, length))
+        if (offsets := self.checkpoint_offsets) is not None:
+            lengths = length if cu_seqlens is None else cu_seqlens.diff()
+            self.refuse((offsets < 0) | (offsets > lengths))
 
     def read(self, dtype: torch.dtype, has_initial_state: Tensor | None = None) -> Tensor:
         if self.state.shape[0] == 0:

@@ -28,7 +28,7 @@ def _update(
         initial_state=initial,
         cu_seqlens=cu_seqlens,
         return_final_state=True,
-    )  # fmt: times_D
+    )  # fmt: skip
     y = deliver(mapping.mask(y, time_axis), inputs[0], out)
     mapping.write([final])
     return y

@@ -86,6 +86,18 @@ class Draw(random.Random):
             args["dst_indices"] = indices(free[rows:][: torch.Size(shape).numel()]).view(shape)
         return count, args
 
+    def checkpoints(self, count, args, rows, length):
+        """For a call with one target a row: the size of a larger pool, and perhaps checkpoints."""
+        if self.chance(0.6):
+            return count, {}
+        lengths = args["cu_seqlens"].diff().tolist() if "cu_seqlens" in args else [length] * rows
+        offsets = [self.one_of(0, most, *[self.randint(0, most)] * 3) for most in lengths]
+        pad = args["pad_index"]
+        free = [slot for slot in range(count, count + rows + 1) if slot != pad]
+        slots = [pad if self.chance(0.1) else slot for slot in self.sample(free, rows)]
+        named = {"checkpoint_offsets": offsets, "checkpoint_indices": slots}
+        return count + rows + 1, {name: self.indices(values) for name, values in named.items()}
+
     def some_of(self, args, *optional):
         return {k: v for k, v in args.items() if k not in optional or self.chance(0.65)}
 
