@@ -104,12 +104,62 @@ def test_the_backward_pass_does_not_scan_again(device):
     assert set(operators_run(y.sum().backward)) == {"_selective_scan_backward"}
 
 
-@pytest.mark.costly(1)
-def test_a_caller_compiles(device):
-    inputs = [t.requires_grad_() for t in scan_inputs(device).values()]
-    compiled = torch.compile(lambda *a: Scan.apply(*a), backend="aot_eager", fullgraph=True)
+class UngatedScan(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, *inputs):
+        out, x = scan.fwd(*inputs[:6], None, inputs[6], True)
+        ctx.save_for_backward(*inputs, x)
+        return out
+
+    @staticmethod
+    def backward(ctx, dout):
+        *inputs, bias, x = ctx.saved_tensors
+        return tuple(scan.bwd(*inputs, None, bias, dout, x, None, None, True, False))
+
+
+class VisionScan(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, *inputs):
+        out, x = oflex.fwd(*inputs, True, 1, True)
+        ctx.save_for_backward(*inputs, x)
+        return out
+
+    @staticmethod
+    def backward(ctx, dout):
+        *inputs, x = ctx.saved_tensors
+        return tuple(oflex.bwd(*inputs, dout, x, True, 1))
+
+
+class Convolution(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight, bias):
+        seq_idx = x.new_zeros(x.shape[::2], dtype=torch.int32)
+        ctx.save_for_backward(x, weight, bias, seq_idx)
+        return conv.causal_conv1d_fwd(x, weight, bias, seq_idx, None, None, True)
+
+    @staticmethod
+    def backward(ctx, dout):
+        *inputs, seq_idx = ctx.saved_tensors
+        grads = conv.causal_conv1d_bwd(*inputs, dout, seq_idx, None, None, None, False, True)
+        return tuple(grads[:3])
+
+
+CALLERS = {
+    Scan: "x dt A B C D z dt_bias",
+    UngatedScan: "x dt A B C D dt_bias",
+    VisionScan: "x dt A B C D dt_bias",
+    Convolution: "x A D",
+}
+
+
+@pytest.mark.every_case
+@pytest.mark.parametrize("caller", CALLERS, ids=lambda caller: caller.__name__)
+def test_a_caller_compiles(caller, device):
+    a = scan_inputs(device)
+    inputs = [a[name].requires_grad_() for name in CALLERS[caller].split()]
+    compiled = torch.compile(lambda *a: caller.apply(*a), backend="aot_eager", fullgraph=True)
     found, expected = (
-        torch.autograd.grad(f(*inputs).square().sum(), inputs) for f in (compiled, Scan.apply)
+        torch.autograd.grad(f(*inputs).square().sum(), inputs) for f in (compiled, caller.apply)
     )
     torch.testing.assert_close(found, expected)
 

@@ -13,6 +13,7 @@ from ..._core.schema import Schema
 from ..._ops.causal_conv1d import CONVOLUTION, causal_conv1d
 from .. import causal_conv1d as interface
 from .gradients import by_autograd, by_kernel
+from .results import as_result
 
 _BACKWARD = Schema("_causal_conv1d_backward")
 
@@ -33,7 +34,7 @@ def causal_conv1d_fwd_function(
     results = interface.causal_conv1d_fn(
         x, weight, bias, seq_idx, initial_states, has_states, final_states_out, activation
     )
-    return results[0] if has_states else results
+    return as_result(results[0] if has_states else results)
 
 
 @torch.no_grad()

@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .results import as_result
 from .selective_scan import Inputs, backward, forward
 
 __all__ = ["bwd", "fwd"]
@@ -34,7 +35,7 @@ def fwd(
     out, x = forward(Inputs(u, delta, A, B, C, D, None, delta_bias), delta_softplus, u.dtype)
     if delta.is_contiguous():  # The original's `out` has the memory order of `delta`.
         out = out.contiguous()
-    return [out, x] if z is None else [out, x, _gated(out, z)]
+    return [as_result(out), x] if z is None else [out, x, as_result(_gated(out, z))]
 
 
 def bwd(

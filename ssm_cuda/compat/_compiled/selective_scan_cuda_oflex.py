@@ -7,6 +7,7 @@ tunes the originals' kernels, and has no effect.
 import torch
 from torch import Tensor
 
+from .results import as_result
 from .selective_scan import Inputs, backward, forward
 
 __all__ = ["bwd", "fwd"]
@@ -41,7 +42,7 @@ def fwd(
     inputs = _per_channel(Inputs(u, delta, A, B, C, D, None, delta_bias), _repeats(u, delta))
     out_dtype = torch.promote_types(u.dtype, torch.float32) if out_float else u.dtype
     out, x = forward(inputs, delta_softplus, out_dtype)
-    return [out.contiguous(), x]
+    return [as_result(out.contiguous()), x]
 
 
 def bwd(

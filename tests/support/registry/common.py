@@ -112,7 +112,11 @@ def with_out(sample):
 def _with_slots(sample):
     def slots(args):
         x = args["x"]
-        return {"state_indices": torch.tensor([4, -1, 0, 1, 2, 3, 5][: len(x)], device=x.device)}
+        return {
+            "state_indices": torch.tensor(
+                [4, -1, 0, 1, 2, 3, *range(5, 10)][: len(x)], device=x.device
+            )
+        }
 
     return sample.changed("slots", slots)
 
@@ -141,8 +145,8 @@ def register_update(name, arguments, samples, refusals, has_out=True, empty=(), 
             *([with_out(with_slots[0])] if has_out else []),
         ],
         sizes=[
-            {"batch": batch, "slots": 9, "length": length}
-            for batch, length in ((5, 63), (7, 64), (3, 257))
+            {"batch": batch, "slots": 13, "length": length}
+            for batch, length in ((11, 63), (7, 64), (3, 257))
         ],
         long={"length": 20},
         empty=[*plain.with_each(0, "batch", "length"), *empty],
