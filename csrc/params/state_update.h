@@ -22,6 +22,7 @@ struct Inputs {
   TensorView state, x, dt, A, B, C, D, z, dt_bias;
   DtTransform dt_transform;
   Slots slots;
+  bool is_A_log = false;  // Whether the kernels take -exp(A) in place of A.
 };
 
 // A group of Mamba-1 counts as a head.

@@ -29,6 +29,11 @@ struct FloatRows {
   }
 };
 
+// Returns the r with exp(dt * A) = exp2(dt * r), given A or log(-A).
+SSM_INLINE Vec rate(Vec given, bool is_A_log) {
+  return to_base2(is_A_log ? -exp2(to_base2(given)) : given);
+}
+
 class Stepper {
  public:
   Stepper(const Params& params, const Buffers& buffers, int thread)
@@ -153,11 +158,13 @@ class Stepper {
         transform_dt(in_.dt_transform, activation(in_.dt, t), channels(in_.dt_bias, 0, 0)).value;
     Vec y;
     if (p_.has_one_A_per_channel()) {
-      const Vec decay = states_ > 0 ? exp2(dt * to_base2(channels(in_.A, 0, 0))) : Vec{};
+      const Vec decay = states_ > 0 ? exp2(dt * rate(channels(in_.A, 0, 0), in_.is_A_log)) : Vec{};
       y = advance(from, to, dt * x, [&](int i, int64_t) { return decay[i]; });
     } else {
-      y = advance(from, to, dt * x,
-                  [&](int i, int64_t n) { return exp2(dt[i] * to_base2(A.load(i, n))); });
+      const bool is_A_log = in_.is_A_log;
+      y = advance(from, to, dt * x, [&](int i, int64_t n) SSM_ALWAYS {
+        return exp2(dt[i] * rate(A.load(i, n), is_A_log));
+      });
     }
     if (in_.D.present()) y += channels(in_.D, 0, 0) * x;
     if (in_.z.present()) y *= silu(activation(in_.z, t));

@@ -2,6 +2,7 @@
 // that channel of the row's slots.
 #include "cuda/causal_conv1d/filter.cuh"
 #include "cuda/causal_conv1d/signal.cuh"
+#include "cuda/common/dependent_launch.cuh"
 #include "cuda/common/slot_mapping.cuh"
 
 namespace ssm::cuda::causal_conv1d {
@@ -36,6 +37,7 @@ struct Row {
 // so waits for memory only once.
 __global__ void __launch_bounds__(kThreads)
     conv_step_kernel(const __grid_constant__ UpdateArgs args) {
+  join_previous_kernel();
   const Row row(args);
   const int64_t kept = args.shape.kept, length = row.range.length;
   if (row.channel >= args.shape.dim) return;
@@ -90,6 +92,7 @@ __global__ void __launch_bounds__(kThreads)
 
 __global__ void __launch_bounds__(kThreads)
     conv_wide_step_kernel(const __grid_constant__ UpdateArgs args) {
+  join_previous_kernel();
   const Row row(args);
   const int64_t kept = args.shape.kept, length = row.range.length;
   if (row.channel >= args.shape.dim) return;
@@ -128,8 +131,8 @@ void update_pool(const ForwardArgs& base, const SlotMapping& mapping, int64_t ou
   args.mapping = mapping;
   args.outputs = outputs;
   args.row_blocks = static_cast<unsigned>(row_blocks);
-  launch(s.width <= kTaps && s.kept <= kTaps ? conv_step_kernel : conv_wide_step_kernel,
-         {s.state_rows * row_blocks, kThreads}, stream, args);
+  launch_dependent(s.width <= kTaps && s.kept <= kTaps ? conv_step_kernel : conv_wide_step_kernel,
+                   {s.state_rows * row_blocks, kThreads}, stream, args);
 }
 
 }  // namespace ssm::cuda::causal_conv1d

@@ -5,6 +5,7 @@
 //
 // A row group (row_group.cuh) loads its fragments, reduces the squares, and scales them. If it is
 // wider than a warp, the reduction goes through `scratch` in shared memory, with one barrier.
+#include "cuda/common/dependent_launch.cuh"
 #include "cuda/rms_norm/row_group.cuh"
 
 namespace ssm::cuda::rms_norm {
@@ -81,6 +82,7 @@ __global__ void __launch_bounds__(kMaxThreads, Io::kPacked ? 2 : 1)
     norm_kernel(const __grid_constant__ ForwardArgs args) {
   __shared__ float2 scratch[kWarpSize];
   const RowGroup<Io> threads(args);
+  join_previous_kernel();
   float squares = 0.0f, scale = 0.0f;
   threads.for_each_fragment([&](Index<Io> first, bool sums, bool finishes) {
     Fragment<Io> fragment(args, threads, first);
@@ -100,8 +102,8 @@ void run(const ForwardParams& p, const Plan& plan, void*, StreamHandle stream) {
   const ForwardArgs args{NormArgs(p.shape, p.in, plan), NormView<4>(p.y), NormView<4>(p.sum)};
   const int64_t row_groups = p.shape.size == 0 ? 0 : args.rows * p.shape.groups;
   const auto start = [&](auto io) {
-    launch(norm_kernel<decltype(io)>, {ceil_div(row_groups, args.block_rows), args.threads()},
-           stream, args);
+    launch_dependent(norm_kernel<decltype(io)>,
+                     {ceil_div(row_groups, args.block_rows), args.threads()}, stream, args);
   };
   with_policy(p.shape, {&p.in.x, &p.in.z, &p.y}, {&p.in.weight, &p.in.bias, &p.in.residual, &p.sum},
               start);

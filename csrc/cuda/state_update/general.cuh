@@ -18,9 +18,11 @@
 // whole time.
 #pragma once
 
+#include "cuda/common/dependent_launch.cuh"
 #include "cuda/common/divisor.cuh"
 #include "cuda/common/dt.cuh"
 #include "cuda/common/slot_mapping.cuh"
+#include "cuda/state_update/decay.cuh"
 #include "cuda/state_update/kernels.h"
 #include "cuda/state_update/state_io.cuh"
 #include "params/pool.h"
@@ -34,6 +36,7 @@ struct StepArgs {
   int64_t tokens, head_dim, states;
   Divisor heads, group_heads, head_blocks;
   int lane_shift;  // It is the log2 of the lanes that share a channel.
+  bool is_A_log;
   DtTransform dt_transform;
   SlotMapping mapping;
   DeviceView<4> state, x, dt, z, B, C, y;
@@ -66,6 +69,7 @@ class Step {
   }
 
   __device__ __forceinline__ void run() {
+    join_previous_kernel();
     const Parameters fetched = fetch_parameters();
     const int64_t tokens = args_.tokens, states = args_.states;
     for (first_state_ = 0; first_state_ == 0 || first_state_ < states;
@@ -150,12 +154,15 @@ class Step {
       Io::load(raw[i], args_.state,
                exists ? args_.state.offset(slot, head_, channel, first_state_) : kAbsent, columns_);
       if constexpr (kAPerState) {
-        Io::AIo::load(A_[i], args_.A,
-                      exists ? args_.A.offset(head_, channel, first_state_) : kAbsent, columns_);
+        AnyStates::load(rates_[i], args_.A,
+                        exists ? args_.A.offset(head_, channel, first_state_) : kAbsent, columns_);
       }
     }
 #pragma unroll
-    for (int i = 0; i < kChannels; ++i) Io::widen(h_[i], raw[i]);
+    for (int i = 0; i < kChannels; ++i) {
+      Io::widen(h_[i], raw[i]);
+      if constexpr (kAPerState) to_rates(rates_[i].value, args_.is_A_log);
+    }
   }
 
   __device__ __forceinline__ void store_states(int64_t slot) const {
@@ -180,7 +187,7 @@ class Step {
     transform_dt(args_.dt_transform, dt, slope);
     shared_.channel[threadIdx.x] = {
         dt[0] * args_.x.widen(token.x),
-        kAPerState ? dt[0] : ptx::exp2(dt[0] * scale_for_exp2(args_.A.widen(fetched.A)))};
+        kAPerState ? dt[0] : ptx::exp2(dt[0] * to_rate(args_.A.widen(fetched.A), args_.is_A_log))};
   }
 
   __device__ __forceinline__ void advance() {
@@ -197,7 +204,7 @@ class Step {
 #pragma unroll
       for (int n = 0; n < kVectorSize; ++n) {
         float decay = channel.y;
-        if constexpr (kAPerState) decay = ptx::exp2(channel.y * scale_for_exp2(A_[i].value[n]));
+        if constexpr (kAPerState) decay = ptx::exp2(channel.y * rates_[i].value[n]);
         h_[i][n] = fmaf(decay, h_[i][n], channel.x * B[n]);
         sums[i] = fmaf(h_[i][n], C[n], sums[i]);
       }
@@ -242,7 +249,7 @@ class Step {
   bool leads_;
   Columns<Io::kAccessSize> columns_;
   FloatVector h_[kChannels];
-  Floats A_[kChannels];
+  Floats rates_[kChannels];
 };
 
 template <typename Io, bool kAPerState>

@@ -30,6 +30,7 @@ void launch_step(const Params& p, const TensorView& sums, StreamHandle stream) {
   args.group_heads = Divisor(s.heads / s.groups);
   args.head_blocks = Divisor(head_blocks);
   args.lane_shift = lane_shift;
+  args.is_A_log = in.is_A_log;
   args.dt_transform = in.dt_transform;
   args.mapping = p.mapping;
   args.state = DeviceView<4>(in.state);
@@ -43,7 +44,8 @@ void launch_step(const Params& p, const TensorView& sums, StreamHandle stream) {
   args.dt_bias = DeviceView<2>(in.dt_bias);
   args.y = DeviceView<4>(p.y);
   args.sums = DeviceView<4>(sums);
-  launch(step_kernel<Io, kAPerState>, {s.batch * s.heads * head_blocks, kThreads}, stream, args);
+  launch_dependent(step_kernel<Io, kAPerState>, {s.batch * s.heads * head_blocks, kThreads}, stream,
+                   args);
 }
 
 template <typename Io>
@@ -54,11 +56,8 @@ void launch_step(const Params& p, const TensorView& sums, StreamHandle stream) {
 }  // namespace
 
 Plan plan(const Params& p, const Device&, const NoOverrides&) {
-  const TensorView& A = p.in.A;
-  const bool aligned_A = p.has_one_A_per_channel() ||
-                         (A.dtype == DType::kFloat32 && is_aligned(A, RowLength::kWholeAccesses));
   Plan plan{};
-  plan.aligned = aligned_A && is_aligned(p.in.state, RowLength::kWholeAccesses);
+  plan.aligned = is_aligned(p.in.state, RowLength::kWholeAccesses);
   plan.single_token = plan.aligned && fits_single_token(p);
   return plan;
 }

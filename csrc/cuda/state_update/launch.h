@@ -9,7 +9,7 @@ namespace ssm::cuda::state_update {
 using ssm::state_update::Params;
 
 struct Plan {
-  bool aligned;       // Whether the state, and an A that varies with it, move in 16-byte accesses.
+  bool aligned;       // Whether the state moves in 16-byte accesses.
   bool single_token;  // Whether the kernel of single_token.cu runs, and not the general one.
 
   static constexpr const char* kName = "state_update";

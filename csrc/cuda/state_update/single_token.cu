@@ -8,10 +8,12 @@
 // therefore issued first, and there is no shared memory and no barrier. The assembler keeps loads
 // on their side of an early exit. Without the two exits here, it would issue the states' loads
 // last, and wait for some before it issues others.
+#include "cuda/common/dependent_launch.cuh"
 #include "cuda/common/divisor.cuh"
 #include "cuda/common/dt.cuh"
 #include "cuda/common/slot_mapping.cuh"
 #include "cuda/common/vector.cuh"
+#include "cuda/state_update/decay.cuh"
 #include "cuda/state_update/kernels.h"
 
 namespace ssm::cuda::state_update {
@@ -49,9 +51,46 @@ __device__ __forceinline__ Fetched fetch(const View32<2>& view, unsigned head, u
   return Fetched::from(view.address(head, channel), view.dtype, is_present(view));
 }
 
+// This is Fetched for adjacent elements. Those of a 16-bit type fill only the low half.
+template <int kCount>
+struct FetchedVector {
+  Vector<DType::kFloat32, kCount / 2> low, high;
+
+  __device__ __forceinline__ void load(const char* row, unsigned first, DType dtype, bool exists) {
+    const bool wide = dtype == DType::kFloat32;
+    const char* at = row + first * (wide ? 4 : 2);
+    low.load_ahead(at, exists);
+    high.load_ahead(at + low.kBytes, exists && wide);
+  }
+
+  template <DType kType>
+  __device__ __forceinline__ float at(int i) const {
+    if constexpr (kType == DType::kFloat32) {
+      return i < kCount / 2 ? low[i] : high[i - kCount / 2];
+    } else {
+      const float2 pair = widen_pair<kType>(low.words[i / 2]);
+      return i % 2 ? pair.y : pair.x;
+    }
+  }
+};
+
+template <int kCount, int kVectors>
+__device__ __forceinline__ void widen(float (&out)[kVectors * kCount],
+                                      const FetchedVector<kCount> (&vectors)[kVectors],
+                                      DType dtype) {
+  const auto widen_as = [&](auto type) {
+#pragma unroll
+    for (int i = 0; i < kVectors * kCount; ++i)
+      out[i] = vectors[i / kCount].template at<decltype(type)::value>(i % kCount);
+  };
+  if (dtype == DType::kFloat32) return widen_as(std::integral_constant<DType, DType::kFloat32>{});
+  if (dtype == DType::kFloat16) return widen_as(std::integral_constant<DType, DType::kFloat16>{});
+  widen_as(std::integral_constant<DType, DType::kBFloat16>{});
+}
+
 struct SingleTokenArgs {
   unsigned lane_shift, last_channel, states;  // `lane_shift` is the log2 of the lanes in a group.
-  bool has_indices;
+  bool has_indices, is_A_log;
   int64_t slot_bytes;
   View32<2> state;  // Its axes are (head, channel) within one slot.
   int zero;
@@ -118,6 +157,7 @@ __global__ void __launch_bounds__(S::kThreads)
   char *from = args.state.bytes() + row * args.slot_bytes, *to = from;
   bool reads = true, writes = true;
   float filler = 0.0f;
+  join_previous_kernel();
   if (args.has_indices) {
     const int64_t source = unique_source(args.mapping, row);
     const int64_t target = args.mapping.target(row, source);
@@ -136,7 +176,7 @@ __global__ void __launch_bounds__(S::kThreads)
   }
   if (first + group_of(threadIdx.x / kWarpSize * kWarpSize) > args.last_channel) return;
 
-  Vector<DType::kFloat32, kAccessSize> A[kChannels][kAccesses];
+  FetchedVector<kAccessSize> A[kChannels * kAccesses];
   Vector<kType, kAccessSize> B[kAccesses], C[kAccesses];
   Scalar x, z, raw_dt;
   const unsigned group = S::kMamba1 ? 0 : args.group_heads.divide(head);
@@ -149,7 +189,9 @@ __global__ void __launch_bounds__(S::kThreads)
     };
 #pragma unroll
     for (int i = 0; i < kChannels; ++i) {
-      if (S::kAPerState) load(A[i][k], args.A, head, read(i));
+      if (!S::kAPerState) break;
+      A[i * kAccesses + k].load(args.A.address(head, read(i)), column(k), args.A.dtype,
+                                reads && exists(k));
     }
     load(B[k], args.B, row, group);
     load(C[k], args.C, row, group);
@@ -169,11 +211,17 @@ __global__ void __launch_bounds__(S::kThreads)
   transform_dt(args.dt_transform, dt, slope);
   // If A varies with the state, the other lanes get dt in place of the decay.
   const float led_decay =
-      S::kAPerState ? dt[0] : ptx::exp2(dt[0] * scale_for_exp2(channel_A.widen(args.A.dtype)));
+      S::kAPerState ? dt[0]
+                    : ptx::exp2(dt[0] * to_rate(channel_A.widen(args.A.dtype), args.is_A_log));
   const float led_input = dt[0] * x[0];
   const float Dx = is_present(args.D) ? D.widen(args.D.dtype) * x[0] : 0.0f;
   const float gate = is_present(args.z) ? silu(z[0]) : 1.0f;
 
+  float rates[kChannels * kAccesses * kAccessSize];
+  if constexpr (S::kAPerState) {
+    widen(rates, A, args.A.dtype);
+    to_rates(rates, args.is_A_log);
+  }
   float sums[kChannels] = {}, h[kChannels][kAccesses][kAccessSize];
 #pragma unroll
   for (int i = 0; i < kChannels; ++i) {
@@ -184,8 +232,9 @@ __global__ void __launch_bounds__(S::kThreads)
 #pragma unroll
     for (int j = 0; j < kAccesses * kAccessSize; ++j) {
       const int k = j / kAccessSize, n = j % kAccessSize;
-      h[i][k][n] = fmaf(S::kAPerState ? ptx::exp2(decay * scale_for_exp2(A[i][k][n])) : decay,
-                        before[i][k][n], input * B[k][n]);
+      h[i][k][n] =
+          fmaf(S::kAPerState ? ptx::exp2(decay * rates[i * kAccesses * kAccessSize + j]) : decay,
+               before[i][k][n], input * B[k][n]);
       sums[i] = fmaf(h[i][k][n], C[k][n], sums[i]);
     }
   }
@@ -234,9 +283,11 @@ void launch_thread_tile(SingleTokenArgs args, const ssm::state_update::Shape& s,
   const int64_t lanes = ceil_div(s.states, S::kAccesses * S::kAccessSize);
   const int shift = lane_shift_for(std::max<int64_t>(lanes, S::kChannels), kWarpSize);
   args.lane_shift = shift;
-  launch(single_token_kernel<kType, S>,
-         {ceil_div(s.head_dim, (S::kThreads >> shift) * S::kChannels), S::kThreads}, stream, args,
-         S::kMamba1 ? s.batch : s.heads, S::kMamba1 ? 1 : s.batch);
+  launch_dependent(single_token_kernel<kType, S>,
+                   {ceil_div(s.head_dim, (S::kThreads >> shift) * S::kChannels), S::kThreads},
+                   stream, args,
+                   {static_cast<unsigned>(S::kMamba1 ? s.batch : s.heads),
+                    static_cast<unsigned>(S::kMamba1 ? 1 : s.batch)});
 }
 
 }  // namespace
@@ -255,6 +306,7 @@ bool fits_single_token(const Params& p) {
     fits &=
         like_x(*view) && is_aligned(*view, RowLength::kWholeAccesses) && fits_view32(*view, 0, 2);
   for (const TensorView* view : {&in.A, &in.dt_bias, &in.D}) fits &= fits_view32(*view, 0, 1);
+  fits &= p.has_one_A_per_channel() || is_aligned(in.A, RowLength::kWholeAccesses);
   return fits && fits_view32(p.y, 0, 2, 3);
 }
 
@@ -265,6 +317,7 @@ void run_single_token(const Params& p, StreamHandle stream) {
   args.last_channel = static_cast<unsigned>(s.head_dim - 1);
   args.states = static_cast<unsigned>(s.states);
   args.has_indices = p.mapping.has_sources() || p.mapping.has_targets();
+  args.is_A_log = in.is_A_log;
   args.slot_bytes = in.state.stride[0] * element_bytes(in.state.dtype);
   args.state = view32(in.state, 1, 2);
   args.group_heads = Divisor(s.heads / s.groups);

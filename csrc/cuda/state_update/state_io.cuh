@@ -17,23 +17,6 @@ struct Columns {
   }
 };
 
-// Loads contiguous float32 in whole, aligned accesses. `row` is null for a channel that does not
-// exist.
-template <int kAccessSize>
-__device__ __forceinline__ void load_quads(FloatVector& out, const float* row,
-                                           const Columns<kAccessSize>& columns) {
-#pragma unroll
-  for (int i = 0; i < kVectorSize; i += 4) {
-    const bool exists = row && columns.at(i) < columns.count;
-    const uint4 quad =
-        exists ? ptx::load(reinterpret_cast<const uint4*>(row + columns.at(i))) : uint4{};
-    out[i] = __uint_as_float(quad.x);
-    out[i + 1] = __uint_as_float(quad.y);
-    out[i + 2] = __uint_as_float(quad.z);
-    out[i + 3] = __uint_as_float(quad.w);
-  }
-}
-
 // In each policy, `offset` is that of the state tile's first state, or kAbsent. As in
 // common/vector_io.cuh, loading and widening are separate steps.
 struct Floats {
@@ -45,13 +28,16 @@ struct FloatStates {
   static constexpr int kMaxChannels = 2;
   using Raw = Floats;
 
-  template <int kRank, int kOtherAccessSize>
-  static __device__ __forceinline__ void load(Raw& raw, const DeviceView<kRank>& tensor,
-                                              int64_t offset,
-                                              const Columns<kOtherAccessSize>& columns) {
-    const float* row =
-        offset == kAbsent ? nullptr : static_cast<const float*>(tensor.data) + offset;
-    load_quads(raw.value, row, columns);
+  static __device__ __forceinline__ void load(Raw& raw, const DeviceView<4>& state, int64_t offset,
+                                              const Columns<kAccessSize>& columns) {
+#pragma unroll
+    for (int i = 0; i < kVectorSize; i += kAccessSize) {
+      Vector<DType::kFloat32, kAccessSize> quad;
+      quad.load(state.bytes() + (offset + columns.at(i)) * quad.kElementBytes,
+                offset != kAbsent && columns.at(i) < columns.count);
+#pragma unroll
+      for (int n = 0; n < kAccessSize; ++n) raw.value[i + n] = quad[n];
+    }
   }
 
   static __device__ __forceinline__ void widen(FloatVector& out, const Raw& raw) {
@@ -69,8 +55,6 @@ struct FloatStates {
              make_float4(v[i], v[i + 1], v[i + 2], v[i + 3]));
     }
   }
-
-  using AIo = FloatStates;
 };
 
 template <typename Packed>
@@ -78,7 +62,6 @@ struct NarrowStates {
   static constexpr int kAccessSize = kVectorSize;
   static constexpr int kMaxChannels = 4;
   using Raw = typename Packed::Raw;
-  using AIo = FloatStates;
 
   static __device__ __forceinline__ void load(Raw& raw, const DeviceView<4>& state, int64_t offset,
                                               const Columns<kAccessSize>& columns) {
@@ -103,14 +86,14 @@ struct NarrowStates {
   }
 };
 
-// This policy serves any type and strides.
+// This policy serves any type and strides. It also loads A, in any other policy's columns.
 struct AnyStates : FloatStates {
   static constexpr int kAccessSize = 1;
-  using AIo = AnyStates;
 
-  template <int kRank>
+  template <int kRank, int kAnyAccessSize>
   static __device__ __forceinline__ void load(Raw& raw, const DeviceView<kRank>& tensor,
-                                              int64_t offset, const Columns<kAccessSize>& columns) {
+                                              int64_t offset,
+                                              const Columns<kAnyAccessSize>& columns) {
     tensor.gather(raw.value, [&](int i) {
       const bool exists = offset != kAbsent && columns.at(i) < columns.count;
       return exists ? offset + columns.at(i) * tensor.stride[kRank - 1] : kAbsent;
