@@ -13,8 +13,10 @@ from ._ops import hybrid as _hybrid_operators  # noqa: F401  # Importing it regi
 from ._ops.causal_conv1d import causal_conv1d, causal_conv1d_update
 from ._ops.chunk_scan import chunk_scan
 from ._ops.chunk_stages import chunk_readout, chunk_states
+from ._ops.deferred_update import deferred_update, fold_ring
 from ._ops.gamma import gamma_matrix, gamma_scan, gamma_update
 from ._ops.linear_scan import linear_scan
+from ._ops.mamba2_step import mamba2_step
 from ._ops.rms_norm import rms_norm
 from ._ops.s5 import s5_scan, s5_update
 from ._ops.scan_updates import chunk_scan_update, selective_scan_update
@@ -48,13 +50,16 @@ __all__ = [
     "chunk_scan_update",
     "chunk_states",
     "compat",
+    "deferred_update",
     "distributed",
+    "fold_ring",
     "gamma_matrix",
     "gamma_scan",
     "gamma_update",
     "get_backend",
     "hybrid",
     "linear_scan",
+    "mamba2_step",
     "nn",
     "reference",
     "register_backend",

@@ -1,4 +1,4 @@
-// A linear layer for a few rows, without a gradient. Only the CPU has it.
+// A linear layer for a few rows, without a gradient.
 #pragma once
 
 #include "ops/registry.h"
@@ -15,7 +15,8 @@ void linear(ops::Call& call) {
   params.x = x;
   params.weight = weight.has_shape("(outputs, inputs)", {outputs, x.width()});
   params.bias = call.floating("bias").has_shape("(outputs,)", {outputs});
-  if (!params.has_few_rows()) x.fail_shape("have at most " + std::to_string(kMaxRows) + " rows");
+  constexpr int kMost = max_rows(Device::kIsCuda);
+  if (params.rows() > kMost) x.fail_shape("have at most " + std::to_string(kMost) + " rows");
   if (!params.has_contiguous_weight_rows()) call.fail("weight must have contiguous rows");
   params.y = call.new_result({x.size(0), x.size(1), outputs}, call.tensor("x")->scalar_type());
   Device::run(call, params);
@@ -23,9 +24,7 @@ void linear(ops::Call& call) {
 
 template <typename Device>
 void add_operators(ops::Registry& registry) {
-  if constexpr (!Device::kIsCuda) {
-    registry.add("_linear(Tensor x, Tensor weight, Tensor? bias) -> Tensor", linear<Device>);
-  }
+  registry.add("_linear(Tensor x, Tensor weight, Tensor? bias) -> Tensor", linear<Device>);
 }
 
 }  // namespace ssm::few_rows

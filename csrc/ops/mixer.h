@@ -45,7 +45,8 @@ template <typename Device, typename Model>
 class Layer {
  protected:
   Layer(Call& call, const Model& model) : call_(call), m_(model) {
-    if (const OptionalTensor& A_log = call.tensor("A_log")) {
+    const OptionalTensor& A_log = call.tensor("A_log");
+    if (A_log && !m_.is_step()) {
       // Our own allocations say "out of memory" when they fail, and torch's would not.
       Tensor A = call.empty_like(*A_log, ops::ScalarType::Float);
       const bool is_float32 = m_.A.dtype == DType::kFloat32;
@@ -97,7 +98,7 @@ class Layer {
 
   void convolve(const Tensor& y) const {
     const TensorView x = m_.conv_input(m_.projected);
-    if (m_.conv_state.present()) {
+    if (m_.is_step()) {
       auto params = m_.template convolution<causal_conv1d::UpdateParams>(x);
       params.y = transpose(by_step(y), 1, 2);
       params.mapping = SlotMapping(m_.slots, m_.conv_state);
@@ -185,17 +186,16 @@ class Mamba1Layer : Layer<Device, Mamba1> {
     return matrix(m_.dim, m_.projected.stride[2] != 1 && call_.tensor("out_weight"));
   }
 
-  // On the CPU, a decoding step's few rows have a kernel of their own.
+  // A decoding step's few rows have a kernel of their own.
   Tensor project(const Tensor& out, const Tensor& x, const Tensor& weight) const {
-    if constexpr (!Device::kIsCuda) {
-      const few_rows::Params params{
-          .x = by_step(x), .weight = view_of(weight), .bias = {}, .y = by_step(out)};
-      if (m_.ssm_state.present() && params.has_few_rows() && params.has_contiguous_weight_rows()) {
-        Device::run(call_, params);
-        return out;
-      }
+    const few_rows::Params params{
+        .x = by_step(x), .weight = view_of(weight), .bias = {}, .y = by_step(out)};
+    const bool has_few_rows = params.rows() <= few_rows::max_rows(Device::kIsCuda);
+    if (!m_.is_step() || !has_few_rows || !params.has_contiguous_weight_rows()) {
+      return linear(out, x, weight);
     }
-    return linear(out, x, weight);
+    Device::run(call_, params);
+    return out;
   }
 
   // The input of dt's projection. On processors with bfloat16 products, torch 2.10 ignores the
@@ -213,8 +213,8 @@ class Mamba1Layer : Layer<Device, Mamba1> {
 
   Tensor scan(const Tensor& x, const Tensor& dt, const Tensor& selected, float* checkpoints) const {
     const Tensor y = channels();
-    if (m_.ssm_state.present()) {
-      state_update::Params params = m_.step(/*heads=*/1, /*groups=*/1);
+    if (m_.is_step()) {
+      state_update::Params params = m_.step();
       m_.split(m_.projected, by_step(x), by_step(dt), by_step(selected), params.in);
       params.y = by_step(y);
       Device::run(call_, in_widest_form(params));
@@ -307,13 +307,6 @@ class Mamba2Layer : Layer<Device, Mamba2> {
     const Tensor xBC = matrix(m_.channels);
     const Tensor y = matrix(m_.dim);
     this->convolve(xBC);
-    if (m_.ssm_state.present()) {
-      state_update::Params params = m_.step(m_.heads, m_.groups);
-      m_.split(m_.projected, by_step(xBC), params.in);
-      params.y = m_.by_head(by_step(y));
-      Device::run(call_, in_widest_form(params));
-      return y;
-    }
     auto params = m_.template scan<chunk_scan::ForwardParams>(by_step(xBC));
     params.y = m_.by_head(by_step(y));
     const chunk_scan::Shape& s = params.shape;
@@ -330,7 +323,15 @@ class Mamba2Layer : Layer<Device, Mamba2> {
     return y;
   }
 
+  void run_step() const {
+    mamba2_step::Params params = m_.step();
+    params.y =
+        call_.new_result({m_.batch, m_.length, m_.dim}, call_.tensor("projected")->scalar_type());
+    Device::run(call_, params);
+  }
+
   void run_forward() const {
+    if (m_.is_step()) return run_step();
     const Tensor scanned = convolve_and_scan();
     this->add_output(normed(scanned));
     if (call_.has_result("scanned")) call_.add_result(scanned);
@@ -368,14 +369,15 @@ class Mamba2Layer : Layer<Device, Mamba2> {
   }
 };
 
+inline const std::string kLayerArguments =
+    "Tensor projected, Tensor conv_weight, Tensor? conv_bias, Tensor? A, Tensor? A_log, "
+    "Tensor? D, Tensor? dt_bias, ";
+
 // `parameters` follow those that both models have. `saved` is the forward pass's extra result.
 template <typename Kernels>
 void add_model(ops::Registry& registry, const std::string& name, const std::string& parameters,
                const std::string& saved, ops::Registry::Check read) {
-  const std::string layer =
-      "Tensor projected, Tensor conv_weight, Tensor? conv_bias, Tensor? A, Tensor? A_log, "
-      "Tensor? D, Tensor? dt_bias, " +
-      parameters;
+  const std::string layer = kLayerArguments + parameters;
   const std::string scan =
       layer + ", Tensor? out_weight=None, Tensor? out_bias=None, " + ops::kSequenceArguments;
   registry.add("_" + name + "(" + scan + ") -> Tensor", Kernels::forward, read);
@@ -390,10 +392,14 @@ template <typename Device>
 void add_operators(ops::Registry& registry) {
   add_model<Mamba1Layer<Device>>(registry, "mamba_mixer", "Tensor x_weight, Tensor dt_weight",
                                  "Tensor selected", read_mamba1);
-  add_model<Mamba2Layer<Device>>(
-      registry, "mamba2_mixer",
-      "float[]? dt_limit, int groups, Tensor? norm_weight, float eps, bool norm_before_gate",
-      "Tensor scanned", read_mamba2);
+  const std::string mamba2 =
+      "float[]? dt_limit, int groups, Tensor? norm_weight, float eps, bool norm_before_gate";
+  add_model<Mamba2Layer<Device>>(registry, "mamba2_mixer", mamba2, "Tensor scanned", read_mamba2);
+  registry.add(
+      "_mamba2_mixer_deferred_step(Tensor(a!) conv_state, Tensor(b!) ssm_state, "
+      "Tensor(c!) ring_x, Tensor(d!) ring_B, Tensor(e!) ring_dt, " +
+          kLayerArguments + mamba2 + ", Tensor positions) -> Tensor",
+      Mamba2Layer<Device>::forward, read_mamba2);
 }
 
 }  // namespace ssm::mixer

@@ -6,11 +6,13 @@
 
 #include "ops/causal_conv1d.h"
 #include "ops/chunk_scan.h"
+#include "ops/deferred_update.h"
 #include "ops/few_rows.h"
 #include "ops/gamma.h"
 #include "ops/hybrid_attention.h"
 #include "ops/hybrid_rows.h"
 #include "ops/linear_scan.h"
+#include "ops/mamba2_step.h"
 #include "ops/mixer.h"
 #include "ops/rms_norm.h"
 #include "ops/s5.h"
@@ -41,6 +43,8 @@ Registry& add_operators() {
   updates::add_operators<Device>(registry);
   causal_conv1d::add_operators<Device>(registry);
   rms_norm::add_operators<Device>(registry);
+  deferred_update::add_operators<Device>(registry);
+  mamba2_step::add_operators<Device>(registry);
   mixer::add_operators<Device>(registry);
   linear_scan::add_operators<Device>(registry);
   s5::add_operators<Device>(registry);

@@ -7,18 +7,20 @@ namespace ssm::few_rows {
 
 // Beyond so many rows, torch's blocked products are faster.
 inline constexpr int kMaxRows = 16;
+inline constexpr int kMaxGpuRows = 4;
 
-// x       (batch, length, inputs), with batch * length <= kMaxRows
+constexpr int max_rows(bool on_gpu) { return on_gpu ? kMaxGpuRows : kMaxRows; }
+
+// x       (batch, length, inputs), with few rows in batch * length
 // weight  (outputs, inputs), with contiguous rows
 // bias    (outputs,). It may be absent.
-// y       (batch, length, outputs)
+// y       (batch, length, outputs), with contiguous rows
 struct Params {
   TensorView x, weight, bias, y;
 
   int64_t rows() const { return x.size[0] * x.size[1]; }
   int64_t inputs() const { return x.size[2]; }
   int64_t outputs() const { return weight.size[0]; }
-  bool has_few_rows() const { return rows() <= kMaxRows; }
   bool has_contiguous_weight_rows() const { return inputs() <= 1 || weight.stride[1] == 1; }
 };
 

@@ -54,21 +54,60 @@ void read_cache(const Arguments& args, Mixer& m, const char* axes, Size... sizes
           .has_shape("(slots, dim, width - 1 or more)", {conv_state.size(0), m.channels, kept})
           .is_exclusive();
   m.ssm_state = ssm_state.has_shape(axes, {ssm_state.size(0), sizes...}).is_exclusive();
-  const bool is_smaller = m.ssm_state.size[0] < m.conv_state.size[0];
-  m.slots = read_slots(args, is_smaller ? m.ssm_state : m.conv_state, {m.batch, m.length, {}},
-                       Targets::kEachToken);
+  mamba2_step::read_common_slots(args, m.conv_state, m.ssm_state, {m.batch, m.length, {}},
+                                 Targets::kEachToken, m.slots);
+  m.is_A_log = args.find("A_log").present;
+}
+
+deferred_update::Params read_deferred(const Arguments& args, const Mamba2& m) {
+  deferred_update::Params params{};
+  params.in.state = m.ssm_state;
+  deferred_update::read_ring(args, /*is_written=*/true, params);
+  const Operand projected = args.floating("projected");
+  args.floating("ring_x").has_type_of(projected);
+  const Operand ring_B = args.floating("ring_B").has_type_of(projected);
+  if (params.shape.groups != m.groups) ring_B.fail_shape("have the layer's groups");
+  if (m.length != 1) projected.fail_shape("have one token");
+  params.shape.max_tokens = 1;
+  params.rows = {m.batch, 1, {}};
+  params.mapping = SlotMapping(m.slots, m.ssm_state);
+  deferred_update::read_plain_counters(args, params);
+  return params;
 }
 
 }  // namespace
 
-state_update::Params Mixer::step(int64_t heads, int64_t groups) const {
+state_update::Params Mamba1::step() const {
   auto params = with_parameters<state_update::Params>();
+  params.shape.tokens = length;
+  params.shape.heads = 1;
+  params.shape.head_dim = dim;
+  params.shape.groups = 1;
+  params.in.state = ssm_state;
+  params.in.slots = slots;
+  params.in.is_A_log = is_A_log;
+  return params;
+}
+
+mamba2_step::Params Mamba2::step() const {
+  auto params = with_parameters<mamba2_step::Params>();
   params.shape.tokens = length;
   params.shape.heads = heads;
   params.shape.head_dim = dim / heads;
   params.shape.groups = groups;
-  params.in.state = ssm_state;
-  params.in.slots = slots;
+  mamba2_step::Inputs& in = params.in;
+  in.conv_state = conv_state;
+  in.state = ssm_state;
+  in.xBC = conv_input(projected);
+  in.dt = narrow(projected, 2, dim + channels, heads);
+  in.z = gate(projected);
+  in.conv_weight = conv_weight;
+  in.conv_bias = conv_bias;
+  in.is_A_log = is_A_log;
+  in.norm = norm_inputs;
+  in.slots = slots;
+  params.mapping = SlotMapping(slots, ssm_state);
+  params.deferred = deferred;
   return params;
 }
 
@@ -125,6 +164,7 @@ Mamba2 read_mamba2(const Arguments& args) {
   read_matrix(args, "scanned").has_shape("(tokens, dim)", {m.batch * m.length, m.dim});
   check_output(args, m);
   read_cache(args, m, "(slots, H, P, N)", m.heads, head_dim, m.states);
+  if (args.find("ring_x").present) m.deferred = read_deferred(args, m);
   return m;
 }
 

@@ -8,6 +8,7 @@
 
 #include "params/causal_conv1d.h"
 #include "params/chunk_scan.h"
+#include "params/mamba2_step.h"
 #include "params/rms_norm.h"
 #include "params/selective_scan.h"
 #include "params/state_update.h"
@@ -24,9 +25,12 @@ struct Mixer {
   Sequences sequences;
   DtTransform dt_transform;
 
-  // Only a step has these.
+  // Only a step has these. Its kernels take A_log in place of A.
   TensorView conv_state, ssm_state;
   Slots slots;
+  bool is_A_log;
+
+  bool is_step() const { return conv_state.present(); }
 
   // The convolution of x, with silu. `Params` is that of any of its passes.
   template <typename Params>
@@ -59,15 +63,15 @@ struct Mixer {
     params.in.dt_transform = dt_transform;
     return params;
   }
-
-  // A step's params, without the activations.
-  state_update::Params step(int64_t heads, int64_t groups) const;
 };
 
 // `projected` holds x and z. The convolution's result is projected to `selected`, which holds the
 // input of dt's projection, B and C.
 struct Mamba1 : Mixer {
   int64_t dt_rank;
+
+  // A step's params, without the activations.
+  state_update::Params step() const;
 
   int64_t selected_width() const { return dt_rank + 2 * states; }
   TensorView conv_input(const TensorView& whole) const { return narrow(whole, 2, 0, dim); }
@@ -105,6 +109,10 @@ struct Mamba1 : Mixer {
 struct Mamba2 : Mixer {
   int64_t heads, groups;
   rms_norm::Inputs norm_inputs;  // Without a weight there is no norm, and the scan has the gate.
+  std::optional<deferred_update::Params> deferred;  // A step may have a ring.
+
+  // It leaves y absent.
+  mamba2_step::Params step() const;
 
   bool has_norm() const { return norm_inputs.weight.present(); }
   TensorView gate(const TensorView& whole) const { return narrow(whole, 2, 0, dim); }
@@ -116,7 +124,7 @@ struct Mamba2 : Mixer {
     return view.rank == 1 && view.size[0] != heads ? unflatten(view, 0, heads) : view;
   }
 
-  // Sets the activations of a step, or of a scan's inputs or gradients.
+  // Sets the activations of a scan's inputs or gradients.
   template <typename Tensors>
   void split(const TensorView& whole, const TensorView& xBC, Tensors& scan) const {
     const int64_t width = groups * states;
@@ -158,7 +166,7 @@ inline TensorView as_filter(const TensorView& weight) {
   return weight.rank == 3 ? squeeze(weight, 1) : weight;
 }
 
-// If the call has A_log in place of A, that is in A, and the caller must replace it.
+// If the call has A_log in place of A, that is in A, and the caller of a scan must replace it.
 Mamba1 read_mamba1(const Arguments& args);
 Mamba2 read_mamba2(const Arguments& args);
 

@@ -2,6 +2,7 @@
 
 #include "cpu/causal_conv1d/launch.h"
 #include "cpu/chunk_scan/launch.h"
+#include "cpu/deferred_update/launch.h"
 #include "cpu/few_rows/launch.h"
 #include "cpu/gamma/launch.h"
 #include "cpu/hybrid/launch.h"
@@ -11,6 +12,7 @@
 #include "cpu/s5/launch.h"
 #include "cpu/selective_scan/launch.h"
 #include "cpu/state_update/launch.h"
+#include "runners/mamba2_step.h"
 #include "runners/runner.h"
 
 namespace ssm::runners {
@@ -19,6 +21,7 @@ namespace ssm::runners {
 namespace cpu_kernels {
 using namespace cpu::causal_conv1d;
 using namespace cpu::chunk_scan;
+using namespace cpu::deferred_update;
 using namespace cpu::gamma;
 using namespace cpu::hybrid;
 using namespace cpu::linear_scan;
@@ -35,6 +38,8 @@ class Cpu : Runner<Memory> {
  public:
   Cpu(const Memory& memory, int threads, bool dry = false)
       : Runner<Memory>(memory, dry), threads_(threads) {}
+
+  void run(const mamba2_step::Params& params) const { run_in_parts(*this, this->memory(), params); }
 
   template <typename Params>
   void run(const Params& params) const {

@@ -3,9 +3,12 @@
 
 #include "cuda/causal_conv1d/launch.h"
 #include "cuda/chunk_scan/launch.h"
+#include "cuda/deferred_update/launch.h"
+#include "cuda/few_rows/launch.h"
 #include "cuda/gamma/launch.h"
 #include "cuda/hybrid/launch.h"
 #include "cuda/linear_scan/launch.h"
+#include "cuda/mamba2_step/launch.h"
 #include "cuda/offsets/launch.h"
 #include "cuda/pool/launch.h"
 #include "cuda/rms_norm/launch.h"
@@ -22,9 +25,12 @@ namespace ssm::runners {
 namespace cuda_kernels {
 using namespace cuda::causal_conv1d;
 using namespace cuda::chunk_scan;
+using namespace cuda::deferred_update;
+using namespace cuda::few_rows;
 using namespace cuda::gamma;
 using namespace cuda::hybrid;
 using namespace cuda::linear_scan;
+using namespace cuda::mamba2_step;
 using namespace cuda::offsets;
 using namespace cuda::shards;
 using namespace cuda::pool;
@@ -51,6 +57,8 @@ class CudaLauncher : protected Runner<Memory> {
   }
 
  protected:
+  cuda::StreamHandle stream() const { return stream_; }
+
   template <typename Params>
   auto plan_for(const Params& params) const {
     return cuda_kernels::plan(params, device_, overrides_);

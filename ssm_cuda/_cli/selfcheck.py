@@ -11,8 +11,10 @@ from .._core.backends import use_backend
 from .._ops.causal_conv1d import causal_conv1d, causal_conv1d_update
 from .._ops.chunk_scan import chunk_scan
 from .._ops.chunk_stages import chunk_readout, chunk_states
+from .._ops.deferred_update import deferred_update, fold_ring
 from .._ops.gamma import gamma_scan, gamma_update
 from .._ops.linear_scan import linear_scan
+from .._ops.mamba2_step import mamba2_step
 from .._ops.rms_norm import rms_norm
 from .._ops.s5 import s5_scan, s5_update
 from .._ops.scan_updates import chunk_scan_update, selective_scan_update
@@ -90,6 +92,14 @@ def _step_calls(dtype: torch.dtype, device: torch.device) -> dict[str, _testing.
     }
 
 
+def _mamba2_calls(make: Callable[..., _testing.Arguments]) -> Callable[..., Any]:
+    return lambda dtype, device: {
+        "plain": make(2, 4, 64, 128, groups=2, dtype=dtype, device=device),
+        "slots": make(3, 2, 20, 9, slots=5, state_dtype=dtype, dtype=dtype, device=device)
+        | {"state_indices": torch.tensor([3, -1, 0], device=device)},
+    }
+
+
 def _linear_calls(dtype: torch.dtype, device: torch.device) -> dict[str, _testing.Arguments]:
     make = functools.partial(_testing.linear_scan_arguments, dtype=dtype, device=device)
     turning = make(2, 150, 20, fixed=True, dtype=torch.complex64)["a"]
@@ -144,6 +154,9 @@ _OPERATORS: list[tuple[Callable[..., Any], ...]] = [
     (causal_conv1d, reference.causal_conv1d, _conv_calls),
     (rms_norm, reference.rms_norm, _norm_calls),
     (state_update, reference.state_update, _step_calls),
+    (deferred_update, reference.deferred_update, _mamba2_calls(_testing.deferred_update_arguments)),
+    (fold_ring, reference.fold_ring, _mamba2_calls(_testing.fold_ring_arguments)),
+    (mamba2_step, reference.mamba2_step, _mamba2_calls(_testing.mamba2_step_arguments)),
     (selective_scan_update, reference.selective_scan_update, _in_a_pool(_selective_scan_calls)),
     (chunk_scan_update, reference.chunk_scan_update, _in_a_pool(_chunk_scan_calls)),
     (causal_conv1d_update, reference.causal_conv1d_update, _in_a_pool(_conv_calls)),

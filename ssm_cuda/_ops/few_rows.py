@@ -1,7 +1,7 @@
-"""A linear layer for the few rows of a decoding step on the CPU (csrc/cpu/few_rows).
+"""A linear layer for the few rows of a decoding step (csrc/cpu/few_rows and csrc/cuda/few_rows).
 
 Such a step is bound by reading the weights, and on some processors torch's products reach less
-than half of the memory's speed.
+than half of the memory's speed. On a GPU, ours starts while the previous kernel still runs.
 """
 
 from types import BuiltinFunctionType
@@ -12,26 +12,27 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.overrides import has_torch_function_variadic
 
-from .._core import backends, torch_internals
+from .._core import backends, library, torch_internals
 from .._core.check_only import PLAIN_TENSORS
 
 # With more rows, torch's blocked products are faster. Many processors multiply bfloat16 directly.
 MAX_ROWS = {torch.float32: 16, torch.float16: 16, torch.bfloat16: 8}
+MAX_GPU_ROWS = dict.fromkeys(MAX_ROWS, 4)
 _kernel = torch_internals.without_wrapper(torch.ops.ssm_cuda._linear.default)
 
 
 def suits_kernel(x: Tensor) -> bool:
     """Whether this is a plain eager call on a few rows, which nothing records or intercepts."""
+    if type(x) not in PLAIN_TENSORS or is_compiling() or torch_internals.is_transformed():
+        return False
+    if torch_internals.count_dispatch_modes() or x.is_nested or x.dim() != 3:
+        return False
+    batch, length, _ = x.shape
+    on_cpu = x.is_cpu
     return (
-        type(x) in PLAIN_TENSORS
-        and x.is_cpu
-        and not is_compiling()
-        and not torch_internals.is_transformed()
-        and not torch_internals.count_dispatch_modes()
-        and not x.is_nested
-        and x.dim() == 3
-        and x.shape[0] * x.shape[1] <= MAX_ROWS.get(x.dtype, -1)
-        and not torch.is_autocast_enabled("cpu")
+        batch * length <= (MAX_ROWS if on_cpu else MAX_GPU_ROWS).get(x.dtype, -1)
+        and (on_cpu or library.has_kernels(x.device))
+        and not torch.is_autocast_enabled("cpu" if on_cpu else "cuda")
         and backends.get_backend() == "native"
     )
 

@@ -16,6 +16,7 @@ from .._core import backends, torch_internals
 from .._core.batching import Axes
 from .._core.dtypes import autocast_dtype
 from .._core.operator import Operator
+from .._core.schema import optional_schema
 from . import mixer_parts
 
 _AUTOCAST = ("x_weight", "dt_weight", "out_weight", "out_bias")
@@ -67,6 +68,8 @@ class FusedMixer:
         cost = mixer_parts.cost_of(stages)
         self._scan: Operator = Operator(name, shapes, cost, _AXES, plain=plain)
         self._step = Operator(f"{name}_step", shapes, cost, is_traced=False)
+        if optional_schema(f"{name}_deferred_step"):
+            self._deferred_step = Operator(f"{name}_deferred_step", shapes, cost, is_traced=False)
 
     def train(
         self, projected: Tensor, parameters: Sequence[Any], out_weight: Tensor,
@@ -109,6 +112,14 @@ class FusedMixer:
         """`infer` from the convolution's and the scan's pools, which it advances."""
         args = *states, projected, *parameters, *indices
         return self._step.run(_cast(self._step, projected, args), needs_gradient=False)
+
+    def deferred_step(
+        self, states: Sequence[Tensor], ring: Sequence[Tensor], projected: Tensor,
+        parameters: Sequence[Any], positions: Tensor | None,
+    ) -> Tensor:  # fmt: skip
+        """`step` with deferred writes, which only Mamba-2 has."""
+        args = *states, *ring, projected, *parameters, positions
+        return self._deferred_step.run(args, needs_gradient=False)
 
 
 MAMBA = FusedMixer(

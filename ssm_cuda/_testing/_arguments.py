@@ -119,6 +119,50 @@ def state_update_arguments(
     return for_pool(args, state_dtype)
 
 
+def deferred_update_arguments(
+    batch: int, *state_shape: int, entries: int = 16, slots: int | None = None, **options: Any
+) -> Arguments:
+    """Plain steps at every position of full rings. The options are `state_update_arguments`'."""
+    args = state_update_arguments(batch, *state_shape, slots=slots, **options)
+    state, x = args.pop("state"), args["x"]
+    generator, normal = _random(x.device, options.get("seed", 0) + 1)
+    (slots, heads, head_dim, states), groups = state.shape, args["B"].shape[-2]
+    ring = {
+        "ring_x": normal(slots, heads, entries, head_dim, dtype=x.dtype),
+        "ring_B": normal(slots, groups, entries, states, dtype=x.dtype),
+        "ring_dt": torch.rand(slots, heads, entries, generator=generator, device=x.device) / 20,
+    }
+    last = entries - (x.shape[1] if x.dim() == 4 else 1)
+    positions = (last - 7 * torch.arange(batch, device=x.device)) % (last + 1)
+    return {"state": state} | ring | args | {"positions": positions.int()}
+
+
+def fold_ring_arguments(batch: int, *state_shape: int, **options: Any) -> Arguments:
+    args = deferred_update_arguments(batch, *state_shape, **options)
+    count = args["positions"] + 1
+    kept = {name: args[name] for name in ("state", "ring_x", "ring_B", "ring_dt", "A")}
+    return kept | {"ring_count": count, "ring_start": count // 3}
+
+
+def mamba2_step_arguments(
+    batch: int, *state_shape: int, width: int = 4, kept: int | None = None, **options: Any
+) -> Arguments:
+    """The other options are those of `state_update_arguments`."""
+    args = state_update_arguments(batch, *state_shape, **options)
+    x = torch.cat([args[name].flatten(-2) for name in "xBC"], -1)
+    channels, z = x.shape[-1], args["z"].flatten(-2)
+    _, normal = _random(x.device, options.get("seed", 0) + 1)
+    window = normal(len(args["state"]), width if kept is None else kept, channels, dtype=x.dtype)
+    others = {name: value for name, value in args.items() if name not in "BC"}
+    return {"conv_state": window.mT} | others | {
+        "x": x,
+        "z": z,
+        "conv_weight": normal(channels, width) / width**0.5,
+        "conv_bias": normal(channels),
+        "norm_weight": normal(z.shape[-1]),
+    }  # fmt: skip
+
+
 def for_pool(arguments: Arguments, state_dtype: torch.dtype = torch.float32) -> Arguments:
     """The arguments of an operator's in-place form."""
     others = {name: v for name, v in arguments.items() if name != "initial_state"}

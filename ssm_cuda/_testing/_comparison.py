@@ -22,7 +22,8 @@ BOUNDS = {
     torch.float16: Bounds(1.5e-3, 5e-3),
     torch.bfloat16: Bounds(6e-3, 2e-2),
 }
-OUTPUTS = ("y", "final_state", "states", "dA_cumsum", "sum", "state")
+POOLS = ("state", "conv_state", "ring_x", "ring_B", "ring_dt")
+OUTPUTS = ("y", "final_state", "states", "dA_cumsum", "sum", *POOLS)
 
 
 def operand_type(arguments: Arguments) -> torch.dtype:
@@ -120,12 +121,15 @@ def errors_against_float64(
 def update_errors(
     update: Callable[..., Tensor], reference: Callable[..., Tensor], arguments: Arguments
 ) -> dict[str, tuple[float, float]]:
-    """The same for the output of an in-place operator, and for the state, which it changes."""
+    """The same for the output of an in-place operator, if it has one, and for its pools."""
     wide = in_float64({name: v for name, v in arguments.items() if name != "out"})
-    results = {"y": update(**arguments), "state": arguments["state"]}
-    exact = {"y": reference(**wide), "state": wide["state"]}
-    in_chunks = update.__name__ == "chunk_scan_update"
-    operands = operand_type(arguments) if in_chunks else torch.float32
+    results, exact = (
+        ({} if y is None else {"y": y}) | {name: args[name] for name in POOLS if name in args}
+        for y, args in ((update(**arguments), arguments), (reference(**wide), wide))
+    )
+    operands = operand_type(arguments) if update.__name__ == "chunk_scan_update" else torch.float32
+    if update.__name__ == "mamba2_step":  # It rounds the convolution's result to this type.
+        operands = arguments["x"].dtype
     return {
         name: (relative_error(result, exact[name]), bound(name, result, operands))
         for name, result in results.items()

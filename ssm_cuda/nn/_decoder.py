@@ -12,6 +12,7 @@ from .._core.backends import get_backend
 from .._core.library import has_kernels
 from .._core.torch_internals import is_hooked
 from ._cache import InferenceParams
+from ._rings import DeferringParams
 
 _CAPTURABLE_PACKAGES = ("ssm_cuda.", "torch.nn.")
 _capture_lock = threading.Lock()  # torch allows one capture at a time.
@@ -46,7 +47,10 @@ def _capture_stream(device: torch.device) -> torch.cuda.Stream:
 def run_and_capture(
     step: Callable[[], Tensor], device: torch.device
 ) -> tuple[Tensor, Callable[[], Tensor]]:
-    """Runs a step, which also warms it up. Returns its result, and a function for further steps."""
+    """Runs a step, which also warms it up. Returns its result, and a function for further steps.
+
+    That function returns the same tensor each time.
+    """
     graph = torch.cuda.CUDAGraph()
     with _capture_lock, torch.cuda.device(device):
         stream, current = _capture_stream(device), torch.cuda.current_stream()
@@ -61,59 +65,78 @@ def run_and_capture(
     def replay() -> Tensor:
         with torch.cuda.device(device):
             graph.replay()
-        return result.clone()
+        return result
 
     return first, replay
 
 
 class Decoder:
-    """The cache and the graph of one call of `generate`. Both methods return `(batch, vocabulary)`.
+    """The cache and the graph of one call of `generate`.
 
     Nothing is kept on the model, where it would go stale when a weight is replaced or moved. All
     that changes between steps is in tensors at fixed addresses, as a graph needs.
+
+    Args:
+        choose: Takes a step's logits `(batch, vocabulary)`, and replaces `tokens` in place with the
+            next ones. A graph has its work too.
     """
 
-    def __init__(self, model: Any, max_length: int, uses_graph: bool) -> None:
+    def __init__(
+        self,
+        model: Any,
+        max_length: int,
+        uses_graph: bool,
+        choose: Callable[[Tensor, Tensor], None],
+    ) -> None:
         self._model, self._max_length, self._uses_graph = model, max_length, uses_graph
+        self._choose = choose
         self._replay: Callable[[], Tensor] | None = None
 
     def prefill(self, prompt: Tensor, is_token: Tensor | None) -> Tensor:
-        """`is_token` is false at padding, which is on the left."""
+        """Returns the logits after the prompt. `is_token` is false at padding, on the left."""
         batch, length = prompt.shape
-        self._tokens = prompt.new_empty(batch, 1)
+        self.tokens = prompt[:, -1:].to(
+            torch.int64, memory_format=torch.contiguous_format, copy=True
+        )
         self._lengths = prompt.new_zeros(batch, dtype=torch.int32)
-        self._params = InferenceParams(self._max_length, batch)
+        # Between replays no other code can look at the states, or take a layer off its fused step.
+        defers = self._uses_graph and may_capture(self._model, prompt.device)
+        self._params = (DeferringParams if defers else InferenceParams)(self._max_length, batch)
         if self._uses_graph or is_token is not None:
             self._params.lengths_per_sample = self._lengths
         masking = {} if is_token is None else {"attention_mask": is_token}
-        logits = self._logits(prompt, position_ids=None, **masking)
+        logits = self._advance(prompt, position_ids=None, **masking)
         self._lengths += length if is_token is None else is_token.sum(1)
         self._params.seqlen_offset = length
         return logits
 
-    def step(self, tokens: Tensor) -> Tensor:
-        self._tokens.copy_(tokens)
+    def step(self) -> Tensor:
+        """Returns the logits after `tokens`. The next step may overwrite them."""
         if self._replay is not None:
             logits = self._replay()
         elif self._uses_graph:
-            logits, self._replay = run_and_capture(self._step, tokens.device)
+            logits, self._replay = run_and_capture(self._step, self.tokens.device)
         else:
             logits = self._step()
         self._params.seqlen_offset += 1
         return logits
 
     def _step(self) -> Tensor:
-        logits = self._logits(self._tokens, position_ids=self._lengths[:, None].long())
+        logits = self._advance(self.tokens, position_ids=self._lengths[:, None].long())
         self._lengths += 1
+        if isinstance(self._params, DeferringParams):
+            self._params.advance_rings()
         return logits
 
-    def _logits(self, tokens: Tensor, **keywords: Any) -> Tensor:
+    def _advance(self, tokens: Tensor, **keywords: Any) -> Tensor:
         output = self._model(tokens, inference_params=self._params, num_last_tokens=1, **keywords)
-        return output.logits[:, -1]
+        logits: Tensor = output.logits[:, -1]
+        self._choose(logits, self.tokens)
+        return logits
 
     def close(self) -> None:
         """Frees the graph, whose memory must not go while a replay is still running."""
         if self._replay is not None:
-            stream = torch.cuda.current_stream(self._tokens.device)
+            stream = torch.cuda.current_stream(self.tokens.device)
             stream.synchronize()
             self._replay = None

@@ -13,9 +13,11 @@ from torch import Tensor
 from .._core.checks import Checker
 from .._core.dtypes import INTEGERS
 from ._decoder import Decoder, may_capture
-from ._sampling import check_sampling, penalized, sample
+from ._sampling import TokenChooser, check_sampling
 
 _check = Checker("generate", "input_ids")
+# The host waits for a GPU that replays a graph only after so many steps, to see if all rows ended.
+_STEPS_BETWEEN_WAITS = 4
 
 
 @dataclasses.dataclass
@@ -113,44 +115,39 @@ def decode(
         end_tokens = None if eos_token_id is None else torch.as_tensor(eos_token_id, device=device)
         taught_length = 0 if teacher_outputs is None else teacher_outputs.shape[1]
         uses_graph = may_capture(model, device) if cg is None else bool(cg) and prompt.is_cuda
-        decoder = Decoder(model, max_length, uses_graph)
+        sampling = top_k, top_p, min_p, temperature
+        chooser = TokenChooser(prompt, sampling, repetition_penalty, end_tokens, vocab_size)
+        decoder = Decoder(model, max_length, uses_graph, chooser)
         cleanup.callback(decoder.close)
         if streamer is not None:
             streamer.put(input_ids.cpu())
 
-        pieces, scores = [input_ids], []
-        seen = has_ended = None
+        pieces: list[Tensor] = []
+        scores = []
+        unchecked_steps = _STEPS_BETWEEN_WAITS if uses_graph and streamer is None else 1
         for position in range(prompt.shape[1], max_length):
-            is_first = position == prompt.shape[1]
-            logits = decoder.prefill(prompt, is_token) if is_first else decoder.step(pieces[-1])
-            if repetition_penalty != 1:
-                seen = (
-                    _seen_in(prompt, logits) if seen is None else seen.scatter(1, pieces[-1], True)
-                )
-            logits = logits[:, :vocab_size]
+            logits = decoder.step() if pieces else decoder.prefill(prompt, is_token)
             if output_scores:
-                scores.append(logits)
+                scores.append(logits[:, :vocab_size].clone())
             if teacher_outputs is not None and position < taught_length:
-                tokens = teacher_outputs[:, position, None].long()
-            else:
-                if seen is not None:
-                    logits = penalized(logits, seen[:, :vocab_size], repetition_penalty)
-                tokens = sample(logits, top_k, top_p, min_p, temperature)[:, None]
-                if has_ended is not None:
-                    tokens = torch.where(has_ended, pieces[-1], tokens)
-            pieces.append(tokens)
+                decoder.tokens.copy_(teacher_outputs[:, position, None])
+            pieces.append(decoder.tokens.clone())
             if streamer is not None:
-                streamer.put(tokens.cpu())
-            if end_tokens is not None:
-                has_ended = (tokens == end_tokens.flatten()).any(1, keepdim=True)
-                if has_ended.all():
+                streamer.put(pieces[-1].cpu())
+            is_due = len(pieces) % unchecked_steps == 0 or position == max_length - 1
+            if end_tokens is not None and is_due:
+                recent = torch.cat(pieces[-unchecked_steps:], 1)
+                have_ended = chooser.is_end(recent).all(0).tolist()
+                if True in have_ended:
+                    count = len(pieces) - len(have_ended) + have_ended.index(True) + 1
+                    del pieces[count:], scores[count:]
                     break
-    sequences = torch.cat(pieces, 1)
+    sequences = torch.cat([input_ids, *pieces], 1)
     if enable_timing:
         if sequences.is_cuda:
             torch.cuda.current_stream(device).synchronize()
         milliseconds = 1000 * (time.perf_counter() - started)
-        print(f"generated {len(pieces) - 1} tokens a row in {milliseconds:.0f} ms")
+        print(f"generated {len(pieces)} tokens a row in {milliseconds:.0f} ms")
     return GenerationOutput(sequences, tuple(scores))
 
 
@@ -195,7 +192,3 @@ def _left_padded(input_ids: Tensor, attention_mask: Tensor | None) -> tuple[Tens
     order = is_token.to(torch.uint8).argsort(dim=1, stable=True)
     prompt, is_token = input_ids.gather(1, order), is_token.gather(1, order)
     return torch.where(is_token, prompt, prompt[:, -1:]), is_token
-
-
-def _seen_in(prompt: Tensor, logits: Tensor) -> Tensor:
-    return torch.zeros_like(logits, dtype=torch.bool).scatter(1, prompt.long(), True)

@@ -18,6 +18,7 @@ from ._mixer import NO_GROUP, Mixer, depthwise
 from ._norm import RMSNorm
 from ._plain import attributes, is_plain, weight_and_bias
 from ._recurrences import ChunkRecurrence
+from ._rings import DeferringParams
 from ._tensor_parallel import ProcessGroupOf, TensorParallel, own_draws
 
 
@@ -278,6 +279,9 @@ class Mamba2(Mixer):
 
     def _state_sizes(self) -> tuple[int, ...]:
         return self.nheads, self.headdim, self.d_state
+
+    def _ring(self, params: DeferringParams, state: Tensor, x: Tensor) -> Sequence[Tensor] | None:
+        return params.ring_for(self.layer_idx, state, x, self.ngroups)
 
     def _conv_channels(self) -> int:
         return self._parts[2]

@@ -20,6 +20,7 @@ from ._cache_modes import CacheMode, InPlace, OnCopies, is_step
 from ._norm import RMSNorm
 from ._plain import is_plain
 from ._recurrences import Recurrence
+from ._rings import DeferringParams
 
 
 class CachedMixer(Recurrent):
@@ -161,12 +162,18 @@ class CachedMixer(Recurrent):
         indices = slots.get("state_indices"), slots.get("dst_indices")
         if parameters is None or not fused.serves_step(states, x, parameters, indices):
             return None
+        if isinstance(params, DeferringParams) and (ring := self._ring(params, states[1], x)):
+            return fused.deferred_step(states, ring, x, parameters, params.positions)
         try:
             return fused.step(states, x, parameters, indices)
         except (TypeError, ValueError):
             # The operator has changed nothing. If the cache is at fault, these checks say more.
             self._open_cache(params, x, None if slots else x.shape[0])
             raise
+
+    def _ring(self, params: DeferringParams, state: Tensor, x: Tensor) -> Sequence[Tensor] | None:
+        """The ring of a model that can defer its writes."""
+        return None
 
     def _state_sizes(self) -> tuple[int, ...]:
         """What the recurrence makes the shapes of its states from."""

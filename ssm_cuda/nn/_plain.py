@@ -58,6 +58,6 @@ def project(module: nn.Module, x: Tensor) -> Tensor:
 
 
 def call_linear(module: nn.Module, x: Tensor) -> Tensor:
-    """`project` for what may be a decoding step on the CPU. Tracers still see the module's call."""
+    """`project` for what may be a decoding step. Tracers still see the module's call."""
     is_small = few_rows.suits_kernel(x) and _has_own_call()
     return project(module, x) if is_small else module(x)

@@ -52,3 +52,39 @@ def sample(
         logits = logits.masked_fill(logits < math.log(min_p), -math.inf)
     chosen = torch.multinomial(logits.softmax(-1), 1)
     return (chosen if tokens is None else tokens.gather(-1, chosen)).squeeze(-1)
+
+
+class TokenChooser:
+    """Chooses each row's next token, and never waits for the device.
+
+    Args:
+        sampling: The options of `sample`.
+        end_tokens: A row whose last new token is one of these repeats it.
+    """
+
+    def __init__(
+        self, prompt: Tensor, sampling: tuple[int, float, float, float], penalty: float,
+        end_tokens: Tensor | None, vocab_size: int | None,
+    ) -> None:  # fmt: skip
+        self._prompt, self._sampling, self._penalty = prompt, sampling, penalty
+        self._end_tokens, self._vocab_size = end_tokens, vocab_size
+        self._seen: Tensor | None = None
+        self._is_first = True
+
+    def is_end(self, tokens: Tensor) -> Tensor:
+        assert self._end_tokens is not None
+        return (tokens[..., None] == self._end_tokens.flatten()).any(-1)
+
+    def __call__(self, logits: Tensor, tokens: Tensor) -> None:
+        """Replaces `tokens` `(batch, 1)`, which the logits follow."""
+        usable = logits[:, : self._vocab_size]
+        if self._penalty != 1:
+            if self._seen is None:
+                self._seen = torch.zeros_like(logits, dtype=torch.bool)
+            self._seen.scatter_(1, self._prompt.long() if self._is_first else tokens, True)
+            usable = penalized(usable, self._seen[:, : self._vocab_size], self._penalty)
+        chosen = sample(usable, *self._sampling)[:, None]
+        if self._end_tokens is not None and not self._is_first:
+            chosen = torch.where(self.is_end(tokens), tokens, chosen)
+        tokens.copy_(chosen)
+        self._is_first = False

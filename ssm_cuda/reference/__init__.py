@@ -6,8 +6,10 @@ Each has the parameters of the function of the same name in `ssm_cuda`, and does
 from ._causal_conv1d import causal_conv1d, causal_conv1d_update
 from ._chunk_scan import chunk_scan
 from ._chunk_stages import chunk_readout, chunk_states
+from ._deferred_update import deferred_update, fold_ring
 from ._gamma import gamma_scan, gamma_update
 from ._linear_scan import linear_scan
+from ._mamba2_step import mamba2_step
 from ._rms_norm import rms_norm
 from ._s5 import s5_scan, s5_update
 from ._scan_updates import chunk_scan_update, selective_scan_update
@@ -21,9 +23,12 @@ __all__ = [
     "chunk_scan",
     "chunk_scan_update",
     "chunk_states",
+    "deferred_update",
+    "fold_ring",
     "gamma_scan",
     "gamma_update",
     "linear_scan",
+    "mamba2_step",
     "rms_norm",
     "s5_scan",
     "s5_update",

@@ -66,7 +66,7 @@ def assert_one_graph_for_all_sizes(sample, entry_point, backend, device):
             torch.testing.assert_close(results, expected, rtol=1e-4, atol=1e-4)
         else:
             assert all(relative_error(results[name], v) < 1e-6 for name, v in expected.items())
-        for name in args.keys() & set(WRITTEN):
+        for name in args.keys() & set(WRITTEN) - set(operator.only_read):
             assert results[name]._version > args[name].clone()._version
 
 

@@ -37,7 +37,8 @@ def test_float64_goes_to_the_reference(sample):
         assert wide[name].dtype.to_real() == torch.float64 or name == "lse", name
         is_gradient = name[1:] in args and name not in sample.outputs
         assert relative_error(result, wide[name]) < bound(name if is_gradient else "y", result)
-    assert relative_error(*(results[sample.outputs[0]] for results in (narrow, wide))) > 0
+    first = next(iter(narrow))
+    assert relative_error(narrow[first], wide[first]) > 0
 
 
 @each_sample()

@@ -63,7 +63,7 @@ def test_update_refuses_when_a_gradient_is_required(sample, backend, device):
         message = f".* but {name} requires a gradient"
         assert_refused(operator, backend, tracked, RuntimeError, message)
         with torch.no_grad(), ssm_cuda.use_backend(backend):
-            assert not operator.function(**tracked).requires_grad
+            assert not operator.first_result(tracked).requires_grad
 
 
 @each_sample(where=is_an_update)
@@ -71,7 +71,7 @@ def test_update_refuses_a_tangent(sample):
     operator, args = sample.operator, sample.arguments("cpu")
     x = args[operator.input]
     with forward_ad.dual_level():
-        assert operator.function(**args).isfinite().all()
+        assert operator.first_result(args).isfinite().all()
         with pytest.raises(RuntimeError, match="has no derivative"):
             operator.function(**args | {operator.input: forward_ad.make_dual(x, x)})
 
@@ -80,7 +80,7 @@ def test_update_refuses_a_tangent(sample):
 @pytest.mark.parametrize("entry_point", ["native", "operator"])
 def test_tensor_on_another_device(sample, entry_point, cuda):
     args = sample.arguments(cuda)
-    name = next(name for name in ("C", "B", "weight", "b") if name in args)
+    name = next(name for name in ("C", "B", "weight", "b", "A") if name in args)
     args[name] = args[name].cpu()
     assert_refused(sample.operator, entry_point, args, error_of(entry_point), f"{name} must be on ")
 

@@ -53,10 +53,14 @@ def test_operator_has_the_defaults_of_the_function(sample):
 
     def required():
         args = sample.arguments("cpu")
-        return {k: args[k] for k, p in parameters.items() if k in args and p.default is p.empty}
+        return {
+            k: args[k]
+            for k, p in parameters.items()
+            if k in args and (p.default is p.empty or k in operator.needed)
+        }
 
-    y = tree_leaves(operator.entry_point("operator")(**required()))[0]
-    expected = tree_leaves(operator.function(**required()))[0]
+    y = operator.first_result(required(), operator.entry_point("operator"))
+    expected = operator.first_result(required())
     torch.testing.assert_close(y, expected, rtol=0, atol=0, equal_nan=True)
 
 
@@ -71,7 +75,7 @@ def test_without_gradients(sample, mode, autocast, device):
 
     def output(copied):
         copies = {name: args[name].clone() for name in args.keys() & set(copied)}
-        return tree_leaves(operator.function(**args | copies))[0]
+        return operator.first_result(args | copies)
 
     expected = output(WRITTEN)
     assert expected.requires_grad != operator.writes

@@ -20,8 +20,10 @@ def test_each_argument_reaches_the_operator_under_its_name(name, monkeypatch):
     # The function converts these before it passes them on.
     converted = {"activation", "discretization"} | ({"dt"} if "gamma" in name else set())
     given = {key: object() for key in schema.names if key not in converted}
-    monkeypatch.setattr(Operator, "__call__", lambda self, *args, **keywords: args)
-    passed = dict(zip(schema.names, function(**given), strict=True))
+    calls = []
+    monkeypatch.setattr(Operator, "__call__", lambda self, *args, **keywords: calls.append(args))
+    function(**given)
+    passed = dict(zip(schema.names, *calls, strict=True))
     assert {key: passed[key] for key in given} == given
 
     defaults = schema.Arguments._field_defaults

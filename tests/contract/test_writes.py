@@ -8,6 +8,7 @@ from support import public_overloads
 from support.registry import (
     OPERATORS,
     each_sample,
+    floats_in,
     is_an_update,
     samples_of,
 )
@@ -16,7 +17,7 @@ from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import ssm_cuda
-from ssm_cuda import hybrid
+from ssm_cuda import _testing, hybrid
 
 UPDATES = {
     "state_update": "mamba2 step",
@@ -62,12 +63,12 @@ def test_lazy_clone_keeps_its_values(sample):
 @each_update
 @pytest.mark.parametrize("backend", ["native", "reference"])
 def test_state_from_inference_mode(sample, backend):
-    update, args = sample.operator.function, sample.arguments("cpu")
+    update, args = sample.operator.first_result, sample.arguments("cpu")
     with torch.inference_mode():
-        state = args["state"].clone()
+        pools = {name: args[name].clone() for name in args.keys() & _testing.POOLS}
     with ssm_cuda.use_backend(backend):
-        assert torch.equal(update(**args | {"state": state}).clone(), update(**args))
-    assert torch.equal(state, args["state"])
+        assert torch.equal(update(args | pools).clone(), update(args))
+    assert all(torch.equal(pool, args[name]) for name, pool in pools.items())
 
 
 @each_overload
@@ -89,7 +90,7 @@ def test_autograd_sees_the_write(sample, mode, device):
 def test_tangents_and_written_leaves_are_refused_before_any_write(sample, device):
     operator, args, written = call_of(sample, device)
     before = {key: args[key].clone() for key in written}
-    tensors = {key: value for key, value in args.items() if torch.is_tensor(value)}
+    tensors = floats_in(args)
     for key, tensor in tensors.items():
         message = f"no derivative, but {key} requires a gradient"
         if key in before:
@@ -113,7 +114,7 @@ def test_a_gradient_that_reaches_the_result_raises(sample, device):
         return given[written[-1]] if y is None else y
 
     expected = result_of({})
-    for key in (key for key in args if torch.is_tensor(args[key]) and key not in written):
+    for key in floats_in(args).keys() - written:
         y = result_of({key: args[key].detach().requires_grad_()})
         assert torch.equal(y, expected)
         with pytest.raises(RuntimeError, match="works in place and has no derivative"):

@@ -1,9 +1,9 @@
-"""The linear layer of a decoding step on the CPU: its kernel, and the calls that reach it."""
+"""The linear layer of a decoding step: its kernels, and the calls that reach it."""
 
 import pytest
 import torch
 import torch.nn.functional as F
-from support import OPERATOR_ERRORS, each_dtype, poisoned_allocations
+from support import LAYOUTS, OPERATOR_ERRORS, each_dtype, poisoned_allocations
 from support.language_models import each_kind, tiny_model, tokens
 from support.layers import assert_near, operators_run
 from support.plans import on_each_instruction_set, threads
@@ -71,6 +71,31 @@ class TestKernel:
         for count in (1, 2, 7):
             with threads(count):
                 assert torch.equal(kernel(x, weight, bias), alone)
+
+
+@pytest.mark.sanitize
+@each_dtype
+@pytest.mark.parametrize("is_aligned", [False, True])
+def test_the_kernel_of_a_gpu(cuda, dtype, is_aligned):
+    for outputs, inputs in ((0, 8), (1, 0), (7, 8), (9, 48), (80, 776), (131, 1536), (33, 9000)):
+        x, weight, bias = (each.to(cuda) for each in arguments(2, outputs, inputs, dtype, length=2))
+        x = x if is_aligned else LAYOUTS["no unit stride"](x)
+        weight = LAYOUTS["padded" if is_aligned else "unaligned"](weight)
+        for rows in (x, x[:0], x[:1], x[:, :1], x.flatten(0, 1)[:3, None]):
+            assert_right(rows, weight, bias if outputs % 2 else None)
+        assert torch.equal(kernel(x, weight, bias)[:1, :1], kernel(x[:1, :1], weight, bias))
+
+
+def test_a_kernel_that_starts_early_sees_the_result_of_the_one_before(cuda):
+    """Each product's result is the weight and the input of the next."""
+    with torch.no_grad():
+        x = torch.randn(4, 1, 2**16, device=cuda)
+        weight = torch.randn(2048, 2**16, device=cuda) / 2**8
+        exact = (x.double() @ weight.double().T)[:, 0]
+        for _ in range(20):
+            y = kernel(x, weight, None)
+            assert_near(kernel(y, y[:, 0], None)[:, 0], exact @ exact.T, torch.float32)
+            y.fill_(torch.nan)
 
 
 def test_the_kernel_refuses_bad_arguments():

@@ -4,8 +4,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 from support.language_models import assert_close, each_kind, tiny_model, tokens
+from support.layers import operators_run
 
-from ssm_cuda.nn import MambaLMHeadModel, _decoder
+from ssm_cuda.nn import Mamba2, MambaLMHeadModel, _decoder, _rings
 from ssm_cuda.nn._generation import GenerationMixin
 from ssm_cuda.nn._sampling import sample
 
@@ -38,9 +39,48 @@ def test_a_step_needs_no_python_value_that_changes(kind, monkeypatch):
 
     monkeypatch.setattr(_decoder, "run_and_capture", run_and_freeze)
     model, x = tiny_model(kind), tokens(2, 9)
-    decoder = _decoder.Decoder(model, 9, uses_graph=True)
-    logits = [decoder.prefill(x[:, :4], None), *map(decoder.step, x[:, 4:].split(1, 1))]
+    given = iter([*x[:, 4:].split(1, 1), x[:, :1]])
+    decoder = _decoder.Decoder(model, 9, True, lambda logits, tokens: tokens.copy_(next(given)))
+    logits = [decoder.prefill(x[:, :4], None), *(decoder.step() for _ in range(5))]
     assert_close(torch.stack(logits, 1), model(x).logits[:, 3:])
+
+
+@pytest.fixture
+def as_graphs(device, monkeypatch):
+    """On the CPU, `generate` takes its way for graphs, and a replay is another call."""
+    if device == "cpu":
+        for module in ("_decoder", "_generation"):
+            monkeypatch.setattr(f"ssm_cuda.nn.{module}.may_capture", lambda *_: True)
+        monkeypatch.setattr(_decoder, "run_and_capture", lambda step, device: (step(), step))
+        monkeypatch.setattr(_decoder.Decoder, "close", lambda decoder: None)
+
+
+@each_kind
+@pytest.mark.usefixtures("as_graphs")
+def test_large_states_defer_their_writes(device, kind, monkeypatch):
+    monkeypatch.setattr(_rings, "MIN_STATE_BYTES", 0)
+    model, x, scores = tiny_model(kind, device), tokens(3, 45, device), []
+    ran = operators_run(lambda: scores.append(scores_of(model, x[:, :4], 45, teacher_outputs=x)))
+    has_mamba2 = any(isinstance(module, Mamba2) for module in model.modules())
+    assert ("_mamba2_mixer_deferred_step" in ran) == has_mamba2
+    assert_close(scores[0], model(x).logits[:, 3:-1])
+
+
+@pytest.mark.usefixtures("as_graphs")
+def test_a_graph_samples_and_ends_as_a_loop_does(device):
+    model, prompt = tiny_model(device=device), tokens(1, 3, device)
+    options = {"top_k": 20, "top_p": 0.9, "min_p": 0.01, "repetition_penalty": 50.0} | WITH_SCORES
+
+    def generate(**others):
+        torch.manual_seed(0)
+        return model.generate(prompt, 14, **options, **others)
+
+    whole = generate(cg=False).sequences[0].tolist()
+    assert generate().sequences[0].tolist() == whole
+    for end in whole[3:]:
+        output = generate(eos_token_id=end)
+        assert output.sequences[0].tolist() == whole[: whole.index(end, 3) + 1]
+        assert len(output.scores) == output.sequences.shape[1] - 3
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

@@ -9,6 +9,7 @@ import torch
 from support import OPERATOR_ERRORS
 from support.outcomes import Recorder, run, snapshot, stray_writes
 from support.recipes import WITH_KERNELS, WITH_RECIPES, random_call
+from support.registry import OPERATORS
 from torch.utils._pytree import tree_leaves
 
 import ssm_cuda
@@ -195,7 +196,9 @@ def test_a_freed_tensor_is_refused(operator, backend, device):
                 function(**args | {name: _without_memory(args[name])})
 
 
-DIFFERENTIABLE = [entry for entry in selfcheck._OPERATORS if "update" not in entry[0].__name__]
+DIFFERENTIABLE = [
+    entry for entry in selfcheck._OPERATORS if not OPERATORS[entry[0].__name__].writes
+]
 
 
 @pytest.mark.parametrize("entry", DIFFERENTIABLE, ids=lambda entry: entry[0].__name__)

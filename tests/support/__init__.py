@@ -115,13 +115,12 @@ def assert_matches_float64(scan, reference, arguments, incoming=None):
 
 
 def assert_update_matches_float64(update, arguments):
-    def reference(state, **others):
-        copy = state.cpu()
-        y = _running_on_cpu(getattr(ssm_cuda.reference, update.__name__), state.device)(
-            state=copy, **others
-        )
-        state.copy_(copy)
-        return y
+    def reference(**args):
+        copies = on_cpu(args)
+        y = getattr(ssm_cuda.reference, update.__name__)(**copies)
+        for name in args.keys() & _testing.POOLS:
+            args[name].copy_(copies[name])
+        return y if y is None else y.to(args["state"].device)
 
     with poisoned_allocations():
         _assert_within(_testing.update_errors(update, reference, arguments))

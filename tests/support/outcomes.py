@@ -25,7 +25,8 @@ class Backward(NamedTuple):
 
 
 def _outputs(call):
-    outputs = dict(enumerate(tree_leaves(call.function(**call.args))))
+    results = call.function(**call.args)
+    outputs = {} if results is None else dict(enumerate(tree_leaves(results)))
     return outputs | {name: call.args[name] for name in call.written}
 
 
@@ -93,6 +94,8 @@ def _operand_type(call):
     name = call.function.__name__
     if name.startswith("chunk"):
         return _testing.operand_type(call.args)
+    if name == "mamba2_step":
+        return call.args["x"].dtype
     if name.startswith(("fmha", "mla", "matmul", "softmax")):
         types = [v.dtype for v in call.args.values() if _testing.is_floating(v)]
         return max(types, key=_testing.BOUNDS.get)

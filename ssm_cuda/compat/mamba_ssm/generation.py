@@ -136,6 +136,6 @@ def capture_graph(
         params.lengths_per_sample[:] = seqlen
         tokens.copy_(input_ids)
         positions.copy_(position_ids)
-        return replay()
+        return replay().clone()
 
     return run

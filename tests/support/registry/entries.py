@@ -13,7 +13,7 @@ import ssm_cuda
 from ssm_cuda import _testing
 from support import Placement, assert_matches_float64, assert_update_matches_float64
 
-WRITTEN = ("state", "out", "attn_out")
+WRITTEN = (*_testing.POOLS, "out", "attn_out")
 EVERY_DTYPE = tuple(_testing.BOUNDS)
 OPERATORS = {}
 
@@ -157,6 +157,8 @@ class Operator:
         recipe: Takes a `Draw`, and gives the arguments of a random call.
         input: The argument that gives the output its type.
         outputs: The names of the results.
+        only_read: The pools that it does not write.
+        needed: Arguments with defaults that a call cannot do without.
         layouts_follow: The arguments whose type and order the outputs have. By default, `input`.
         operator_arguments: Turns the function's arguments into those of `torch.ops`.
         comparison: Takes the operator, arguments and incoming gradients, and asserts that the
@@ -188,6 +190,8 @@ class Operator:
     recipe: Callable | None = None
     input: str = "x"
     outputs: Sequence = ("y",)
+    only_read: Sequence = ()
+    needed: Sequence = ()
     layouts_follow: Sequence | None = None
     operator_arguments: Callable = dict
     comparison: Callable = _against_the_reference
@@ -264,6 +268,11 @@ class Operator:
 
         translate = self.operator_arguments
         return lambda **args: operator(**translate(args))
+
+    def first_result(self, args, call=None):
+        """Makes the call. For an operator without a result, this gives the state that it wrote."""
+        returned = (call or self.function)(**args)
+        return args["state"].detach() if returned is None else tree_leaves(returned)[0]
 
     def assert_right(self, args, incoming=None):
         self.comparison(self, args, incoming)

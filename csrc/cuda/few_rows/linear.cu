@@ -1,0 +1,147 @@
+// y = x @ weight.T + bias, for the few rows of a decoding step.
+//
+// Its cost is reading the weight, and a warp reads the rows of two outputs. The weight does not
+// depend on the stream's previous kernel, as x does. So a warp asks L2 for its rows before it waits
+// for that kernel, and memory stays busy while the small kernels of a step run.
+#include <cstdlib>
+
+#include "cuda/common/dependent_launch.cuh"
+#include "cuda/common/math.cuh"
+#include "cuda/common/vector.cuh"
+#include "cuda/few_rows/launch.h"
+
+namespace ssm::cuda::few_rows {
+namespace {
+
+using ssm::few_rows::kMaxGpuRows;
+
+constexpr int kThreads = 128;
+constexpr int kWarpOutputs = 2;
+constexpr int kBlockOutputs = kThreads / kWarpSize * kWarpOutputs;
+constexpr int kAccessesInFlight = 3;  // A lane loads so many of each output's row at a time.
+constexpr int kMaxPrefetchBytes = 16 * 1024;
+
+struct LinearArgs {
+  const char* weight;
+  int64_t weight_stride, input_stride;  // They are in bytes. The second is that of x.
+  const char* x[kMaxGpuRows];           // A row that does not exist repeats the last one.
+  char* y[kMaxGpuRows];                 // Each is contiguous, or null if it does not exist.
+  DeviceView<1> bias;
+  int64_t inputs, outputs;
+  int prefetch_bytes;
+  bool is_aligned;
+  bool late;
+};
+
+template <DType kType, int kRows>
+__global__ void __launch_bounds__(kThreads, kRows == 1 ? 9 : 5)
+    linear_kernel(const __grid_constant__ LinearArgs args) {
+  constexpr int kElementBytes = kType == DType::kFloat32 ? 4 : 2;
+  constexpr int kCount = kAccessBytes / kElementBytes;
+  const int lane = threadIdx.x % kWarpSize;
+  const int64_t first_output = global_thread() / kWarpSize * kWarpOutputs;
+  const char* weights[kWarpOutputs];
+#pragma unroll
+  for (int i = 0; i < kWarpOutputs; ++i) {
+    weights[i] = args.weight + min(first_output + i, args.outputs - 1) * args.weight_stride;
+    if (lane == 0 && args.prefetch_bytes > 0) ptx::prefetch_l2(weights[i], args.prefetch_bytes);
+  }
+  if (args.late) {
+    ptx::wait_for_previous_kernel();
+    ptx::allow_next_kernel();
+  } else
+    join_previous_kernel();
+  const int64_t output = first_output + lane % kWarpOutputs;
+  const Fetched bias = args.bias.fetch(output < args.outputs, output);
+
+  float sums[kRows][kWarpOutputs] = {};
+  const int64_t row_bytes = args.is_aligned ? args.inputs * kElementBytes : 0;
+  constexpr int kWarpBytes = kWarpSize * kAccessBytes;
+#pragma unroll 1
+  for (int64_t first = lane * kAccessBytes; first < row_bytes;
+       first += kAccessesInFlight * kWarpBytes) {
+    Vector<kType, kCount> weight[kAccessesInFlight][kWarpOutputs];
+#pragma unroll
+    for (int n = 0; n < kAccessesInFlight * kWarpOutputs; ++n) {
+      const int k = n / kWarpOutputs, i = n % kWarpOutputs;
+      const int64_t at = first + k * kWarpBytes;
+      weight[k][i].load_ahead(weights[i] + at, at < row_bytes);
+    }
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) {
+      Vector<kType, kCount> x[kAccessesInFlight];
+#pragma unroll
+      for (int k = 0; k < kAccessesInFlight; ++k) {
+        const int64_t at = first + k * kWarpBytes;
+        x[k].load_ahead(args.x[row] + at, at < row_bytes);
+      }
+#pragma unroll
+      for (int n = 0; n < kAccessesInFlight * kCount; ++n) {
+        const int k = n / kCount, j = n % kCount;
+#pragma unroll
+        for (int i = 0; i < kWarpOutputs; ++i) {
+          sums[row][i] = fmaf(weight[k][i][j], x[k][j], sums[row][i]);
+        }
+      }
+    }
+  }
+#pragma unroll 1
+  for (int64_t input = lane; !args.is_aligned && input < args.inputs; input += kWarpSize) {
+#pragma unroll
+    for (int n = 0; n < kRows * kWarpOutputs; ++n) {
+      const int row = n / kWarpOutputs, i = n % kWarpOutputs;
+      const float x = load_float(args.x[row] + input * args.input_stride, kType, 0);
+      sums[row][i] = fmaf(load_float(weights[i], kType, input), x, sums[row][i]);
+    }
+  }
+
+#pragma unroll
+  for (int row = 0; row < kRows; ++row) {
+    static_assert(kWarpOutputs == 2);
+    float sum = fold_pair(sums[row][0], sums[row][1], 1);
+#pragma unroll
+    for (int lane_bit = 2; lane_bit < kWarpSize; lane_bit *= 2) sum = sum_pair(sum, lane_bit);
+    if (lane < kWarpOutputs && output < args.outputs && args.y[row]) {
+      store_float(args.y[row], kType, output, sum + args.bias.widen(bias));
+    }
+  }
+}
+
+char* row_address(const TensorView& view, int64_t row) {
+  const int64_t offset = row / view.size[1] * view.stride[0] + row % view.size[1] * view.stride[1];
+  return static_cast<char*>(view.data) + offset * element_bytes(view.dtype);
+}
+
+}  // namespace
+
+void run(const Params& p, NoPlan, void*, StreamHandle stream) {
+  const int64_t rows = p.rows(), bytes = element_bytes(p.x.dtype);
+  if (rows == 0) return;
+  LinearArgs args{};
+  args.weight = static_cast<const char*>(p.weight.data);
+  args.weight_stride = p.weight.stride[0] * bytes;
+  args.input_stride = p.x.stride[2] * bytes;
+  for (int64_t row = 0; row < kMaxGpuRows; ++row) {
+    args.x[row] = row_address(p.x, std::min(row, rows - 1));
+    args.y[row] = row < rows ? row_address(p.y, row) : nullptr;
+  }
+  args.bias = DeviceView<1>(p.bias);
+  args.inputs = p.inputs();
+  args.outputs = p.outputs();
+  args.is_aligned = is_aligned(p.x) && is_aligned(p.weight, RowLength::kWholeAccesses);
+  if (args.is_aligned) {
+    args.prefetch_bytes = std::min<int64_t>(p.inputs() * bytes, kMaxPrefetchBytes);
+  }
+  if (const char* knob = getenv("KNOB_PREFETCH"))
+    args.prefetch_bytes = std::min(args.prefetch_bytes, atoi(knob));
+  if (const char* knob = getenv("KNOB_LATE")) args.late = atoi(knob);
+  with_float_type(p.x.dtype, [&](auto type) {
+    constexpr DType kType = decltype(type)::value;
+    const auto kernel = rows == 1   ? linear_kernel<kType, 1>
+                        : rows == 2 ? linear_kernel<kType, 2>
+                                    : linear_kernel<kType, kMaxGpuRows>;
+    launch_dependent(kernel, {ceil_div(p.outputs(), kBlockOutputs), kThreads}, stream, args);
+  });
+}
+
+}  // namespace ssm::cuda::few_rows
