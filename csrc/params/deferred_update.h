@@ -14,9 +14,10 @@
 
 namespace ssm::deferred_update {
 
-// On a GPU, a lane has one entry, and a block keeps the ring of B in shared memory.
+// On a GPU, a lane has one entry, a product has a column for each token, and a block keeps the ring
+// of B in shared memory.
 inline constexpr int kMaxEntries = 32;
-inline constexpr int kMaxTokens = 16;
+inline constexpr int kMaxTokens = 8;
 inline constexpr int kMaxStates = 256;
 
 // x   (slots, H, L, P)

@@ -21,6 +21,10 @@ struct Params {
   int64_t rows() const { return x.size[0] * x.size[1]; }
   int64_t inputs() const { return x.size[2]; }
   int64_t outputs() const { return weight.size[0]; }
+  // Such a weight stays in a GPU's L2 beside those of the kernels before and after it.
+  bool has_small_weight() const {
+    return outputs() * inputs() * element_bytes(weight.dtype) <= 16 << 20;
+  }
   bool has_contiguous_weight_rows() const { return inputs() <= 1 || weight.stride[1] == 1; }
 };
 

@@ -52,7 +52,7 @@ def deferred_update(
     ring, and sometimes folds the ring into the state. It never changes the counters. Plain steps
     take `positions`, and speculative ones `ring_start` and `ring_count`.
 
-    `x`, `dt`, `B`, `C` and `z` may have an axis of up to 16 tokens after the batch. With
+    `x`, `dt`, `B`, `C` and `z` may have an axis of up to 8 tokens after the batch. With
     `cu_seqlens`, their first axis is that of all the tokens.
 
     Args:

@@ -18,6 +18,7 @@ from .._core.check_only import PLAIN_TENSORS
 # With more rows, torch's blocked products are faster. Many processors multiply bfloat16 directly.
 MAX_ROWS = {torch.float32: 16, torch.float16: 16, torch.bfloat16: 8}
 MAX_GPU_ROWS = dict.fromkeys(MAX_ROWS, 4)
+_SMALL_WEIGHT_BYTES = 16 * 2**20  # With a larger weight, cuBLAS is faster from three rows on.
 _kernel = torch_internals.without_wrapper(torch.ops.ssm_cuda._linear.default)
 
 
@@ -42,12 +43,17 @@ def _is_plain_constant(tensor: Tensor) -> bool:
     return type(tensor) in PLAIN_TENSORS and not (torch.is_grad_enabled() and tensor.requires_grad)
 
 
+def _is_small(weight: Tensor) -> bool:
+    return weight.numel() * weight.element_size() <= _SMALL_WEIGHT_BYTES
+
+
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`F.linear`, on our kernel where that suits the call."""
     if (
         suits_kernel(x)
         and _is_plain_constant(x)
         and _is_plain_constant(weight)
+        and (x.is_cpu or x.shape[0] * x.shape[1] < 3 or _is_small(weight))
         and (bias is None or (_is_plain_constant(bias) and bias.dtype == x.dtype))
         and type(F.linear) is BuiltinFunctionType  # A library may have replaced it.
         and not has_torch_function_variadic(x, weight, bias)

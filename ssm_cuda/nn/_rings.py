@@ -10,8 +10,8 @@ from ._cache import InferenceParams
 
 RING_ENTRIES = 16
 _MAX_STATES = 256  # `deferred_update` takes no larger N.
-# A smaller state is not worth the two launches that a step with deferred writes adds.
-MIN_STATE_BYTES = 12 * 2**20
+# With a smaller state, a plain step is as fast.
+MIN_STATE_BYTES = 96 * 2**20
 
 
 @dataclass

@@ -8,19 +8,16 @@ namespace ssm::cuda::deferred_update {
 
 using ssm::deferred_update::Params;
 
-// A block has a tile of whole heads of one group, or of some channels of one head. The plan does
-// not depend on the batch.
+// No choice here changes a bit of the results.
 struct Plan {
-  int tile_heads;
-  int tile_channels;  // It is a multiple of 8, and may exceed P.
+  int warp_channels;  // A warp has so many channels of one head: 16, 32 or 64.
   int shared_bytes;
 
   static constexpr const char* kName = "deferred_update";
 
   template <typename Visit>
   void fields(Visit visit) const {
-    visit("tile_heads", tile_heads);
-    visit("tile_channels", tile_channels);
+    visit("warp_channels", warp_channels);
     visit("shared_bytes", shared_bytes);
   }
 };

@@ -1,11 +1,11 @@
 // y = x @ weight.T + bias, for the few rows of a decoding step.
 //
-// Its cost is reading the weight, and a warp reads the rows of two outputs. The weight does not
-// depend on the stream's previous kernel, as x does. So a warp asks L2 for its rows before it waits
-// for that kernel, and memory stays busy while the small kernels of a step run.
-#include <cstdlib>
-
+// Its cost is reading the weight. A warp has the rows of two outputs, and a few warps share long
+// rows, so that each waits for memory only once. The weight does not depend on the stream's
+// previous kernel, as x does. So if the weight is small, a warp asks L2 for its part before it
+// waits for that kernel, and memory stays busy while the small kernels of a step run.
 #include "cuda/common/dependent_launch.cuh"
+#include "cuda/common/divisor.cuh"
 #include "cuda/common/math.cuh"
 #include "cuda/common/vector.cuh"
 #include "cuda/few_rows/launch.h"
@@ -15,11 +15,10 @@ namespace {
 
 using ssm::few_rows::kMaxGpuRows;
 
-constexpr int kThreads = 128;
+constexpr int kMinWarps = 4, kMaxWarps = 8;  // These are the warps of a block.
 constexpr int kWarpOutputs = 2;
-constexpr int kBlockOutputs = kThreads / kWarpSize * kWarpOutputs;
 constexpr int kAccessesInFlight = 3;  // A lane loads so many of each output's row at a time.
-constexpr int kMaxPrefetchBytes = 16 * 1024;
+constexpr int kWarpBytes = kWarpSize * kAccessBytes;
 
 struct LinearArgs {
   const char* weight;
@@ -28,44 +27,46 @@ struct LinearArgs {
   char* y[kMaxGpuRows];                 // Each is contiguous, or null if it does not exist.
   DeviceView<1> bias;
   int64_t inputs, outputs;
+  int64_t split_bytes;  // A warp has so many of each row.
   int prefetch_bytes;
+  Divisor by_splits;
+  int splits, block_pairs;
   bool is_aligned;
-  bool late;
 };
 
 template <DType kType, int kRows>
-__global__ void __launch_bounds__(kThreads, kRows == 1 ? 9 : 5)
+__global__ void __launch_bounds__(kMaxWarps* kWarpSize, kRows == 1 ? 5 : 3)
     linear_kernel(const __grid_constant__ LinearArgs args) {
   constexpr int kElementBytes = kType == DType::kFloat32 ? 4 : 2;
   constexpr int kCount = kAccessBytes / kElementBytes;
-  const int lane = threadIdx.x % kWarpSize;
-  const int64_t first_output = global_thread() / kWarpSize * kWarpOutputs;
+  __shared__ float partial[kMaxWarps][kRows * kWarpOutputs];
+  const int lane = threadIdx.x % kWarpSize, warp = threadIdx.x / kWarpSize;
+  unsigned pair = warp;
+  const int split = args.by_splits.take(pair);
+  const int64_t first_output = (int64_t{blockIdx.x} * args.block_pairs + pair) * kWarpOutputs;
+  const int64_t begin = split * args.split_bytes;
+  const int64_t end = min(begin + args.split_bytes, args.inputs * kElementBytes);
   const char* weights[kWarpOutputs];
 #pragma unroll
   for (int i = 0; i < kWarpOutputs; ++i) {
     weights[i] = args.weight + min(first_output + i, args.outputs - 1) * args.weight_stride;
-    if (lane == 0 && args.prefetch_bytes > 0) ptx::prefetch_l2(weights[i], args.prefetch_bytes);
+    if (lane == 0 && args.prefetch_bytes > 0 && begin < end) {
+      ptx::prefetch_l2(weights[i] + begin, min(end - begin, int64_t{args.prefetch_bytes}));
+    }
   }
-  if (args.late) {
-    ptx::wait_for_previous_kernel();
-    ptx::allow_next_kernel();
-  } else
-    join_previous_kernel();
-  const int64_t output = first_output + lane % kWarpOutputs;
-  const Fetched bias = args.bias.fetch(output < args.outputs, output);
+  join_previous_kernel();
 
   float sums[kRows][kWarpOutputs] = {};
-  const int64_t row_bytes = args.is_aligned ? args.inputs * kElementBytes : 0;
-  constexpr int kWarpBytes = kWarpSize * kAccessBytes;
+  const int64_t aligned_end = args.is_aligned ? end : 0;
 #pragma unroll 1
-  for (int64_t first = lane * kAccessBytes; first < row_bytes;
+  for (int64_t first = begin + lane * kAccessBytes; first < aligned_end;
        first += kAccessesInFlight * kWarpBytes) {
     Vector<kType, kCount> weight[kAccessesInFlight][kWarpOutputs];
 #pragma unroll
     for (int n = 0; n < kAccessesInFlight * kWarpOutputs; ++n) {
       const int k = n / kWarpOutputs, i = n % kWarpOutputs;
       const int64_t at = first + k * kWarpBytes;
-      weight[k][i].load_ahead(weights[i] + at, at < row_bytes);
+      weight[k][i].load_ahead(weights[i] + at, at < end);
     }
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
@@ -73,7 +74,7 @@ __global__ void __launch_bounds__(kThreads, kRows == 1 ? 9 : 5)
 #pragma unroll
       for (int k = 0; k < kAccessesInFlight; ++k) {
         const int64_t at = first + k * kWarpBytes;
-        x[k].load_ahead(args.x[row] + at, at < row_bytes);
+        x[k].load_ahead(args.x[row] + at, at < end);
       }
 #pragma unroll
       for (int n = 0; n < kAccessesInFlight * kCount; ++n) {
@@ -86,7 +87,8 @@ __global__ void __launch_bounds__(kThreads, kRows == 1 ? 9 : 5)
     }
   }
 #pragma unroll 1
-  for (int64_t input = lane; !args.is_aligned && input < args.inputs; input += kWarpSize) {
+  for (int64_t input = begin / kElementBytes + lane;
+       !args.is_aligned && input < end / kElementBytes; input += kWarpSize) {
 #pragma unroll
     for (int n = 0; n < kRows * kWarpOutputs; ++n) {
       const int row = n / kWarpOutputs, i = n % kWarpOutputs;
@@ -101,10 +103,16 @@ __global__ void __launch_bounds__(kThreads, kRows == 1 ? 9 : 5)
     float sum = fold_pair(sums[row][0], sums[row][1], 1);
 #pragma unroll
     for (int lane_bit = 2; lane_bit < kWarpSize; lane_bit *= 2) sum = sum_pair(sum, lane_bit);
-    if (lane < kWarpOutputs && output < args.outputs && args.y[row]) {
-      store_float(args.y[row], kType, output, sum + args.bias.widen(bias));
-    }
+    if (lane < kWarpOutputs) partial[warp][row * kWarpOutputs + lane] = sum;
   }
+  __syncthreads();
+  const int row = lane / kWarpOutputs;
+  const int64_t output = first_output + lane % kWarpOutputs;
+  if (split > 0 || row >= kRows || output >= args.outputs || !args.y[row]) return;
+  float sum = args.bias.load(output);
+#pragma unroll 1
+  for (int other = 0; other < args.splits; ++other) sum += partial[warp + other][lane];
+  store_float(args.y[row], kType, output, sum);
 }
 
 char* row_address(const TensorView& view, int64_t row) {
@@ -129,18 +137,22 @@ void run(const Params& p, NoPlan, void*, StreamHandle stream) {
   args.inputs = p.inputs();
   args.outputs = p.outputs();
   args.is_aligned = is_aligned(p.x) && is_aligned(p.weight, RowLength::kWholeAccesses);
-  if (args.is_aligned) {
-    args.prefetch_bytes = std::min<int64_t>(p.inputs() * bytes, kMaxPrefetchBytes);
-  }
-  if (const char* knob = getenv("KNOB_PREFETCH"))
-    args.prefetch_bytes = std::min(args.prefetch_bytes, atoi(knob));
-  if (const char* knob = getenv("KNOB_LATE")) args.late = atoi(knob);
+  const int64_t warp_accesses = std::max<int64_t>(ceil_div(p.inputs() * bytes, kWarpBytes), 1);
+  args.splits = std::min<int64_t>(ceil_div(warp_accesses, kAccessesInFlight), kMaxWarps);
+  args.by_splits = Divisor(args.splits);
+  args.split_bytes = ceil_div(warp_accesses, args.splits) * kWarpBytes;
+  args.block_pairs = ceil_div(kMinWarps, args.splits);
+  args.prefetch_bytes =
+      args.is_aligned && p.has_small_weight() ? kAccessesInFlight * kWarpBytes : 0;
   with_float_type(p.x.dtype, [&](auto type) {
     constexpr DType kType = decltype(type)::value;
     const auto kernel = rows == 1   ? linear_kernel<kType, 1>
                         : rows == 2 ? linear_kernel<kType, 2>
                                     : linear_kernel<kType, kMaxGpuRows>;
-    launch_dependent(kernel, {ceil_div(p.outputs(), kBlockOutputs), kThreads}, stream, args);
+    launch_dependent(kernel,
+                     {ceil_div(p.outputs(), args.block_pairs * kWarpOutputs),
+                      args.block_pairs * args.splits * kWarpSize},
+                     stream, args);
   });
 }
 

@@ -16,8 +16,6 @@
 //   last threads     scale y and store it
 #include <cooperative_groups.h>
 
-#include <cstdlib>
-
 #include "cuda/common/dependent_launch.cuh"
 #include "cuda/common/divisor.cuh"
 #include "cuda/common/dt.cuh"
@@ -30,6 +28,8 @@ namespace {
 
 constexpr int kThreads = 512;  // A block has at most so many channels of x, and of B and C.
 constexpr int kMaxCluster = 16;
+// With more channels for each block, three kernels that use the whole GPU are faster.
+constexpr int kMaxPayingChannels = 128;
 constexpr int kTaps = 4;  // The filter and the window have at most so many values.
 constexpr int kMaxStates = kThreads / 2;
 
@@ -331,11 +331,10 @@ bool fits_kernel(const Params& p) {
 
 Plan plan(const Params& p, const Device& device, const NoOverrides&) {
   if (!device.hopper || !fits_kernel(p)) return {0};
-  if (const char* knob = getenv("KNOB_CLUSTER")) return if_channels_fit(p, atoi(knob));
   const int64_t clusters = p.shape.batch * p.shape.groups;
   int blocks = kMaxCluster;
   while (blocks > 0 && clusters * blocks > device.multiprocessors) blocks /= 2;
-  return if_channels_fit(p, blocks);
+  return group_channels(p) <= kMaxPayingChannels * blocks ? Plan{blocks} : Plan{0};
 }
 
 Plan fitted_to_stream(const Params& p, Plan plan, StreamHandle stream) {

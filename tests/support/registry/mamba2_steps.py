@@ -37,7 +37,7 @@ def _packed(args, lengths, padding=0):
 
 
 def _draw_deferred(draw):
-    rows, tokens = draw.size(9), draw.one_of(None, None, 1, 2, 4, 5, 16)
+    rows, tokens = draw.size(9), draw.one_of(None, None, 1, 2, 4, 5, 8)
     most, is_speculative = tokens or 1, draw.chance()
     entries = draw.one_of(32, draw.randint(2 * most, 32), 2 * most if is_speculative else most)
     slots, indices = draw.slots(rows)
@@ -165,7 +165,7 @@ register(
                 {"B": zeros(3, 1, 32)},
                 "B must have shape (batch, G, N) = (3, 2, 32), got (3, 1, 32)",
             ),
-            ({"x": zeros(3, 17, 4, 24)}, "a row may have at most 16 tokens, got 17"),
+            ({"x": zeros(3, 9, 4, 24)}, "a row may have at most 8 tokens, got 9"),
             ({"positions": None}, "pass either positions, with or without flush, or ring_start"),
             ({"ring_start": int_zeros(6)}, "pass either positions"),
             ({"positions": int_zeros(6)}, "positions must have shape (batch,) = (3,), got (6,)"),
@@ -174,7 +174,11 @@ register(
             DRAFTS,
             ({"ring_count": int_zeros(3)}, "ring_count must have shape (slots,) = (6,), got (3,)"),
             ({"max_tokens": 3}, "max_tokens must be at least 4, got 3"),
-            ({"max_tokens": 11}, "a ring for rows of 11 tokens needs at least 22 entries, got 20"),
+            ({"max_tokens": 9}, "a row may have at most 8 tokens, got 9"),
+        ),
+        *bad_values(
+            DRAFTS.but(entries=15),
+            ({"max_tokens": 8}, "a ring for rows of 8 tokens needs at least 16 entries, got 15"),
         ),
         *bad_values(RAGGED, ({"max_tokens": None}, "cu_seqlens needs max_tokens")),
         *bad_types(
