@@ -63,8 +63,10 @@ def test_generation_runs_on_the_kernels(family, device):
     model, scans = build(family, device), scans_of(family)
     with patch_transformers():
         ran = operators_run(lambda: generated(model, text_of(2, 5, device)))
-    assert scans | {"causal_conv1d", "causal_conv1d_update"} <= ran
-    assert ("state_update" in ran) == bool(scans)
+    assert scans | {"causal_conv1d"} <= ran
+    if not ran & {"_mamba_mixer_step", "_mamba2_mixer_step"}:
+        assert "causal_conv1d_update" in ran
+        assert ("state_update" in ran) == bool(scans)
     assert ("_linear" in ran) == (bool(scans) and device == "cpu")
 
 

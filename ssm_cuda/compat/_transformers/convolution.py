@@ -17,7 +17,7 @@ from . import packing
 from .context import MixerCall, current, mixer_call, needs_reference
 from .unpacking import Unpacker
 
-_NAMES_OF_SILU = ("silu", "swish")
+NAMES_OF_SILU = ("silu", "swish")
 
 
 def causal_conv1d_fn(
@@ -97,7 +97,7 @@ def _activate(y: Tensor, activation: str | None) -> Tensor:
 
 def _with_activation(operator: Any, tensors: Any, activation: str | None, **options: Any) -> Tensor:
     """Calls one of our convolutions, which fuses the activation if it can."""
-    fused = "silu" if activation in _NAMES_OF_SILU else None
+    fused = "silu" if activation in NAMES_OF_SILU else None
     return _activate(operator(*tensors, fused, **options), None if fused else activation)
 
 

@@ -15,9 +15,9 @@ from typing import Any, NoReturn
 
 from torch import nn
 
-from . import convolution, delta_rule, models, norms, scans
+from . import convolution, delta_rule, models, norms, scans, steps
 from .context import CACHE_NAMES
-from .inspection import function_of, names_used, parameters_of, takes_all_calls
+from .inspection import attributes_read, function_of, names_used, parameters_of, takes_all_calls
 from .layout import Traits
 from .mixers import run_mixer
 from .wrapping import Wrapper, in_place_of, replace, wrap
@@ -81,7 +81,7 @@ class _Family:
     def __init__(self, module: ModuleType) -> None:
         self.module = module
         found = {name: function_of(value) for name, value in vars(module).items()}
-        functions = {
+        self.functions = functions = {
             name: function
             for name, function in found.items()
             if function is not None and function.__module__ == module.__name__
@@ -179,7 +179,8 @@ class _Family:
             elif (forward := norms.forward_for(name, value)) is not None:
                 yield value, "forward", replace(value.forward, forward)
         for kind in self.mixers:
-            wrapper = functools.partial(run_mixer, bool(self.uses[kind] & _SCANS.keys()))
+            planner = steps.planner_for(kind, attributes_read(kind.forward, self.functions))
+            wrapper = functools.partial(run_mixer, bool(self.uses[kind] & _SCANS.keys()), planner)
             yield kind, "forward", wrap(kind.forward, kind.forward, wrapper)
         for kind in self.models:
             model_wrapper = self._wrapper_for(kind)

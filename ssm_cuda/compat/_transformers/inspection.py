@@ -1,6 +1,8 @@
 """Reads the parameters of transformers' functions, and the names that their code uses."""
 
+import dis
 import inspect
+import itertools
 from types import CodeType
 from typing import Any
 
@@ -39,6 +41,28 @@ def names_used(kind: type, functions: dict[str, Any]) -> set[str]:
         new = set() if function is None else _names_in(function.__code__) - names
         names |= new
         pending += [functions.get(name) for name in new]
+    return names
+
+
+def attributes_read(method: Any, functions: dict[str, Any]) -> set[str]:
+    """What a method reads of `self`, itself or as the `module` of those `functions` it calls."""
+    code = (function_of(method) or method).__code__
+    called = [functions[name].__code__ for name in _names_in(code) & functions.keys()]
+    return set().union(
+        _attributes_of(code.co_varnames[0], code),
+        *(_attributes_of("module", each) for each in called),
+    )
+
+
+def _attributes_of(variable: str, code: CodeType) -> set[str]:
+    names = set()
+    instructions = (each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG")
+    for load, read in itertools.pairwise(instructions):
+        # From Python 3.13 on, one instruction may name two variables.
+        loaded = load.argval[-1:] if isinstance(load.argval, tuple) else (load.argval,)
+        is_variable = "LOAD_FAST" in load.opname or load.opname == "LOAD_DEREF"
+        if is_variable and variable in loaded and read.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            names.add(read.argval)
     return names
 
 

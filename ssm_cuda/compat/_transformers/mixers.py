@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ..._core.torch_internals import own_children
 from ...nn._mamba2 import clamp_of
 from ...nn._plain import is_plain
-from . import linear, packing
+from . import linear, packing, steps
 from .context import Layout, MixerCall, cache_of, current, run_as
 from .models import CHECKPOINTED_CACHE
 from .wrapping import Arguments, Forward
@@ -36,7 +36,13 @@ class _Identity:
         return x
 
 
-def run_mixer(has_scan: bool, mixer: Any, arguments: Arguments, forward: Forward) -> Any:
+def run_mixer(
+    has_scan: bool,
+    planner: steps.Planner | None,
+    mixer: Any,
+    arguments: Arguments,
+    forward: Forward,
+) -> Any:
     hidden_states, cache = arguments["hidden_states"], cache_of(arguments)
     model = current().model
     if model is None:
@@ -45,6 +51,10 @@ def run_mixer(has_scan: bool, mixer: Any, arguments: Arguments, forward: Forward
         raise ValueError(CHECKPOINTED_CACHE)
     call = MixerCall(length=hidden_states.shape[1])
     _read_layout(call, arguments, has_cache=cache is not None)
+    if planner is not None and call.length == 1 and call.mask is None and call.seq_idx is None:
+        output = steps.fused_step(planner, mixer, hidden_states, cache)
+        if output is not None:
+            return output
     if cache is not None and torch.is_grad_enabled() and torch.compiler.is_compiling():
         _copy_states(cache.layers[mixer.layer_idx])
     if cache is not None and (call.length > 1 or call.mask is not None):

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,8 @@ Wrapper = Callable[[Any, Arguments, Forward], Any]
 # A module that accelerate has placed keeps its `forward` after the patch is undone, so every
 # replacement of a method asks this first.
 is_patched = False
+# This maps each method that `replace` has made to the function that it runs.
+replacements: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
 def in_place_of(stock: Any, function: Callable[..., Any]) -> Any:
@@ -42,6 +45,7 @@ def replace(method: Callable[..., Any], replacement: Callable[..., Any]) -> Any:
     def replaced(*args: Any, **kwargs: Any) -> Any:
         return (replacement if is_patched else method)(*args, **kwargs)
 
+    replacements[replaced] = replacement
     return replaced
 
 
