@@ -123,8 +123,8 @@ def test_packed_in_padded_rows(family, device):
 def test_generate(family, way, device):
     model, text = build(family, device), text_of(2, 11, device)
     counts_tokens = hasattr(transformers.cache_utils.LinearAttentionLayer, "get_seq_length")
-    if way and "mamba" in family and not counts_tokens:
-        pytest.skip("this version of transformers has neither for models without attention")
+    if "prefill_chunk_size" in way and "mamba" in family and not counts_tokens:
+        pytest.skip("this version of transformers has no chunks for models without attention")
     if family == "inkling" and "cache_implementation" in way and not counts_tokens:
         pytest.skip("this version of transformers has no static cache for it")
     mask = mask_of("11111111111", "00000011111", device=device)
@@ -160,7 +160,11 @@ def test_assisted_decoding(family, device):
 
 @pytest.mark.parametrize(
     "family, row, chunk, message",
-    [("bamba", "0011", 1, "must be at least 2"), ("inkling", "1011", None, "between the tokens")],
+    [
+        ("bamba", "0011", 1, "must be at least 2"),
+        ("falcon_h1", "0011", 1, "must be at least 2"),
+        ("inkling", "1011", None, "between the tokens"),
+    ],
 )
 def test_padding_that_a_static_cache_would_hide_is_refused(family, row, chunk, message):
     with pytest.raises(ValueError, match=message):

@@ -41,6 +41,10 @@ def _is_filled(cache: Any) -> bool:
     return any(any(getattr(layer, "has_previous_state", {}).values()) for layer in layers)
 
 
+def _is_static(cache: Any) -> bool:
+    return bool(getattr(cache, "is_compileable", False))
+
+
 def refuse_counted_padding(takes_layout: bool, config: Any, mask: Any) -> None:
     """Some parts of a model go by a token's column, which padding moves."""
     if not _is_2d(mask):
@@ -75,10 +79,20 @@ class BackboneInputs:
             mask = next((mask[name] for name in RECURRENT_LAYERS if name in mask), None)
         if not _is_2d(mask):
             return None
-        columns: Tensor = mask[:, -self.length :]
+        columns = self._own_columns(mask)
         if packing.can_read(columns) and columns.all():
             return None
         return columns.to(self.tokens.device, torch.bool).expand(self.tokens.shape[:2])
+
+    def _own_columns(self, values: Tensor) -> Tensor:
+        """A static cache's mask may go on past this call's tokens, to keep its shape in a graph."""
+        last = values.shape[1] - self.length
+        if last <= 0 or not (self.traits.has_attention and _is_static(self.cache)):
+            return values[:, -self.length :]
+        columns = torch.arange(self.length, device=values.device)
+        cached = self.cache.get_seq_length()
+        cached = cached.to(values.device) if isinstance(cached, Tensor) else cached
+        return values[:, torch.minimum(columns + cached, columns + last)]
 
     def find_starts(self, packing_arguments: Arguments) -> Tensor | None:
         """The starts of the sequences, or None if the call is not packed."""
@@ -176,7 +190,7 @@ class BackboneInputs:
         if _is_2d(self.attention_mask):
             positions = packing.positions_without_gaps(self.attention_mask.bool())
             if positions is not None:
-                return positions[:, -self.length :].to(device)
+                return self._own_columns(positions).to(device)
         if self.traits.restarts_positions and self.cache is not None:
             cached: Tensor = self.cache.get_seq_length()
             return torch.arange(self.length, device=device)[None] + cached

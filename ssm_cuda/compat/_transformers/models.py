@@ -77,7 +77,9 @@ def run_prefill(takes_layout: bool, model: Any, arguments: Arguments, forward: F
     mask, cache = keywords.get("attention_mask"), cache_of(keywords)
     if isinstance(mask, Tensor) and cache is not None and cache.is_compileable:
         refuse_counted_padding(takes_layout, model.config.get_text_config(), mask)
-        if arguments["generation_config"].prefill_chunk_size == 1 and not all(cache.is_linear):
+        # In transformers 5.17, `is_linear` also holds for a static layer that has attention too.
+        has_attention = any(hasattr(layer, "keys") for layer in cache.layers)
+        if arguments["generation_config"].prefill_chunk_size == 1 and has_attention:
             message = "with a static cache and padding, prefill_chunk_size must be at least 2"
             packing.require(mask != 0, message)
     return forward(model, arguments)
