@@ -18,7 +18,7 @@ from ssm_cuda import _testing
 
 PROMPT_LENGTH, NEW_TOKENS, CHECKED_TOKENS = 16, 64, 4
 FAMILIES: dict[str, dict[str, Any]] = {
-    "Mamba": {},
+    "Mamba": {"initializer_range": 0.02},  # Its default is five times that of the hybrids.
     "Mamba2": {"num_heads": 24, "n_groups": 1},
     # It has the proportions of Bamba 9B.
     "Bamba": {

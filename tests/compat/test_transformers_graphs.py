@@ -39,10 +39,10 @@ def static_model(family, device):
     model = build(family, device)
     if not model.can_generate():
         pytest.skip("transformers has no head for its text alone")
-    # transformers' default loop over the experts reads the routing on the host.
+    # transformers' eager loop over the experts reads the routing on the host.
     if model._can_set_experts_implementation():
         model.set_experts_implementation("batched_mm")
-    if model._supports_sdpa:  # The eager attention's mask copies a number from the host.
+    if model._supports_sdpa:  # In 5.17 the eager attention's mask copies a number from the host.
         model.set_attn_implementation("sdpa")
     return model
 
@@ -93,7 +93,8 @@ def test_generate_replays_cuda_graphs(family, cuda):
     manager = torch._inductor.cudagraph_trees.get_manager(0, create_if_none_exists=False)
     recordings = list(manager.get_roots())
     assert recordings
-    assert not any(each.children for each in recordings)  # One recording holds the whole step.
+    # A step that was split would have later recordings.
+    assert not any(later for each in recordings for later in each.children.values())
 
 
 def captured(step):
