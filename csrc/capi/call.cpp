@@ -30,15 +30,17 @@ void Call::fail(ssm_cuda_status status, const std::string& message) const {
   throw Failure(status, std::string(op()) + ": " + message);
 }
 
-void Call::check_struct(const char* name, const void* given, size_t known_bytes) const {
+void Call::check_struct(const char* name, const void* given, size_t first_bytes,
+                        size_t known_bytes) const {
   if (!given) fail(std::string(name) + " must not be NULL");
   const size_t size = *static_cast<const size_t*>(given);
-  if (size < known_bytes || size > kMaxStructBytes) {
+  if ((size < known_bytes && size != first_bytes) || size > kMaxStructBytes) {
     fail(std::string("struct_size of ") + name + " must be its sizeof, " +
          std::to_string(known_bytes) + ", got " + std::to_string(size));
   }
   const auto* bytes = static_cast<const char*>(given);
-  if (std::any_of(bytes + known_bytes, bytes + size, [](char byte) { return byte != 0; })) {
+  if (std::any_of(bytes + std::min(known_bytes, size), bytes + size,
+                  [](char byte) { return byte != 0; })) {
     fail(SSM_CUDA_UNSUPPORTED, std::string(name) + " sets a field that version " +
                                    ssm_cuda_version() + " of the library does not have");
   }
@@ -67,7 +69,7 @@ void Call::read_axes(const std::string& name, const ssm_cuda_tensor& tensor,
 }
 
 void Call::add_tensor(const char* name, const ssm_cuda_tensor* given) {
-  const ssm_cuda_tensor& tensor = read(name, given);
+  const ssm_cuda_tensor tensor = read(name, given);
   if (tensor.dtype < 0 || tensor.dtype > SSM_CUDA_COMPLEX64) {
     fail(std::string(name) + " has the unknown dtype " + std::to_string(tensor.dtype));
   }

@@ -1,6 +1,8 @@
 // Between a C caller's structs and the kernels' views. It trusts no number in them.
 #pragma once
 
+#include <algorithm>
+#include <cstring>
 #include <stdexcept>
 
 #include "capi/ssm_cuda.h"
@@ -16,6 +18,18 @@ struct Failure : std::runtime_error {
       : std::runtime_error(message), status(status) {}
 };
 
+// The size that a struct had when it was first released.
+template <typename Struct>
+inline constexpr size_t kFirstBytes = sizeof(Struct);
+template <>
+inline constexpr size_t kFirstBytes<ssm_cuda_context> = offsetof(ssm_cuda_context, batch_invariant);
+template <>
+inline constexpr size_t kFirstBytes<ssm_cuda_scan_args> =
+    offsetof(ssm_cuda_scan_args, checkpoint_offsets);
+template <>
+inline constexpr size_t kFirstBytes<ssm_cuda_conv_args> =
+    offsetof(ssm_cuda_conv_args, checkpoint_offsets);
+
 class Call : public Arguments {
  public:
   using Tensors = std::initializer_list<std::pair<const char*, const ssm_cuda_tensor*>>;
@@ -27,11 +41,14 @@ class Call : public Arguments {
   [[noreturn]] void fail(ssm_cuda_status status, const std::string& message) const;
 
   // A program that was built with a later header may pass a longer struct, if it leaves the rest
-  // zero. When a struct grows, this must also take the sizes that it had, and fill in zeros.
+  // zero. One that was built with an earlier header has a shorter struct, whose rest counts as
+  // zero.
   template <typename Struct>
-  const Struct& read(const char* name, const Struct* given) const {
-    check_struct(name, given, sizeof(Struct));
-    return *given;
+  Struct read(const char* name, const Struct* given) const {
+    check_struct(name, given, kFirstBytes<Struct>, sizeof(Struct));
+    Struct copy{};
+    std::memcpy(&copy, given, std::min(given->struct_size, sizeof(Struct)));
+    return copy;
   }
 
   void add_required(Tensors tensors);
@@ -43,7 +60,8 @@ class Call : public Arguments {
   TensorView output(const char* name, const char* like) const;
 
  private:
-  void check_struct(const char* name, const void* given, size_t known_bytes) const;
+  void check_struct(const char* name, const void* given, size_t first_bytes,
+                    size_t known_bytes) const;
   void read_axes(const std::string& name, const ssm_cuda_tensor& tensor, TensorView& view) const;
   void add_tensor(const char* name, const ssm_cuda_tensor* given);
 

@@ -45,7 +45,7 @@ template <auto kOperator, typename Args>
 void run_in(const char* op, const Arena& arena, bool dry, const ssm_cuda_context& context,
             const Args* given) {
   Call call(op, dry, context.device == SSM_CUDA_DEVICE_CPU);
-  const Args& args = call.read("args", given);
+  const Args args = call.read("args", given);
   if (context.threads < 0) {
     call.fail("threads must not be negative, got " + std::to_string(context.threads));
   }
@@ -56,7 +56,9 @@ void run_in(const char* op, const Arena& arena, bool dry, const ssm_cuda_context
   } else if (context.device != SSM_CUDA_DEVICE_CUDA) {
     call.fail("device must be 0 (CPU) or 1 (CUDA), got " + std::to_string(context.device));
   } else if constexpr (kHasCuda) {
-    runners::Cuda(arena, context.stream, {}, dry).run(kOperator(call, args));
+    runners::Overrides overrides;
+    overrides.batch_invariant = context.batch_invariant != 0;
+    runners::Cuda(arena, context.stream, overrides, dry).run(kOperator(call, args));
   } else {
     call.fail(SSM_CUDA_UNSUPPORTED, "this build has no CUDA kernels. Build it again with nvcc");
   }
@@ -107,6 +109,10 @@ ssm_cuda_status run(const char* op, const ssm_cuda_context* given, const Args* a
   return guarded(op, given, [&](const Call& call, const ssm_cuda_context& context) {
     const size_t bytes = context.workspace ? context.workspace_bytes : 0;
     try {
+      // This step may ask for memory again after it has written one of its pools.
+      if constexpr (std::is_same_v<Args, ssm_cuda_mamba2_step_args>) {
+        if (needed_bytes<kOperator>(op, context, args) > bytes) throw OutOfWorkspace{};
+      }
       run_in<kOperator>(op, Arena(context.workspace, bytes), /*dry=*/false, context, args);
     } catch (const OutOfWorkspace&) {
       call.fail(SSM_CUDA_WORKSPACE_TOO_SMALL,
@@ -133,6 +139,9 @@ SSM_EXPORT(state_update, ssm_cuda_scan_args)
 SSM_EXPORT(selective_scan_update, ssm_cuda_scan_args)
 SSM_EXPORT(chunk_scan_update, ssm_cuda_scan_args)
 SSM_EXPORT(causal_conv1d_update, ssm_cuda_conv_args)
+SSM_EXPORT(deferred_update, ssm_cuda_deferred_args)
+SSM_EXPORT(fold_ring, ssm_cuda_fold_args)
+SSM_EXPORT(mamba2_step, ssm_cuda_mamba2_step_args)
 SSM_EXPORT(s5_update, ssm_cuda_s5_args)
 SSM_EXPORT(chunk_readout, ssm_cuda_readout_args)
 SSM_EXPORT(rms_norm, ssm_cuda_norm_args)

@@ -57,6 +57,7 @@ typedef struct ssm_cuda_context {
   void* stream;    /* A cudaStream_t. */
   void* workspace; /* On the device, with any alignment. */
   size_t workspace_bytes;
+  int64_t batch_invariant; /* On a GPU, no bit of a row's results then depends on the batch. */
 } ssm_cuda_context;
 
 /* For the step and for both sequence updates. */
@@ -69,7 +70,10 @@ typedef struct ssm_cuda_scan_args {
   const float* dt_limit;                              /* Optional: the minimum and the maximum. */
   const ssm_cuda_tensor *state_indices, *dst_indices; /* Optional. */
   const int64_t* pad_index;                           /* Optional. Default: -1. */
-  const ssm_cuda_tensor *cu_seqlens, *has_initial_state; /* Optional, and not for the step. */
+  const ssm_cuda_tensor* cu_seqlens;                  /* Optional. */
+  /* Optional, and not for the step. */
+  const ssm_cuda_tensor *has_initial_state, *checkpoint_offsets, *checkpoint_indices;
+  const ssm_cuda_tensor* num_accepted; /* Optional, and only for the step. */
 } ssm_cuda_scan_args;
 
 typedef struct ssm_cuda_conv_args {
@@ -81,7 +85,46 @@ typedef struct ssm_cuda_conv_args {
   const ssm_cuda_tensor *state_indices, *dst_indices;    /* Optional. */
   const int64_t* pad_index;                              /* Optional. Default: -1. */
   const ssm_cuda_tensor *cu_seqlens, *has_initial_state; /* Optional. */
+  const ssm_cuda_tensor *checkpoint_offsets, *checkpoint_indices, *num_accepted; /* Optional. */
 } ssm_cuda_conv_args;
+
+typedef struct ssm_cuda_deferred_args {
+  size_t struct_size;
+  const ssm_cuda_tensor *state, *ring_x, *ring_B, *ring_dt; /* Written. */
+  const ssm_cuda_tensor* y; /* Written. It has the shape and type of x. */
+  const ssm_cuda_tensor *x, *dt, *A, *B, *C;
+  const ssm_cuda_tensor *D, *z, *dt_bias; /* Optional. */
+  int64_t dt_softplus;
+  const float* dt_limit;                             /* Optional: the minimum and the maximum. */
+  const ssm_cuda_tensor *positions, *flush;          /* For plain steps. flush is optional. */
+  const ssm_cuda_tensor *ring_start, *ring_count;    /* For speculative steps. */
+  const ssm_cuda_tensor *state_indices, *cu_seqlens; /* Optional. */
+  const int64_t* pad_index;                          /* Optional. Default: -1. */
+  int64_t max_tokens; /* Zero means the tokens of x's rows. cu_seqlens needs another value. */
+} ssm_cuda_deferred_args;
+
+typedef struct ssm_cuda_fold_args {
+  size_t struct_size;
+  const ssm_cuda_tensor* state; /* Written. */
+  const ssm_cuda_tensor *ring_x, *ring_B, *ring_dt, *A, *ring_count;
+  const ssm_cuda_tensor *ring_start, *state_indices, *dst_indices; /* Optional. */
+  const int64_t* pad_index;                                        /* Optional. Default: -1. */
+} ssm_cuda_fold_args;
+
+typedef struct ssm_cuda_mamba2_step_args {
+  size_t struct_size;
+  const ssm_cuda_tensor *conv_state, *state; /* Written. */
+  const ssm_cuda_tensor* y; /* Written. It has the type of x, and H * P channels. */
+  const ssm_cuda_tensor *x, *dt, *A, *conv_weight;
+  const ssm_cuda_tensor *conv_bias, *D, *z, *dt_bias; /* Optional. */
+  int64_t dt_softplus;
+  const float* dt_limit;              /* Optional: the minimum and the maximum. */
+  const ssm_cuda_tensor* norm_weight; /* Optional. */
+  double eps;                         /* Python's default is 1e-5. */
+  int64_t norm_before_gate;
+  const ssm_cuda_tensor *state_indices, *dst_indices; /* Optional. */
+  const int64_t* pad_index;                           /* Optional. Default: -1. */
+} ssm_cuda_mamba2_step_args;
 
 typedef struct ssm_cuda_s5_args {
   size_t struct_size;
@@ -134,6 +177,24 @@ SSM_CUDA_API ssm_cuda_status ssm_cuda_causal_conv1d_update_workspace(
     const ssm_cuda_context* context, const ssm_cuda_conv_args* args, size_t* bytes);
 SSM_CUDA_API ssm_cuda_status ssm_cuda_causal_conv1d_update(const ssm_cuda_context* context,
                                                            const ssm_cuda_conv_args* args);
+
+SSM_CUDA_API ssm_cuda_status ssm_cuda_deferred_update_workspace(const ssm_cuda_context* context,
+                                                                const ssm_cuda_deferred_args* args,
+                                                                size_t* bytes);
+SSM_CUDA_API ssm_cuda_status ssm_cuda_deferred_update(const ssm_cuda_context* context,
+                                                      const ssm_cuda_deferred_args* args);
+
+SSM_CUDA_API ssm_cuda_status ssm_cuda_fold_ring_workspace(const ssm_cuda_context* context,
+                                                          const ssm_cuda_fold_args* args,
+                                                          size_t* bytes);
+SSM_CUDA_API ssm_cuda_status ssm_cuda_fold_ring(const ssm_cuda_context* context,
+                                                const ssm_cuda_fold_args* args);
+
+SSM_CUDA_API ssm_cuda_status ssm_cuda_mamba2_step_workspace(const ssm_cuda_context* context,
+                                                            const ssm_cuda_mamba2_step_args* args,
+                                                            size_t* bytes);
+SSM_CUDA_API ssm_cuda_status ssm_cuda_mamba2_step(const ssm_cuda_context* context,
+                                                  const ssm_cuda_mamba2_step_args* args);
 
 SSM_CUDA_API ssm_cuda_status ssm_cuda_s5_update_workspace(const ssm_cuda_context* context,
                                                           const ssm_cuda_s5_args* args,

@@ -141,8 +141,8 @@ class Checker:
     def rows(self, x: Tensor, length: int | None = None, **tensors: Tensor | None) -> None:
         """Checks how the rows of `x` `(batch, length, ...)` are packed, and which slots they use.
 
-        `tensors` are among seq_idx, cu_seqlens, state, state_indices, dst_indices and
-        has_initial_state. Their values are read where that needs no synchronisation.
+        `tensors` are among seq_idx, cu_seqlens, state and the slot arguments of a prefill. Their
+        values are read where that needs no synchronisation.
         """
         self.tensors(x, None, **tensors)
         sizes = x.shape[0], x.shape[1] if length is None else length

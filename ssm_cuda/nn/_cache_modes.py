@@ -19,11 +19,20 @@ from ._convolution import Called
 from ._recurrences import Recurrence
 
 
+def is_prefill(rows: dict[str, Any]) -> bool:
+    """Whether a call has indices or offsets that only a scan's kernel takes."""
+    return (
+        "cu_seqlens" in rows
+        or "has_initial_state" in rows
+        or "checkpoint_offsets" in rows
+        or "checkpoint_indices" in rows
+    )
+
+
 def is_step(x: Tensor, rows: dict[str, Any]) -> bool:
     """Whether a step's kernel serves a call with these indices and offsets, and not a scan's."""
     keeps_each = getattr(rows.get("dst_indices"), "ndim", None) == 2
-    is_prefill = "cu_seqlens" in rows or "has_initial_state" in rows
-    return (x.shape[1] == 1 or keeps_each) and not is_prefill
+    return (x.shape[1] == 1 or keeps_each) and not is_prefill(rows)
 
 
 class NoCache:

@@ -94,6 +94,8 @@ class Mixer(CachedMixer):
         dst_indices: Tensor | None = None,
         cu_seqlens: Tensor | None = None,
         has_initial_state: Tensor | None = None,
+        checkpoint_offsets: Tensor | None = None,
+        checkpoint_indices: Tensor | None = None,
         attention_mask: Tensor | None = None,
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Continues from the cached states with any number of tokens, and updates them in place.
@@ -109,6 +111,8 @@ class Mixer(CachedMixer):
             "state_indices": state_indices,
             "dst_indices": dst_indices,
             "has_initial_state": has_initial_state,
+            "checkpoint_offsets": checkpoint_offsets,
+            "checkpoint_indices": checkpoint_indices,
         }
         slots = {name: value for name, value in keywords.items() if value is not None}
         step = Step((conv_state, ssm_state), slots)
@@ -213,6 +217,8 @@ class Mixer(CachedMixer):
             )
         if isinstance(source, Step) and getattr(source.slots.get("dst_indices"), "ndim", 1) == 2:
             raise self._invalid("attention_mask cannot go with dst_indices for each token")
+        if isinstance(source, Step) and "checkpoint_offsets" in source.slots:
+            raise self._invalid("attention_mask cannot go with checkpoints. Pack the rows instead.")
         if seq_idx is not None and cu_seqlens is not None:
             seq_idx, cu_seqlens = self._one_packing(is_real, source, seq_idx, cu_seqlens)
         return Padding(check, is_real, seq_idx, cu_seqlens, source is not None, self._is_causal)

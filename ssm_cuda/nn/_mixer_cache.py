@@ -16,7 +16,7 @@ from ._cache import (
     at_least_float32,
     is_traced_for_gradients,
 )
-from ._cache_modes import CacheMode, InPlace, OnCopies, is_step
+from ._cache_modes import CacheMode, InPlace, OnCopies, is_prefill, is_step
 from ._norm import RMSNorm
 from ._plain import is_plain
 from ._recurrences import Recurrence
@@ -137,9 +137,9 @@ class CachedMixer(Recurrent):
     def _check_slots(self, x: Tensor, step: Step, keywords: dict[str, Any]) -> None:
         """Refuses the slots that the convolution's kernel would take, or would see too late."""
         conv_state, ssm_state = step.states
-        is_prefill = "has_initial_state" in step.slots and "dst_indices" in step.slots
+        may_keep_each = is_prefill(step.slots) and "dst_indices" in step.slots
         is_smaller = ssm_state.shape[0] < conv_state.shape[0]
-        if is_prefill or is_smaller or not is_plain(self.conv1d, nn.Conv1d):
+        if may_keep_each or is_smaller or not is_plain(self.conv1d, nn.Conv1d):
             self._checker().rows(x, state=ssm_state, **keywords)
 
     def _needs_copies(self, cache: Cache, x: Tensor, *others: Tensor) -> bool:

@@ -39,6 +39,19 @@ def _calls(**place):
         args = for_pool(conv(3, 24, 1, kept=5, **pool))
         return args | {"x": args["x"][..., 0], "activation": None} | slot_mapping(device)
 
+    def indices(**values):
+        return {name: torch.tensor(each, device=device) for name, each in values.items()}
+
+    def with_checkpoints(args):
+        checkpoints = indices(checkpoint_offsets=[33, 0, 0], checkpoint_indices=[4, 0, 0])
+        return for_pool(args) | slot_mapping(device, True) | checkpoints
+
+    def of_mamba2(make, batch=3, **options):
+        return make(batch, 4, 8, 16, groups=2, slots=SLOTS, **options, **place)
+
+    drafts = indices(cu_seqlens=[0, 2, 3], num_accepted=[2, 1])
+    ring = indices(ring_start=[15, 0, 3, 0, 0], ring_count=[13, 2, 0, 0, 0], cu_seqlens=[0, 2, 3])
+
     def without(args, *names):
         return {k: v for k, v in args.items() if k not in names}
 
@@ -51,19 +64,34 @@ def _calls(**place):
             3, 4, 8, 16, tokens=2, state_dtype=torch.bfloat16, **place
         ),
         "selective_scan_update-batch": lambda: for_pool(selective(3, 24, 40, **pool)) | limit,
-        "selective_scan_update-packed": lambda: (
-            for_pool(selective(1, 24, 140, 20, 2, **pool)) | slot_mapping(device, True)
+        "selective_scan_update-packed": lambda: with_checkpoints(
+            selective(1, 24, 140, 20, 2, **pool)
         ),
         "chunk_scan_update-batch": lambda: for_pool(chunk(3, 70, 4, 8, 16, **pool), torch.float16),
-        "chunk_scan_update-packed": lambda: (
-            for_pool(chunk(1, 140, 4, 16, 8, 2, **pool)) | slot_mapping(device, True)
-        ),
+        "chunk_scan_update-packed": lambda: with_checkpoints(chunk(1, 140, 4, 16, 8, 2, **pool)),
         "chunk_scan_update-empty": lambda: (
             for_pool(chunk(3, 0, 4, 8, 16, **pool)) | slot_mapping(device)
         ),
         "causal_conv1d_update-step": conv_step,
-        "causal_conv1d_update-packed": lambda: (
-            for_pool(conv(1, 24, 140, **pool)) | slot_mapping(device, True)
+        "causal_conv1d_update-packed": lambda: with_checkpoints(conv(1, 24, 140, **pool)),
+        "causal_conv1d_update-drafts": lambda: for_pool(conv(1, 24, 3, kept=4, **pool)) | drafts,
+        "state_update-drafts": lambda: (
+            of_mamba2(step) | drafts | indices(state_indices=[[0, 1], [4, 2]])
+        ),
+        "deferred_update-plain": lambda: (
+            of_mamba2(_testing.deferred_update_arguments) | indices(flush=[True, False, True])
+        ),
+        "deferred_update-drafts": lambda: (
+            without(of_mamba2(_testing.deferred_update_arguments), "positions")
+            | ring
+            | {"max_tokens": 2}
+        ),
+        "fold_ring-slots": lambda: of_mamba2(_testing.fold_ring_arguments) | slot_mapping(device),
+        "mamba2_step-slots": lambda: (
+            of_mamba2(_testing.mamba2_step_arguments) | slot_mapping(device) | {"eps": 0.1}
+        ),
+        "mamba2_step-tokens": lambda: (
+            of_mamba2(_testing.mamba2_step_arguments, tokens=2) | {"eps": 1e-5}
         ),
         "s5_update-zoh": lambda: s5("zoh", True),
         "s5_update-bilinear": lambda: s5("bilinear", False),
@@ -87,7 +115,8 @@ each_case = pytest.mark.parametrize("case", CASES)
 def arguments(case, device="cpu", dtype=torch.float32):
     """The operator's name, its Python arguments, and room for its results."""
     args = _calls(device=device, dtype=dtype)[case]()
-    results = {"y": args["x"]} | ({"sum": args["residual"]} if "residual" in args else {})
+    likes = {"y": "z" if "conv_state" in args else "x", "sum": "residual"}
+    results = {name: args[like] for name, like in likes.items() if like in args}
     return case.split("-")[0], args, {k: torch.full_like(v, torch.nan) for k, v in results.items()}
 
 
@@ -113,7 +142,7 @@ def make_call(library, case, device="cpu", **changes):
 
 
 def test_every_operator_has_a_case():
-    assert {case.split("-")[0] for case in CASES} == set(ARGS_OF) and len(ARGS_OF) == 7
+    assert {case.split("-")[0] for case in CASES} == set(ARGS_OF) and len(ARGS_OF) == 10
 
 
 @each_case
@@ -126,8 +155,9 @@ def test_same_results_as_torch(case, layout, dtype, library, place):
     call = Call(library, name, own)
     assert call.run(call.workspace_bytes()) == (OK, "")
     given = getattr(ssm_cuda, name)(**args)
-    expected = dict(zip(results, given if isinstance(given, tuple) else [given], strict=True))
-    for key, value in (expected | {k: args[k] for k in args.keys() & {"state"}}).items():
+    given = given if isinstance(given, tuple) else [] if given is None else [given]
+    expected = dict(zip(results, given, strict=True))
+    for key, value in (expected | {k: args[k] for k in args.keys() & _testing.POOLS}).items():
         if layout == "contiguous":
             assert torch.equal(own[key], value), key
         assert _testing.relative_error(own[key], value) <= _testing.bound(key, value, dtype), key
@@ -138,7 +168,7 @@ def test_workspace(case, library, place):
     call, tensors = make_call(library, case, place)
     needed, before = (
         call.workspace_bytes(),
-        {k: v.clone() for k, v in tensors.items() if k == "state"},
+        {k: v.clone() for k, v in tensors.items() if k in _testing.POOLS},
     )
     if needed:
         message = f"{call.name}: the workspace must have {needed} bytes, got {needed - 1}"
@@ -159,8 +189,13 @@ def test_every_tensor_is_checked(case, library):
         for wrong in (value.new_zeros(2, 2, 2, 2, 2), torch.zeros_like(value, dtype=other_kind)):
             status, message = Call(library, name, args | results | {key: wrong}).run(2**22)
             assert status == INVALID_ARGUMENT and message.startswith(f"{name}: "), (key, message)
-    call = Call(library, name, args | results | {"y": results["y"].half()})
-    assert call.run(2**22) == (INVALID_ARGUMENT, f"{name}: y must be float32, got float16")
+    if results:
+        status, message = Call(library, name, args | results | {"y": results["y"].half()}).run(
+            2**22
+        )
+        assert status == INVALID_ARGUMENT and re.match(
+            f"{name}: y must be float32.*float16", message
+        )
 
 
 @pytest.mark.parametrize(
@@ -221,6 +256,8 @@ def test_malformed_tensors(case, library):
 @each_case
 def test_missing_arguments(case, library):
     optional = {"D", "z", "dt_bias", "deltaA", "bias", "residual", *slot_mapping("cpu", True)}
+    optional |= {"checkpoint_offsets", "checkpoint_indices", "num_accepted", "conv_bias"}
+    optional |= {"norm_weight", "positions", "flush", "ring_start", "ring_count"}
     for key in make_call(library, case)[0].tensors.keys() - optional:
         call, _ = make_call(library, case)
         setattr(call.args, key, None)
@@ -278,6 +315,30 @@ def test_structs_from_a_later_header(library):
     assert call.run(2**20)[0] == CONSTANTS["UNSUPPORTED"]
 
 
+@pytest.mark.parametrize("case", ["state_update-mamba2", "causal_conv1d_update-step"])
+def test_structs_from_the_first_header(case, library):
+    """What follows such a struct in memory is not its own."""
+    call, tensors = make_call(library, case)
+    for struct, first_new in ((call.args, "checkpoint_offsets"), (call.context, "batch_invariant")):
+        struct.struct_size = getattr(type(struct), first_new).offset
+        setattr(struct, first_new, 1)
+    assert call.run(call.workspace_bytes()) == (OK, "")
+    assert torch.equal(tensors["y"], getattr(ssm_cuda, call.name)(**arguments(case)[1]))
+
+
+@pytest.mark.parametrize(
+    ("case", "field"),
+    [
+        ("state_update-mamba2", "has_initial_state"),
+        ("state_update-mamba2", "checkpoint_offsets"),
+        ("chunk_scan_update-batch", "num_accepted"),
+    ],
+)
+def test_a_field_of_another_operator_is_refused(case, field, library):
+    status, message = make_call(library, case, **{field: torch.ones(3).int()})[0].run(2**22)
+    assert status == INVALID_ARGUMENT and re.search(f"{field}.* must be NULL", message)
+
+
 def test_released_layouts_stay():
     """A struct may only grow at its end, and has no padding, where old programs leave garbage."""
     released = {
@@ -293,7 +354,7 @@ def test_released_layouts_stay():
     }
     for name, struct in STRUCTS.items():
         fields, kinds = zip(*struct._fields_, strict=True)
-        assert " ".join(fields).startswith(f"struct_size {released[name]}")
+        assert " ".join(fields).startswith(f"struct_size {released.get(name, '')}")
         assert ctypes.sizeof(struct) == sum(map(ctypes.sizeof, kinds))
 
 
@@ -336,8 +397,8 @@ def test_in_a_captured_graph(library, cuda):
 @each_case
 def test_result_must_not_share_memory_with_an_input(case, library):
     call, given = make_call(library, case)
-    if given["x"].numel() == 0:
-        pytest.skip("an empty tensor shares nothing")
+    if "y" not in given or given["y"].numel() == 0:
+        pytest.skip("it has no result that could share memory")
     workspace_bytes = call.workspace_bytes()
     call.tensors["y"].data = call.tensors["x"].data
     message = f"{call.name}: y is written, so it must not share memory with x"

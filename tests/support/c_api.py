@@ -49,7 +49,7 @@ class Call:
 
     def __init__(self, library, name, arguments):
         self.library, self.name, self.kept, self.tensors = library, name, [arguments], {}
-        self.device = arguments["x"].device
+        self.device = arguments.get("x", arguments.get("state")).device
         known = {field for field, _ in STRUCTS[ARGS_OF[name]]._fields_}
         assert arguments.keys() <= known
         fields = {k: self._field(k, v) for k, v in arguments.items() if v is not None}
