@@ -34,7 +34,10 @@ void backward(Call& call) {
 template <typename Device>
 void update(Call& call) {
   UpdateParams params = read_update(call);
-  params.y = call.new_result_like("x");
+  const TensorView out = ops::view_of(call.tensor("out"));
+  const bool may_be_x =
+      out.data != params.in.weight.data && (!Device::kIsCuda || params.reads_each_input_once());
+  params.y = ops::view_of(call.output_like(*call.tensor("x"), may_be_x));
   Device::run(call, with_steps(params));
 }
 
@@ -46,9 +49,10 @@ void add_operators(ops::Registry& registry) {
   registry.add("causal_conv1d(" + arguments + ") -> (Tensor, Tensor)", forward<Device>, read);
   registry.add(ops::backward_schema("causal_conv1d", arguments, ops::kScanGradients),
                backward<Device>);
-  registry.add(
-      "causal_conv1d_update(Tensor(a!) state, " + filter + ops::kPrefillArguments + ") -> Tensor",
-      update<Device>, read_update);
+  registry.add_update("causal_conv1d_update",
+                      filter + ops::kPrefillArguments + ", " + ops::kCheckpointArguments +
+                          ", Tensor? num_accepted=None",
+                      update<Device>, read_update);
 }
 
 }  // namespace ssm::causal_conv1d

@@ -15,11 +15,12 @@ void Registry::add(const std::string& schema, Kernel kernel, Check check) {
 }
 
 void Registry::add_update(const std::string& name, const std::string& arguments, Kernel kernel,
-                          Check check) {
-  add(name + "(Tensor(a!) state, " + arguments + ") -> Tensor", kernel, check);
+                          Check check, const std::string& later) {
+  const std::string first = "(Tensor(a!) state, " + arguments;
+  const std::string last = later.empty() ? ")" : ", " + later + ")";
+  add(name + first + last + " -> Tensor", kernel, check);
   // `out` is required, but an argument that follows those with defaults must have one.
-  add(name + ".out(Tensor(a!) state, " + arguments + ", Tensor(b!)? out=None) -> ()", kernel,
-      check);
+  add(name + ".out" + first + ", Tensor(b!)? out=None" + last + " -> ()", kernel, check);
 }
 
 void Registry::define(Library& library) const {

@@ -20,9 +20,10 @@ class Registry {
   // begins with. An operator that Python code may stand in for needs one.
   void add(const std::string& schema, Kernel kernel, Check check = {});
 
-  // Adds an operator that writes a state and returns y, and its overload that takes `out`.
-  void add_update(const std::string& name, const std::string& arguments, Kernel kernel,
-                  Check check);
+  // Adds an operator that writes a state and returns y, and its overload that takes `out`. The
+  // `later` arguments were added after that overload's release, so there they follow `out`.
+  void add_update(const std::string& name, const std::string& arguments, Kernel kernel, Check check,
+                  const std::string& later = "");
 
   void add_check(const std::string& name, Check check) { checks_[name] = check; }
   const Check& check(const std::string& name) const { return checks_.at(name); }

@@ -43,5 +43,7 @@ inline const std::string kSlotArguments =
     "Tensor? state_indices=None, Tensor? dst_indices=None, int pad_index=-1";
 inline const std::string kPrefillArguments =
     kSlotArguments + ", Tensor? cu_seqlens=None, Tensor? has_initial_state=None";
+inline const std::string kCheckpointArguments =
+    "Tensor? checkpoint_offsets=None, Tensor? checkpoint_indices=None";
 
 }  // namespace ssm::ops

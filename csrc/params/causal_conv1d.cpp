@@ -28,6 +28,33 @@ Shape read_filter(const Arguments& args, const Operand& x, int64_t length, Input
   return s;
 }
 
+void check_window(const Arguments& args, const UpdateParams& p) {
+  if (p.mapping.has_targets() || p.mapping.has_checkpoints()) {
+    args.fail("num_accepted cannot go with dst_indices or checkpoints");
+  }
+  const SlidingWindow window(p.shape);
+  const auto check = [&](const char* what, int64_t count, int64_t row) {
+    if (window.holds(count)) return;
+    args.fail(what + (" from 0 to " + std::to_string(window.most_tokens)) + " for a window of " +
+              std::to_string(p.shape.kept) + " entries and width " + std::to_string(p.shape.width) +
+              ", got " + std::to_string(count) + (row < 0 ? "" : " in row " + std::to_string(row)));
+  };
+  const char* tokens = "with num_accepted, a row's number of tokens must be";
+  const TensorView& offsets = p.in.sequences.cu_seqlens;
+  if (!offsets.present()) check(tokens, p.shape.length, -1);
+  for (const char* name : {"state_indices", "num_accepted", "cu_seqlens"}) {
+    if (args.find(name).present && !args.find(name).is_readable) return;
+  }
+  const auto at = [](const TensorView& values, int64_t row) {
+    return read_index(values, row * values.stride[0]);
+  };
+  for (int64_t row = 0; row < p.shape.state_rows; ++row) {
+    if (p.mapping.source(row) == SlotMapping::kNone) continue;
+    check("num_accepted must be", at(p.num_accepted, row), row);
+    if (offsets.present()) check(tokens, at(offsets, row + 1) - at(offsets, row), row);
+  }
+}
+
 }  // namespace
 
 ForwardParams read(const Arguments& args) {
@@ -52,9 +79,14 @@ UpdateParams read_update(const Arguments& args) {
   const Operand state = args.floating("state").has_rank(axes, 3);
   s.kept = std::max(s.kept, state.size(2));
   in.state = state.has_shape(axes, {state.size(0), s.dim, s.kept}).is_exclusive();
+  args.result("out", x);
   const Targets targets =
       is_one_step || in.sequences.packed() ? Targets::kLast : Targets::kEachToken;
-  params.mapping = SlotMapping(read_slots(args, in.state, params.rows(), targets), in.state);
+  params.set_slots(read_slots(args, in.state, params.rows(), targets));
+  params.num_accepted =
+      args.integers("num_accepted")
+          .has_shape(in.sequences.packed() ? "(sequences,)" : "(batch,)", {s.state_rows});
+  if (params.num_accepted.present()) check_window(args, params);
   return params;
 }
 

@@ -46,12 +46,52 @@ struct BackwardParams {
   Gradients grad;
 };
 
+// A GPU keeps a filter of up to this many taps in registers, and as many inputs.
+inline constexpr int kRegisterTaps = 4;
+
+// With num_accepted, a slot is a sliding window. A row's history is the width - 1 entries from
+// max(num_accepted - 1, 0) on. A row with tokens overwrites the window's first entries with its
+// history and its inputs, less the oldest of all those. The steps after the last row give zeros.
+struct SlidingWindow {
+  int64_t most_tokens;  // A row may have this many tokens, and this many may have been accepted.
+
+  explicit SSM_ANY_DEVICE SlidingWindow(const Shape& s) : most_tokens(s.kept - s.width + 2) {}
+
+  SSM_ANY_DEVICE bool holds(int64_t tokens) const { return tokens >= 0 && tokens <= most_tokens; }
+  static SSM_ANY_DEVICE int64_t first_entry(int64_t accepted) {
+    return accepted > 0 ? accepted - 1 : 0;
+  }
+};
+
 // Here x and y have the axis of steps.
 struct UpdateParams {
   Shape shape;
   Inputs in;
   TensorView y;
+  Slots slots;
   SlotMapping mapping;
+  TensorView num_accepted;  // (rows,)
+
+  // The state must have been set.
+  void set_slots(const Slots& given) {
+    slots = given;
+    mapping = SlotMapping(given, in.state);
+  }
+
+  // Whether a GPU takes each row's tokens one after another. Otherwise the call is a prefill.
+  bool is_step() const {
+    constexpr int64_t kFewTokens = 8;
+    if (num_accepted.present()) return true;
+    return !in.sequences.packed() && (shape.length <= kFewTokens || mapping.per_token());
+  }
+
+  bool fits_registers() const {
+    return shape.length <= INT32_MAX / 2 && shape.width <= kRegisterTaps &&
+           (shape.kept <= kRegisterTaps || num_accepted.present());
+  }
+
+  // Whether y may be x on a GPU. On the CPU it always may.
+  bool reads_each_input_once() const { return is_step() && fits_registers(); }
 
   PoolRows rows() const { return {shape.state_rows, shape.length, in.sequences.cu_seqlens}; }
 };

@@ -10,6 +10,7 @@ struct Activations {
   const Arguments& args;
   const Shape& shape;
   bool has_tokens;
+  bool is_packed;  // Whether a single outer axis has the tokens, and not the batch.
 
   // These two leave out the batch and the tokens.
   int64_t rank(const char* name) const { return args.find(name).rank - 1 - has_tokens; }
@@ -17,10 +18,11 @@ struct Activations {
 
   template <typename... Size>
   TensorView read(const char* name, const char* axes, Size... sizes) const {
-    const std::string text = std::string(has_tokens ? "(batch, tokens, " : "(batch, ") + axes + ")";
+    const char* outer = has_tokens ? "(batch, tokens, " : is_packed ? "(tokens, " : "(batch, ";
+    const std::string text = std::string(outer) + axes + ")";
     const Operand tensor = args.floating(name);
     return has_tokens ? tensor.has_shape(text, {shape.batch, shape.tokens, sizes...})
-                      : tensor.has_shape(text, {shape.batch, sizes...});
+                      : tensor.has_shape(text, {is_packed ? shape.tokens : shape.batch, sizes...});
   }
 };
 
@@ -83,9 +85,11 @@ Params read(const Arguments& args) {
   }
   Params params{};
   Shape& s = params.shape;
-  const Activations activations{args, s, has_tokens};
+  const bool is_packed = args.find("cu_seqlens").present;
+  const Activations activations{args, s, has_tokens, is_packed};
   s.batch = x.size(0);
   s.tokens = has_tokens ? x.size(1) : 1;
+  if (is_packed && !has_tokens) std::swap(s.batch, s.tokens);
   s.states = state.width();
   s.groups = activations.groups();
 
@@ -96,8 +100,10 @@ Params read(const Arguments& args) {
   in.dt_transform = args.dt_transform();
   args.result("out", x);
   state.is_exclusive();
-  in.slots = read_slots(args, in.state, {s.batch, s.tokens, {}},
-                        has_tokens ? Targets::kEachToken : Targets::kLast);
+  in.cu_seqlens = args.sequences(s.batch, s.tokens).cu_seqlens;
+  const bool may_keep_each = has_tokens || is_packed || args.find("num_accepted").present;
+  in.slots = read_slots(args, in.state, params.rows(),
+                        may_keep_each ? Targets::kSpeculative : Targets::kLast);
   return params;
 }
 
@@ -106,7 +112,9 @@ Params in_widest_form(Params p) {
   const int64_t heads = p.shape.heads;
   p.mapping = SlotMapping(in.slots, in.state);
   if (in.x.rank < in.state.rank) {
-    for (TensorView* view : {&in.x, &in.dt, &in.z, &p.y, &in.B, &in.C}) *view = unsqueeze(*view, 1);
+    const int missing = in.cu_seqlens.present() ? 0 : 1;
+    for (TensorView* view : {&in.x, &in.dt, &in.z, &p.y, &in.B, &in.C})
+      *view = unsqueeze(*view, missing);
   }
   if (in.state.rank == 3) {
     in.state = unflatten(in.state, 1, heads);

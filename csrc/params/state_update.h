@@ -9,7 +9,8 @@
 
 namespace ssm::state_update {
 
-// The activations may have an axis of tokens after the batch.
+// The activations may have an axis of tokens after the batch. With cu_seqlens the batch is 1, and
+// they may leave it out. The tokens after the last offset give zeros.
 //
 //             Mamba-1               Mamba-2
 // state       (slots, dim, N)       (slots, H, P, N)
@@ -20,6 +21,7 @@ namespace ssm::state_update {
 // D, dt_bias  (dim,)                (H,) or (H, P)
 struct Inputs {
   TensorView state, x, dt, A, B, C, D, z, dt_bias;
+  TensorView cu_seqlens;
   DtTransform dt_transform;
   Slots slots;
   bool is_A_log = false;  // Whether the kernels take -exp(A) in place of A.
@@ -37,6 +39,11 @@ struct Params {
   Inputs in;
   TensorView y;
   SlotMapping mapping;
+
+  PoolRows rows() const {
+    return {in.cu_seqlens.present() ? in.cu_seqlens.size[0] - 1 : shape.batch, shape.tokens,
+            in.cu_seqlens};
+  }
 
   bool has_one_A_per_channel() const { return in.A.stride[2] == 0 || shape.states <= 1; }
 };

@@ -11,20 +11,12 @@ class CudaSteps : public CudaPrefills<Memory> {
   using CudaPrefills<Memory>::CudaPrefills;
   using CudaPrefills<Memory>::run;
 
-  void run(causal_conv1d::UpdateParams params) const {
-    with_checked_step(params.mapping, params.rows(), [&] {
-      this->run_plan(params, this->plan_for(params));
-      this->fill_if_offsets_are_bad(params, params.y);
-    });
-  }
-
-  void run(state_update::Params params) const {
-    with_checked_step(params.mapping, {params.shape.batch, params.shape.tokens, {}},
-                      [&] { this->run_plan(params, this->plan_for(params)); });
-  }
+  void run(causal_conv1d::UpdateParams params) const { run_step(params, params.slots); }
+  void run(state_update::Params params) const { run_step(params, params.in.slots); }
 
  protected:
-  // Records in `mapping` how the kernel learns of refused rows, and then calls body().
+  // Records in `mapping` how a kernel that calls unique_source learns of refused rows, and then
+  // calls body().
   template <typename Body>
   void with_checked_step(SlotMapping& mapping, const PoolRows& rows, Body body) const {
     const bool has_only_sources =
@@ -43,6 +35,26 @@ class CudaSteps : public CudaPrefills<Memory> {
  private:
   // A step's own kernel compares up to this many state_indices, which saves a launch.
   static constexpr int kMaxComparedRows = 64;
+
+  // Runs an operator whose plan says how many rows its kernel can check itself.
+  template <typename Params>
+  void run_step(Params& params, Slots& slots) const {
+    SlotMapping& mapping = params.mapping;
+    const PoolRows rows = params.rows();
+    const bool is_packed = rows.cu_seqlens.present();
+    const auto plan = this->plan_for(params);
+    if (rows.count > 0 && rows.count <= plan.most_checked_rows) {
+      const bool may_collide = rows.count > 1 && (mapping.has_sources() || mapping.has_targets());
+      if (may_collide || is_packed) mapping.compare_rows(static_cast<int>(rows.count));
+      return this->run_plan(params, plan);
+    }
+    this->with_checked_rows(mapping, rows, [&](const bool* refused) {
+      slots.refused = refused;
+      mapping.refuse(refused);
+      this->run_plan(params, plan);
+      if (is_packed) run(cuda::offsets::Params{rows.cu_seqlens, rows.length, {params.y}});
+    });
+  }
 };
 
 }  // namespace ssm::runners

@@ -90,10 +90,19 @@ def causal_conv1d_update(
     pad_index: int = -1,
     cu_seqlens: Tensor | None = None,
     has_initial_state: Tensor | None = None,
+    checkpoint_offsets: Tensor | None = None,
+    checkpoint_indices: Tensor | None = None,
+    num_accepted: Tensor | None = None,
+    out: Tensor | None = None,
 ) -> Tensor:
     """Runs `causal_conv1d` from the states in a pool, and writes the final states back.
 
     It has no derivative. A row is a batch row, or with `cu_seqlens` a sequence.
+
+    With `num_accepted`, a slot is a sliding window for speculative decoding. A row's history is the
+    `width - 1` entries from `max(num_accepted - 1, 0)` on. The call overwrites the window's first
+    entries with that history less its oldest entry, and then the row's inputs. A row without tokens
+    writes nothing, and the tokens after the last offset return zeros.
 
     Args:
         state: `(slots, dim, K)` with `K >= width - 1`: the last K inputs, oldest first. It may have
@@ -109,6 +118,13 @@ def causal_conv1d_update(
             destination is dropped.
         cu_seqlens: `(rows + 1,)` offsets, as for `selective_scan`.
         has_initial_state: `(rows,)` bools. False starts from zero, whatever the slot holds.
+        checkpoint_offsets: `(rows,)`. The state after this many of a row's tokens also goes to the
+            slot in `checkpoint_indices`. Zero means no checkpoint.
+        checkpoint_indices: `(rows,)`, slots that the call does not otherwise use.
+        num_accepted: `(rows,)`, how many tokens of a row's previous call were accepted. Neither
+            this nor a row's number of tokens may exceed `K - width + 2`. It cannot go with
+            `dst_indices` or checkpoints.
+        out: Where to put `y`. It may be `x`.
 
     Returns:
         `y`, with the shape, type and memory order of `x`.
@@ -117,4 +133,5 @@ def causal_conv1d_update(
     return _UPDATE(
         state, x, weight, bias, index,
         state_indices, dst_indices, pad_index, cu_seqlens, has_initial_state,
+        checkpoint_offsets, checkpoint_indices, num_accepted, out=out,
     )  # fmt: skip

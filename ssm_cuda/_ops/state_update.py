@@ -27,6 +27,8 @@ def state_update(
     state_indices: Tensor | None = None,
     dst_indices: Tensor | None = None,
     pad_index: int = -1,
+    cu_seqlens: Tensor | None = None,
+    num_accepted: Tensor | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
     """One token of Mamba-1 or Mamba-2, in place on a pool of states. It has no derivative::
@@ -36,6 +38,7 @@ def state_update(
         y  = (C . h + D * x) * silu(z)
 
     For several tokens at once, give `x`, `dt`, `B`, `C` and `z` an axis of tokens after the batch.
+    With `cu_seqlens`, their first axis has the tokens of all rows in place of the batch.
     In each entry, Mamba-1's shape comes before the semicolon and Mamba-2's after it.
 
     Args:
@@ -50,11 +53,16 @@ def state_update(
         dt_bias: Like `D`.
         dt_softplus: Whether to apply the softplus.
         dt_limit: `(min, max)` of the clamp.
-        state_indices: `(batch,)`, the slot that each row reads. Default: row `b` reads slot `b`.
-        dst_indices: `(batch,)`, the slot that each row writes; or `(batch, tokens)`, one for the
+        state_indices: `(rows,)`, the slot that each row reads. Default: row `r` reads slot `r`.
+        dst_indices: `(rows,)`, the slot that each row writes; or `(rows, tokens)`, one for the
             state after each token. Default: the slot that it reads.
         pad_index: A row that reads this slot writes no state and returns zeros. A state with this
             destination is dropped.
+        cu_seqlens: `(rows + 1,)` offsets of the rows' tokens. A row may have none. The tokens after
+            the last offset return zeros.
+        num_accepted: `(rows,)`, for speculative decoding. `state_indices` is then
+            `(rows, most tokens)`: a row reads the slot in column `max(num_accepted - 1, 0)`, and
+            the state after its token `t` goes to column `t`. It cannot go with `dst_indices`.
         out: Where to put `y`.
 
     Returns:
@@ -62,5 +70,5 @@ def state_update(
     """
     return _UPDATE(
         state, x, dt, A, B, C, D, z, dt_bias, dt_softplus, dt_limit,
-        state_indices, dst_indices, pad_index, out=out,
+        state_indices, dst_indices, pad_index, cu_seqlens, num_accepted, out=out,
     )  # fmt: skip

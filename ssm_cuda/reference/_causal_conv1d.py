@@ -76,6 +76,23 @@ def causal_conv1d(
     return (y, final_state) if return_final_state else y
 
 
+def _inputs_from(
+    first: Tensor | int, count: int, u: Tensor, initial: Tensor, cu_seqlens: Tensor | None
+) -> Tensor:
+    """Each row's `count` inputs from its step `first` on, as `(rows, dim, count)`.
+
+    Negative steps are in `initial`. Those beyond a row's end give values without meaning.
+    """
+    (rows, dim, kept), (batch, _, length) = initial.shape, u.shape
+    own = torch.arange(rows, device=u.device)[:, None]
+    steps = first + torch.arange(count, device=u.device)
+    begins = own * length if cu_seqlens is None else cu_seqlens[:-1, None]
+    places = torch.where(steps < 0, (own + 1) * kept, rows * kept + begins) + steps
+    parts = initial.mT.reshape(rows * kept, dim), u.mT.reshape(batch * length, dim)
+    inputs = torch.cat([*parts, u.new_zeros(1, dim)])
+    return inputs[places.clamp(0, inputs.shape[0] - 1)].mT
+
+
 def causal_conv1d_update(
     state: Tensor,
     x: Tensor,
@@ -88,14 +105,41 @@ def causal_conv1d_update(
     pad_index: int = -1,
     cu_seqlens: Tensor | None = None,
     has_initial_state: Tensor | None = None,
+    checkpoint_offsets: Tensor | None = None,
+    checkpoint_indices: Tensor | None = None,
+    num_accepted: Tensor | None = None,
+    out: Tensor | None = None,
 ) -> Tensor:
     """See `ssm_cuda.causal_conv1d_update`."""
-    dtype = compute_dtype(state, x, weight, bias)
-    mapping = SlotMapping(state, count_rows(x, cu_seqlens), state_indices, dst_indices, pad_index)
+    dtype, rows = compute_dtype(state, x, weight, bias), count_rows(x, cu_seqlens)
+    checkpoints = checkpoint_offsets, checkpoint_indices
+    mapping = SlotMapping(state, rows, state_indices, dst_indices, pad_index, checkpoints)
     u = (x if x.dim() == 3 else x[..., None]).to(dtype)
-    mapping.pack(cu_seqlens, u.shape[2])
-    windows, final_state = _windows(u, mapping.read(dtype, has_initial_state), None, cu_seqlens)
-    y = mapping.mask(_filter(windows, weight, bias, activation), 2)
-    y = deliver(y if x.dim() == 3 else y[..., 0], x, None)
-    mapping.write(windows[..., 1:].unbind(2) if mapping.per_token else [final_state])
+    length = u.shape[2]
+    mapping.pack(cu_seqlens, length)
+    lengths = mapping.sources.new_full((rows,), length) if cu_seqlens is None else cu_seqlens.diff()
+    initial = mapping.read(dtype, has_initial_state)
+    if num_accepted is not None:
+        most = state.shape[2] - weight.shape[1] + 2
+        mapping.refuse((num_accepted < 0) | (num_accepted > most) | (lengths > most))
+        first = (num_accepted.long() - 1).clamp(0, most - 1)[:, None, None]
+        entries = first + torch.arange(weight.shape[1] - 1, device=x.device)
+        initial = initial.gather(2, entries.expand(-1, u.shape[1], -1))
+
+    windows, final_state = _windows(u, initial, None, cu_seqlens)
+    kept = list(windows[..., 1:].unbind(2)) if mapping.per_token else [final_state]
+    y = _filter(windows, weight, bias, activation)
+    if num_accepted is not None:
+        stored = mapping.read(dtype)
+        slid = _inputs_from(1 - initial.shape[2], stored.shape[2], u, initial, cu_seqlens)
+        count = torch.where(lengths > 0, initial.shape[2] - 1 + lengths, 0)[:, None, None]
+        kept = [torch.where(torch.arange(stored.shape[2], device=x.device) < count, slid, stored)]
+        if cu_seqlens is not None:
+            y = torch.where(torch.arange(length, device=x.device) < cu_seqlens[-1], y, 0)
+    if checkpoint_offsets is not None:
+        first = checkpoint_offsets[:, None] - state.shape[2]
+        kept.append(_inputs_from(first, state.shape[2], u, initial, cu_seqlens))
+    y = mapping.mask(y, 2)
+    y = deliver(y if x.dim() == 3 else y[..., 0], x, out)
+    mapping.write(kept)
     return y

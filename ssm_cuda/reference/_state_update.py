@@ -7,6 +7,45 @@ from .._core.dtypes import compute_dtype
 from .._core.formulas import transform_dt
 from ._chunk_scan import per_head
 from ._pool import SlotMapping, deliver
+from ._recurrence import count_rows
+
+
+class _PackedRows:
+    """Moves packed tokens into rows of `most` tokens each, and back, without a synchronisation."""
+
+    def __init__(self, cu_seqlens: Tensor, length: int, most: int) -> None:
+        self.offsets, self.length = cu_seqlens.long().contiguous(), length
+        self.places = torch.arange(min(most, length), device=cu_seqlens.device)
+        self.has_token = self.places < self.offsets.diff()[:, None]
+
+    def unpack(self, tokens: Tensor) -> Tensor:
+        return tokens[0, (self.offsets[:-1, None] + self.places).clamp(0, self.length - 1)]
+
+    def pack(self, rows: Tensor) -> Tensor:
+        """The tokens that belong to no row are zero."""
+        steps = torch.arange(self.length, device=rows.device)
+        row = (torch.searchsorted(self.offsets, steps, right=True) - 1).clamp(min=0)
+        place = (steps - self.offsets[row]).clamp(0, rows.shape[1])
+        padding = [0, 0] * (rows.dim() - 2) + [0, 1, 0, 1]
+        return torch.nn.functional.pad(rows, padding)[row, place][None]
+
+
+def _mapping(
+    state: Tensor,
+    rows: int,
+    state_indices: Tensor | None,
+    dst_indices: Tensor | None,
+    pad_index: int,
+    num_accepted: Tensor | None,
+) -> SlotMapping:
+    if num_accepted is None or state_indices is None:
+        return SlotMapping(state, rows, state_indices, dst_indices, pad_index)
+    fits = (num_accepted >= 0) & (num_accepted <= state_indices.shape[1])
+    columns = torch.where(fits, num_accepted.long() - 1, 0).clamp(min=0)
+    sources = state_indices.gather(1, columns[:, None])[:, 0]
+    mapping = SlotMapping(state, rows, sources, state_indices, pad_index)
+    mapping.refuse(~fits)
+    return mapping
 
 
 def state_update(
@@ -25,14 +64,30 @@ def state_update(
     state_indices: Tensor | None = None,
     dst_indices: Tensor | None = None,
     pad_index: int = -1,
+    cu_seqlens: Tensor | None = None,
+    num_accepted: Tensor | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
     """See `ssm_cuda.state_update`."""
     dtype = compute_dtype(state, x, dt, A, B, C, D, z, dt_bias)
     mamba2, has_tokens = state.dim() == 4, x.dim() == state.dim()
 
+    missing_axis = 1 if cu_seqlens is None else 0
+    length = x.shape[1] if has_tokens else 1 if cu_seqlens is None else x.shape[0]
+    rows = count_rows(x, cu_seqlens)
+    mapping = _mapping(state, rows, state_indices, dst_indices, pad_index, num_accepted)
+    mapping.pack(cu_seqlens, length)
+    packed = None
+    if cu_seqlens is not None:
+        most = mapping.targets.shape[1] if mapping.per_token else length
+        packed = _PackedRows(cu_seqlens, length, most)
+        mapping.refuse(cu_seqlens.diff() > most)
+        if mapping.per_token:
+            mapping.dropped = mapping.dropped[:, : len(packed.places)] | ~packed.has_token
+
     def with_tokens(tensor: Tensor) -> Tensor:
-        return (tensor if has_tokens else tensor[:, None]).to(dtype)
+        tensor = (tensor if has_tokens else tensor.unsqueeze(missing_axis)).to(dtype)
+        return tensor if packed is None else packed.unpack(tensor)
 
     def per_channel(parameter: Tensor) -> Tensor:
         return parameter[:, None] if mamba2 and parameter.dim() == 1 else parameter
@@ -49,16 +104,19 @@ def state_update(
     rate = A[:, None, None] if A.dim() == 1 else A
     inflow, outflow = spread(with_tokens(B)), spread(with_tokens(C))
 
-    mapping = SlotMapping(state, x.shape[0], state_indices, dst_indices, pad_index)
     h, kept, y = mapping.read(dtype), [], torch.empty_like(u)
     for t in range(u.shape[1]):
-        h = torch.exp(step[:, t] * rate) * h + step[:, t] * u[:, t, ..., None] * inflow[:, t]
+        after = torch.exp(step[:, t] * rate) * h + step[:, t] * u[:, t, ..., None] * inflow[:, t]
+        if packed is not None:
+            after = torch.where(packed.has_token[:, t].view(rows, *[1] * (h.dim() - 1)), after, h)
+        h = after
         y[:, t] = (h * outflow[:, t]).sum(-1)
         kept.append(h)
     if D is not None:
         y = y + per_channel(D) * u
     if z is not None:
         y = y * torch.nn.functional.silu(with_tokens(z))
-    y = deliver(mapping.mask(y if has_tokens else y[:, 0]), x, out)
+    y = mapping.mask(y if packed is None else packed.pack(y), 1)
+    y = deliver(y if has_tokens else y.squeeze(missing_axis), x, out)
     mapping.write(kept if mapping.per_token else [h])
     return y

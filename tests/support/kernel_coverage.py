@@ -78,9 +78,13 @@ def chunk_scan_parts(dtype):
 def steps(dtype):
     shapes = (40, 16), (40, 24), (8, 256), (2, 8, 32), (2, 8, 256), (9, 5), (2, 3, 5)
     make = partial(_testing.state_update_arguments, dtype=dtype)
+    other = torch.float16 if dtype == torch.float32 else torch.float32  # For the general kernel.
     for shape, state_dtype, tokens in itertools.product(shapes, TYPES, (None, 2)):
         yield ssm_cuda.state_update, make(2, *shape, state_dtype=state_dtype, tokens=tokens)
     yield ssm_cuda.state_update, make(2, 8200, 16)
+    for shape, state_dtype in itertools.product(((40, 16), (2, 8, 32)), TYPES):
+        args = make(2, *shape, state_dtype=state_dtype)
+        yield ssm_cuda.state_update, args | {"z": args["z"].to(other)}
 
 
 def layers(dtype):
@@ -94,6 +98,11 @@ def layers(dtype):
             yield ssm_cuda.causal_conv1d, each, {"causal_conv1d": {"thread_tiles": choice}}
         yield ssm_cuda.causal_conv1d, make(2, 24, 16)
         yield ssm_cuda.causal_conv1d_update, _testing.for_pool(make(2, 24, 1))
+    for length, filter_dtype, dim in itertools.product((1, 2), (dtype, torch.float32), (24, 9)):
+        args = _testing.causal_conv1d_arguments(2, dim, length, channel_last=True, dtype=dtype)
+        args |= {name: args[name].to(filter_dtype) for name in ("weight", "bias")}
+        for routing in ({}, {"dst_indices": torch.arange(2)}):
+            yield ssm_cuda.causal_conv1d_update, _testing.for_pool(args, dtype) | routing
     many_rows = _testing.causal_conv1d_arguments(140, 8, 16, channel_last=True, dtype=dtype)
     yield ssm_cuda.causal_conv1d, many_rows, {"causal_conv1d": {"thread_tiles": -1}}
     for width in (35, 1024):

@@ -50,6 +50,25 @@ def indices(device, **lists):
     return {name: torch.tensor(values, device=device) for name, values in lists.items()}
 
 
+def changed(values, place, value):
+    """A copy with another value at this place of its flattened elements."""
+    copy = values.contiguous().clone()
+    copy.view(-1)[place] = value
+    return copy
+
+
+def assert_only_these_rows_are_refused(update, args, good, refused, tokens_of):
+    """`good` mends the call `args`. tokens_of(y, row) gives the outputs of a row. `refused` maps
+    each bad row to the slots that it would write."""
+    before, mended = args["state"].clone(), args | good | {"state": args["state"].clone()}
+    y, expected = update(**args), update(**mended)
+    for row, slots in refused.items():
+        tokens_of(expected, row).fill_(torch.nan)
+        mended["state"][slots] = before[slots]
+    torch.testing.assert_close(y, expected, rtol=0, atol=0, equal_nan=True)
+    assert torch.equal(args["state"], mended["state"])
+
+
 def packed(kind, device, **options):
     """Sequences that are short, empty, fresh and padded."""
     update, args = make(kind, device, 1, 9, 150, **options)

@@ -46,32 +46,66 @@ void fill_outputs(const Task& task, const TensorView& y, const StepRange& range,
   }
 }
 
+// Writes a sequence's outputs. After each run it calls keep(steps before the run, its steps, v),
+// while the task's window still holds the run's inputs.
+template <typename Keep>
+void convolve_sequence(const Task& task, const TensorView& y, const StepRange& range, Keep keep) {
+  for (int64_t done = 0; done < range.length; done += kRunSteps) {
+    const int count = static_cast<int>(std::min<int64_t>(kRunSteps, range.length - done));
+    task.queue_prefetches(range.batch, range.begin + done, {&task.in.x, &y});
+    for (int v = 0; v < task.vectors; ++v) {
+      write_outputs(task, y, range.batch, range.begin + done, count, v);
+      keep(done, count, v);
+    }
+  }
+}
+
+void update_slots(const causal_conv1d::UpdateParams& p, const Task& task, const StepRange& range,
+                  int64_t source) {
+  const SlotMapping& mapping = p.mapping;
+  const auto state = [&](int64_t slot, int v) { return task.state(p.in.state, slot, v); };
+  const int64_t checkpoint = mapping.checkpoint_offset(task.row);
+  for (int v = 0; v < task.vectors; ++v)
+    state(mapping.resumes(task.row) ? source : kNoRow, v).load(task.past_inputs(v));
+  convolve_sequence(task, p.y, range, [&](int64_t done, int count, int v) {
+    for (int t = 0; t < count && mapping.per_token(); ++t)
+      state(mapping.target(task.row, source, done + t), v).store(task.window + t + 1);
+    if (checkpoint > done && checkpoint <= done + count)
+      state(mapping.checkpoint(task.row), v).store(task.window + (checkpoint - done));
+  });
+  for (int v = 0; v < task.vectors && !mapping.per_token(); ++v)
+    state(mapping.target(task.row, source), v).store(task.past_inputs(v));
+}
+
+void slide_window(const causal_conv1d::UpdateParams& p, const Task& task, const StepRange& range,
+                  int64_t slot) {
+  if (range.length == 0) return;
+  const int64_t kept = p.shape.kept, history = p.shape.width - 1;
+  const int64_t accepted = read_index(p.num_accepted, task.row * p.num_accepted.stride[0]);
+  const int64_t first = ssm::causal_conv1d::SlidingWindow::first_entry(accepted);
+  const TensorView& from = unless_no_row(p.in.state, p.mapping.resumes(task.row) ? slot : kNoRow);
+  for (int v = 0; v < task.vectors; ++v)
+    task.steps(from, slot, first, history, v).load(task.past_inputs(v) + kept - history);
+  convolve_sequence(task, p.y, range, [](int64_t, int, int) {});
+  const int64_t written = history - 1 + range.length;
+  for (int v = 0; v < task.vectors; ++v)
+    task.steps(p.in.state, slot, 0, written, v).store(task.past_inputs(v) + kept - written);
+}
+
 void update_sequence(const causal_conv1d::UpdateParams& p, const Task& task) {
   static_assert(SlotMapping::kNone == kNoRow);
   const TensorView& offsets = p.in.sequences.cu_seqlens;
-  const bool has_slot = task.row < p.shape.state_rows;
-  const StepRange range = has_slot ? steps_of_row(offsets, task.row, p.shape.length)
-                                   : padding_steps(offsets, p.shape.length);
-  const int64_t source = has_slot ? p.mapping.source(task.row) : kNoRow;
-  if (has_slot && source < 0) return fill_outputs(task, p.y, range, SlotMapping::filler(source));
-  const auto store_state = [&](int64_t token, int v, const Vec* inputs) {
-    if (has_slot)
-      task.state(p.in.state, p.mapping.target(task.row, source, token), v).store(inputs);
-  };
-  const int64_t first_state = has_slot && p.mapping.resumes(task.row) ? source : kNoRow;
-  for (int v = 0; v < task.vectors; ++v)
-    task.state(p.in.state, first_state, v).load(task.past_inputs(v));
-  for (int64_t done = 0; done < range.length; done += kRunSteps) {
-    const int count = static_cast<int>(std::min<int64_t>(kRunSteps, range.length - done));
-    task.queue_prefetches(range.batch, range.begin + done, {&p.in.x, &p.y});
-    for (int v = 0; v < task.vectors; ++v) {
-      write_outputs(task, p.y, range.batch, range.begin + done, count, v);
-      for (int t = 0; t < count && p.mapping.per_token(); ++t)
-        store_state(done + t, v, task.window + t + 1);
-    }
+  const bool slides = p.num_accepted.present();
+  if (task.row == p.shape.state_rows) {
+    const StepRange padding = padding_steps(offsets, p.shape.length);
+    if (slides) return fill_outputs(task, p.y, padding, 0.0f);
+    for (int v = 0; v < task.vectors; ++v) std::fill_n(task.past_inputs(v), p.shape.kept, Vec{});
+    return convolve_sequence(task, p.y, padding, [](int64_t, int, int) {});
   }
-  for (int v = 0; v < task.vectors && !p.mapping.per_token(); ++v)
-    store_state(0, v, task.past_inputs(v));
+  const StepRange range = steps_of_row(offsets, task.row, p.shape.length);
+  const int64_t source = p.mapping.source(task.row);
+  if (source < 0) return fill_outputs(task, p.y, range, SlotMapping::filler(source));
+  (slides ? slide_window : update_slots)(p, task, range, source);
 }
 
 }  // namespace

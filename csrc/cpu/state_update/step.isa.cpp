@@ -8,6 +8,7 @@
 #include "cpu/common/dt.h"
 #include "cpu/common/panel.h"
 #include "cpu/common/parallel.h"
+#include "cpu/common/sequences.h"
 #include "cpu/state_update/kernels.h"
 
 namespace ssm::cpu::SSM_CPU_ISA {
@@ -39,6 +40,7 @@ class Stepper {
   Stepper(const Params& params, const Buffers& buffers, int thread)
       : p_(params),
         in_(params.in),
+        rows_(params.rows().count),
         states_(params.shape.states),
         BC_{.data = buffers.threads + thread * buffers.thread_floats, .stride = buffers.row_floats},
         state_buffer_{.data = BC_.data + 2 * buffers.row_floats, .stride = buffers.row_floats},
@@ -51,6 +53,8 @@ class Stepper {
     const int64_t tiles = ceil_div(s.head_dim, kLanes);
     for (int64_t i = begin; i < end;) {
       row_ = i / tiles / s.heads;
+      range_ = row_ < rows_ ? steps_of_row(in_.cu_seqlens, row_, s.tokens)
+                            : padding_steps(in_.cu_seqlens, s.tokens);
       head_ = i / tiles % s.heads;
       group_ = head_ / (s.heads / s.groups);
       for (channel_ = i % tiles * kLanes; channel_ < s.head_dim && i < end;
@@ -63,7 +67,8 @@ class Stepper {
  private:
   void run_tile() {
     lanes_ = lanes_of(p_.shape.head_dim - channel_);
-    const int64_t source = p_.mapping.source(row_), tokens = p_.shape.tokens;
+    const int64_t source = row_ < rows_ ? p_.mapping.source(row_) : SlotMapping::kNone;
+    const int64_t tokens = range_.length;
     if (source < 0) {
       for (int64_t t = 0; t < tokens; ++t) store_output(splat(SlotMapping::filler(source)), t);
       return;
@@ -125,7 +130,7 @@ class Stepper {
   }
 
   int64_t token_offset(const TensorView& view, int64_t t) const {
-    return row_ * view.stride[0] + t * view.stride[1];
+    return range_.batch * view.stride[0] + (range_.begin + t) * view.stride[1];
   }
 
   SSM_INLINE Vec activation(const TensorView& view, int64_t t) const {
@@ -140,7 +145,7 @@ class Stepper {
 
   void stage_BC(int64_t t) {
     const auto& s = p_.shape;
-    const int64_t key = (row_ * s.tokens + t) * s.groups + group_;
+    const int64_t key = (range_.batch * s.tokens + range_.begin + t) * s.groups + group_;
     if (key == staged_) return;
     staged_ = key;
     float* to = BC_.data;
@@ -203,10 +208,11 @@ class Stepper {
 
   const Params& p_;
   const ssm::state_update::Inputs& in_;
-  int64_t states_;
+  int64_t rows_, states_;
   FloatRows BC_, state_buffer_, A_buffer_;
   int64_t staged_ = -1;  // This numbers the token and group whose B and C are in BC_.
   int64_t row_ = 0, head_ = 0, group_ = 0, channel_ = 0;
+  StepRange range_{};
   int lanes_ = 0;
 };
 
@@ -214,7 +220,9 @@ class Stepper {
 
 void state_update_kernel(const Params& params, int threads, const Buffers& buffers) {
   const auto& s = params.shape;
-  parallel_shares(s.batch * s.heads * ceil_div(s.head_dim, kLanes), threads,
+  // One more row has the tokens after the last offset.
+  const int64_t rows = params.rows().count + params.in.cu_seqlens.present();
+  parallel_shares(rows * s.heads * ceil_div(s.head_dim, kLanes), threads,
                   [&](int64_t begin, int64_t end, int thread) {
                     Stepper(params, buffers, thread).run(begin, end);
                   });

@@ -28,7 +28,7 @@ using ssm::causal_conv1d::Shape;
 
 inline constexpr int kThreads = 128;
 inline constexpr int kWarps = kThreads / kWarpSize;
-inline constexpr int kTaps = 4;  // No wider filter is kept in registers.
+inline constexpr int kTaps = ssm::causal_conv1d::kRegisterTaps;
 inline constexpr int kHalo = kTaps - 1;
 
 struct ConvArgs {
@@ -115,8 +115,12 @@ void redo_first_outputs(const ForwardArgs& args, StreamHandle stream);
 // Computes again every gradient that depends on the initial state or on the final state's gradient.
 void redo_end_gradients(const BackwardArgs& args, StreamHandle stream);
 
-// Computes the first `outputs` of each sequence from its slot, and writes the slots.
-void update_pool(const ForwardArgs& args, const SlotMapping& mapping, int64_t outputs,
+// Writes the slots, and computes the outputs of a step, or those of a prefill that read a slot.
+void update_pool(const ForwardArgs& args, const UpdateParams& params, const Plan& plan,
                  StreamHandle stream);
+
+// Says whether the update can move its channels in 16-byte accesses.
+bool fits_vector_channels(const UpdateParams& params);
+int most_checked_rows(const UpdateParams& params);
 
 }  // namespace ssm::cuda::causal_conv1d

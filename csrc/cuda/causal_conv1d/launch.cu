@@ -139,7 +139,10 @@ Plan plan(const ForwardParams& p, const Device& device, const Overrides& overrid
 }
 
 Plan plan(const UpdateParams& p, const Device& device, const Overrides& overrides) {
-  return plan_for(p.shape, forward_tensors(p.in, p.y), device, overrides);
+  Plan plan = plan_for(p.shape, forward_tensors(p.in, p.y), device, overrides);
+  plan.vector_channels = fits_vector_channels(p);
+  plan.most_checked_rows = most_checked_rows(p);
+  return plan;
 }
 
 Plan plan(const BackwardParams& p, const Device& device, const Overrides& overrides) {
@@ -152,6 +155,7 @@ int64_t workspace_bytes(const ForwardParams& p, const Plan&) {
 }
 
 int64_t workspace_bytes(const UpdateParams& p, const Plan&) {
+  if (p.is_step()) return 0;  // Only the main kernels need the boundaries.
   return Workspace::measure([&](Workspace& w) { conv_args(p.shape, p.in, w); });
 }
 
@@ -167,14 +171,10 @@ void run(const ForwardParams& p, const Plan& plan, void* memory, StreamHandle st
 }
 
 void run(const UpdateParams& p, const Plan& plan, void* memory, StreamHandle stream) {
-  constexpr int64_t kFewSteps = 8;
-  const Shape& s = p.shape;
   Workspace workspace(memory);
   const ForwardArgs args = forward_args(p, {}, workspace);
-  const bool only_pool_kernel =
-      !p.in.sequences.packed() && (s.length <= kFewSteps || p.mapping.per_token());
-  if (!only_pool_kernel) run_main_kernel(p, args, plan, stream);
-  update_pool(args, p.mapping, only_pool_kernel ? s.length : s.width - 1, stream);
+  if (!p.is_step()) run_main_kernel(p, args, plan, stream);
+  update_pool(args, p, plan, stream);
 }
 
 void run(const BackwardParams& p, const Plan& plan, void* memory, StreamHandle stream) {

@@ -24,8 +24,10 @@ struct Overrides {
 
 struct Plan {
   bool any_width;  // Whether the filter is too wide for registers. The next two then do not count.
-  bool channel_last;  // Whether the channels of x are closer together than its steps.
-  bool thread_tiles;  // Whether the kernels of thread_tiles.cu replace the streaming ones.
+  bool channel_last;      // Whether the channels of x are closer together than its steps.
+  bool thread_tiles;      // Whether the kernels of thread_tiles.cu replace the streaming ones.
+  bool vector_channels;   // Whether a thread of the update has 16 bytes of channels, and not one.
+  int most_checked_rows;  // An update with more rows needs a kernel before it to check them.
   int multiprocessors;
 
   static constexpr const char* kName = "causal_conv1d";
@@ -35,6 +37,8 @@ struct Plan {
     visit("any_width", any_width);
     visit("channel_last", channel_last);
     visit("thread_tiles", thread_tiles);
+    visit("vector_channels", vector_channels);
+    visit("most_checked_rows", most_checked_rows);
   }
 };
 

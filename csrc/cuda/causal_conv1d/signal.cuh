@@ -13,11 +13,14 @@ struct Signal {
   int64_t channel;
   SequenceRange range;
   int64_t state_row;
+  int64_t unused_entries = 0;  // In a sliding window, so many entries follow the history.
 
   // A negative i is before the first step, and reads the state.
   __device__ __forceinline__ float input(int64_t i) const {
     if (i >= 0) return args.x.load(range.batch, channel, range.begin + i);
-    return state_row == kNoState ? 0.0f : args.state.load(state_row, channel, args.shape.kept + i);
+    return state_row == kNoState
+               ? 0.0f
+               : args.state.load(state_row, channel, args.shape.kept - unused_entries + i);
   }
 
   __device__ float sum(int64_t i) const {

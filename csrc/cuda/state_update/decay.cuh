@@ -1,4 +1,4 @@
-// How both of the step's kernels get from A to the decay.
+// How the step's kernels get from A to the decay.
 #pragma once
 
 #include "cuda/common/math.cuh"

@@ -16,12 +16,16 @@
 //
 // Every load of a token is issued before any is waited for, since at batch 1 their latency is the
 // whole time.
+//
+// The batch's size and packing choose among the step's kernels, so all of them add up h . C in one
+// order: from first to last within each 16 bytes of an aligned state, and then those sums in pairs
+// of neighbours, pairs of such pairs, and so on.
 #pragma once
 
 #include "cuda/common/dependent_launch.cuh"
 #include "cuda/common/divisor.cuh"
 #include "cuda/common/dt.cuh"
-#include "cuda/common/slot_mapping.cuh"
+#include "cuda/common/step_row.cuh"
 #include "cuda/state_update/decay.cuh"
 #include "cuda/state_update/kernels.h"
 #include "cuda/state_update/state_io.cuh"
@@ -33,12 +37,13 @@ inline constexpr int kThreads = 128;
 static_assert(kStateTileSize == kWarpSize * kVectorSize);
 
 struct StepArgs {
-  int64_t tokens, head_dim, states;
+  int64_t head_dim, states;
   Divisor heads, group_heads, head_blocks;
   int lane_shift;  // It is the log2 of the lanes that share a channel.
   bool is_A_log;
   DtTransform dt_transform;
   SlotMapping mapping;
+  PoolRows rows;
   DeviceView<4> state, x, dt, z, B, C, y;
   DeviceView<3> A;
   DeviceView<2> D, dt_bias;
@@ -71,28 +76,32 @@ class Step {
   __device__ __forceinline__ void run() {
     join_previous_kernel();
     const Parameters fetched = fetch_parameters();
-    const int64_t tokens = args_.tokens, states = args_.states;
+    const StepRow row(args_.mapping, args_.rows, row_);
+    range_ = row.range;
+    row.fill_others(/*zeroes_padding=*/true, [&](float value, int64_t t) {
+      if (leads_) args_.y.store(value, range_.batch, t, head_, led_channel_);
+    });
+    if (row.source < 0) return;
+    const int64_t source = row.source, tokens = range_.length, states = args_.states;
     for (first_state_ = 0; first_state_ == 0 || first_state_ < states;
          first_state_ += kStateTileSize) {
       const int lanes = 1 << args_.lane_shift;
       columns_ = {static_cast<int>(threadIdx.x) & (lanes - 1), lanes,
                   static_cast<int>(min(args_.states - first_state_, int64_t{kStateTileSize}))};
-      Token token = fetch_token(0);
-      const int64_t source = unique_source(args_.mapping, row_);
-      if (source < 0) return fill(SlotMapping::filler(source));
+      Token token = tokens > 0 ? fetch_token(range_.begin) : Token{};
       load_states(source);
 
       for (int64_t t = 0; t < tokens; ++t) {
         const Token current = token;
         stage_token(current, fetched);
-        if (t + 1 < tokens) token = fetch_token(t + 1);
+        if (t + 1 < tokens) token = fetch_token(range_.begin + t + 1);
         __syncthreads();
         advance();
         if (args_.mapping.per_token() || t + 1 == tokens) {
           store_states(args_.mapping.target(row_, source, args_.mapping.per_token() ? t : 0));
         }
         __syncthreads();
-        if (leads_) finish(current, fetched, t);
+        if (leads_) finish(current, fetched, range_.begin + t);
       }
       if (tokens == 0 && !args_.mapping.per_token()) {
         store_states(args_.mapping.target(row_, source));
@@ -132,15 +141,15 @@ class Step {
   __device__ __forceinline__ Token fetch_token(int64_t t) const {
     Token token{};
     if (leads_) {
-      token.x = args_.x.fetch(true, row_, t, head_, led_channel_);
-      token.dt = args_.dt.fetch(true, row_, t, head_, led_channel_);
-      token.z = args_.z.fetch(true, row_, t, head_, led_channel_);
+      token.x = args_.x.fetch(true, range_.batch, t, head_, led_channel_);
+      token.dt = args_.dt.fetch(true, range_.batch, t, head_, led_channel_);
+      token.z = args_.z.fetch(true, range_.batch, t, head_, led_channel_);
     }
 #pragma unroll
     for (int i = 0; i < kBcPerThread; ++i) {
       if (bc_state(i) >= columns_.count) break;
-      token.B[i] = args_.B.fetch(true, row_, t, group_, first_state_ + bc_state(i));
-      token.C[i] = args_.C.fetch(true, row_, t, group_, first_state_ + bc_state(i));
+      token.B[i] = args_.B.fetch(true, range_.batch, t, group_, first_state_ + bc_state(i));
+      token.C[i] = args_.C.fetch(true, range_.batch, t, group_, first_state_ + bc_state(i));
     }
     return token;
   }
@@ -197,7 +206,8 @@ class Step {
       B[n] = shared_.B[columns_.at(n)];
       C[n] = shared_.C[columns_.at(n)];
     }
-    float sums[kChannels] = {};
+    constexpr int kSums = Io::kAccessSize == 4 ? 2 : 1;  // Each 16-byte access has its own.
+    float sums[kChannels][kSums] = {};
 #pragma unroll
     for (int i = 0; i < kChannels; ++i) {
       const float2 channel = shared_.channel[own_channel(i)];
@@ -206,17 +216,22 @@ class Step {
         float decay = channel.y;
         if constexpr (kAPerState) decay = ptx::exp2(channel.y * rates_[i].value[n]);
         h_[i][n] = fmaf(decay, h_[i][n], channel.x * B[n]);
-        sums[i] = fmaf(h_[i][n], C[n], sums[i]);
+        float& sum = sums[i][n * kSums / kVectorSize];
+        sum = fmaf(h_[i][n], C[n], sum);
       }
     }
 #pragma unroll 1
     for (int lane_bit = 1; lane_bit < columns_.lanes; lane_bit *= 2) {
 #pragma unroll
-      for (int i = 0; i < kChannels; ++i) sums[i] = sum_pair(sums[i], lane_bit);
+      for (int i = 0; i < kChannels * kSums; ++i) {
+        float& sum = sums[i / kSums][i % kSums];
+        sum = sum_pair(sum, lane_bit);
+      }
     }
 #pragma unroll
     for (int i = 0; i < kChannels; ++i) {
-      if (columns_.lane == 0) shared_.sum[own_channel(i)] = sums[i];
+      if constexpr (kSums > 1) sums[i][0] += sums[i][1];
+      if (columns_.lane == 0) shared_.sum[own_channel(i)] = sums[i][0];
     }
   }
 
@@ -224,21 +239,15 @@ class Step {
                                          int64_t t) const {
     float y = shared_.sum[threadIdx.x];
     if (args_.sums.data) {
-      float& sum =
-          static_cast<float*>(args_.sums.data)[args_.sums.offset(row_, t, head_, led_channel_)];
+      float& sum = static_cast<float*>(
+          args_.sums.data)[args_.sums.offset(range_.batch, t, head_, led_channel_)];
       y += first_state_ > 0 ? sum : 0.0f;
       sum = y;
       if (first_state_ + kStateTileSize < args_.states) return;
     }
     if (args_.D.data) y = fmaf(args_.D.widen(fetched.D), args_.x.widen(token.x), y);
     if (args_.z.data) y *= silu(args_.z.widen(token.z));
-    args_.y.store(y, row_, t, head_, led_channel_);
-  }
-
-  __device__ __forceinline__ void fill(float value) const {
-#pragma unroll 1
-    for (int64_t t = 0; leads_ && t < args_.tokens; ++t)
-      args_.y.store(value, row_, t, head_, led_channel_);
+    args_.y.store(y, range_.batch, t, head_, led_channel_);
   }
 
   const StepArgs& args_;
@@ -246,6 +255,7 @@ class Step {
   int lane_groups_;
   unsigned row_, head_, group_;
   int64_t first_channel_, led_channel_, first_state_;
+  SequenceRange range_;
   bool leads_;
   Columns<Io::kAccessSize> columns_;
   FloatVector h_[kChannels];
@@ -253,7 +263,7 @@ class Step {
 };
 
 template <typename Io, bool kAPerState>
-__global__ void __launch_bounds__(kThreads, 4) step_kernel(const __grid_constant__ StepArgs args) {
+__global__ void __launch_bounds__(kThreads, 3) step_kernel(const __grid_constant__ StepArgs args) {
   using Own = Step<Io, kAPerState>;
   __shared__ typename Own::Shared shared;
   Own(args, shared).run();

@@ -6,8 +6,7 @@ namespace ssm::cuda::state_update {
 
 inline constexpr int kStateTileSize = 256;  // A warp holds at most this many states of one channel.
 
-// Says whether the single-token kernel can serve a call whose state is aligned.
-bool fits_single_token(const Params& params);
 void run_single_token(const Params& params, StreamHandle stream);
+void run_few_tokens(const Params& params, StreamHandle stream);
 
 }  // namespace ssm::cuda::state_update

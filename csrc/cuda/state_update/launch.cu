@@ -1,6 +1,7 @@
 #include "cuda/common/vector_io.cuh"
 #include "cuda/state_update/general.cuh"
 #include "cuda/state_update/launch.h"
+#include "cuda/state_update/thread_tile.cuh"
 #include "params/workspace.h"
 
 namespace ssm::cuda::state_update {
@@ -23,7 +24,7 @@ void launch_step(const Params& p, const TensorView& sums, StreamHandle stream) {
       lane_shift_for(std::max<int64_t>(ceil_div(s.states, kVectorSize), kChannels), kWarpSize);
   const int64_t head_blocks = ceil_div(s.head_dim, (kThreads >> lane_shift) * kChannels);
   StepArgs args;
-  args.tokens = s.tokens;
+  args.rows = p.rows();
   args.head_dim = s.head_dim;
   args.states = s.states;
   args.heads = Divisor(s.heads);
@@ -44,8 +45,8 @@ void launch_step(const Params& p, const TensorView& sums, StreamHandle stream) {
   args.dt_bias = DeviceView<2>(in.dt_bias);
   args.y = DeviceView<4>(p.y);
   args.sums = DeviceView<4>(sums);
-  launch_dependent(step_kernel<Io, kAPerState>, {s.batch * s.heads * head_blocks, kThreads}, stream,
-                   args);
+  launch_dependent(step_kernel<Io, kAPerState>,
+                   {launched_rows(args.rows) * s.heads * head_blocks, kThreads}, stream, args);
 }
 
 template <typename Io>
@@ -53,12 +54,46 @@ void launch_step(const Params& p, const TensorView& sums, StreamHandle stream) {
   (p.has_one_A_per_channel() ? launch_step<Io, false> : launch_step<Io, true>)(p, sums, stream);
 }
 
+// Says whether thread tiles can serve a call whose state is aligned.
+bool fits_thread_tiles(const Params& p) {
+  const auto& s = p.shape;
+  const auto& in = p.in;
+  bool fits = s.states > 0 && s.states <= kStateTileSize && s.tokens <= INT32_MAX &&
+              std::max(p.rows().count, s.heads) <= kMaxOuterBlocks && fits_view32(in.state, 1, 2) &&
+              have_one_type({&in.x, &in.z, &in.dt, &in.B, &in.C});
+  for (const TensorView* view : {&in.x, &in.z, &in.dt, &p.y})
+    fits &= fits_view32(*view, 0, 1, 2, 3);
+  for (const TensorView* view : {&in.B, &in.C})
+    fits &= is_aligned(*view, RowLength::kWholeAccesses) && fits_view32(*view, 0, 1, 2);
+  for (const TensorView* view : {&in.A, &in.dt_bias, &in.D}) fits &= fits_view32(*view, 0, 1);
+  fits &= p.rows().count > 0 && p.mapping.targets() <= StepIndices::kMaxColumns;
+  return fits && (p.has_one_A_per_channel() || is_aligned(in.A, RowLength::kWholeAccesses));
+}
+
+int most_checked_rows(const Params& p, const Plan& plan) {
+  using Row = CheckingRow<RowKind::kTargets>;
+  if (plan.thread_tiles && !plan.single_token) {
+    return p.mapping.targets() <= Row::kMostColumns ? Row::kMostRows : 0;
+  }
+  // Every warp of a single token searches the rows. In a long step that costs more than a launch.
+  constexpr double kFewStates = 1 << 23;
+  constexpr int kMostRowsOfFewStates = 256;
+  const auto& s = p.shape;
+  const bool is_short =
+      plan.single_token && 1.0 * s.batch * s.heads * s.head_dim * s.states <= kFewStates;
+  const int usual = most_compared_rows(p.mapping, p.rows());
+  return usual > 0 && is_short ? kMostRowsOfFewStates : usual;
+}
+
 }  // namespace
 
 Plan plan(const Params& p, const Device&, const NoOverrides&) {
   Plan plan{};
   plan.aligned = is_aligned(p.in.state, RowLength::kWholeAccesses);
-  plan.single_token = plan.aligned && fits_single_token(p);
+  plan.thread_tiles = plan.aligned && fits_thread_tiles(p);
+  plan.single_token = plan.thread_tiles && p.shape.tokens == 1 && !p.in.cu_seqlens.present() &&
+                      !p.mapping.has_counts();
+  plan.most_checked_rows = most_checked_rows(p, plan);
   return plan;
 }
 
@@ -68,6 +103,7 @@ int64_t workspace_bytes(const Params& params, const Plan&) {
 
 void run(const Params& p, const Plan& plan, void* memory, StreamHandle stream) {
   if (plan.single_token) return run_single_token(p, stream);
+  if (plan.thread_tiles) return run_few_tokens(p, stream);
   Workspace workspace(memory);
   const TensorView sums = take_sums(p, workspace);
   const TensorView& state = p.in.state;

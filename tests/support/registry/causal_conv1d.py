@@ -6,10 +6,12 @@ import torch
 from torch import zeros
 
 from ssm_cuda import _testing
-from support import seq_idx_of
+from support import seq_idx_of, updates
 from support.registry.common import (
+    CHECKPOINTS,
     PACKED_SLOTS,
     PACKING,
+    draw_drafts,
     draw_pooled,
     draw_prefill,
     draw_scan,
@@ -40,14 +42,26 @@ def _draw_causal_conv1d(draw):
     return draw_scan(draw, _conv_arguments, 1100) | {"reverse": draw.chance(0.3)}
 
 
+def _draw_sliding_window(draw):
+    rows, drafts = draw.size(9), draw.one_of(0, 1, 3, 7)
+    batch, length, args = draw_drafts(draw, rows, 1 + drafts)
+    slots, slot_mapping = draw.slots(rows)
+    slot_mapping.pop("dst_indices", None)
+    if draw.chance(0.2):
+        args["has_initial_state"] = draw.normal(rows) > 0
+    return _conv_arguments(draw, batch, length, slots, drafts) | args | slot_mapping
+
+
 def _draw_causal_conv1d_update(draw):
+    if draw.chance(0.25):
+        return draw_pooled(draw, _draw_sliding_window(draw))
     make = functools.partial(_conv_arguments, spare=draw.one_of(0, 0, 1, 4))
     length = draw.one_of(1, draw.size(6), draw.size(300))
-    args = draw_prefill(draw, make, length, slot_per_token=length < 9)
+    args = draw_prefill(draw, make, length, slot_per_token=length < 9, has_checkpoints=True)
     per_token = "dst_indices" in args and args["dst_indices"].dim() == 2
     if length == 1 and "cu_seqlens" not in args and not per_token and draw.chance(0.7):
         args["x"] = args["x"][..., 0]
-    return draw_pooled(draw, args, has_out=False)
+    return draw_pooled(draw, args)
 
 
 def _numbered(args):
@@ -119,14 +133,30 @@ register(
 
 UPDATE = update_sample("conv")
 
+
+def _window(batch=3, length=4, slots=6, **options):
+    """Its rows have two tokens, whatever the length."""
+    args = updates.make("conv", batch=batch, slots=slots, length=2, kept=4, **options)[1]
+    return args | {"num_accepted": torch.arange(batch, device=args["x"].device) % 3}
+
+
+def _checkpoint_of_one_row(args):
+    rows = torch.arange(len(args["x"]), device=args["x"].device)
+    last = torch.full_like(rows, len(args["state"]) - 1)
+    return {"checkpoint_offsets": (rows == 1) * 2, "checkpoint_indices": last}
+
+
+WINDOW = Sample(_window, {}, "sliding window")
+CHECKPOINT = UPDATE.changed("checkpoint", _checkpoint_of_one_row)
+
 register_update(
     "causal_conv1d_update",
-    f"{ARGUMENTS}, {PACKED_SLOTS}",
-    has_out=False,
+    f"{ARGUMENTS}, {PACKED_SLOTS}, {CHECKPOINTS}, Tensor? num_accepted=None",
     recipe=_draw_causal_conv1d_update,
     operator_arguments=_numbered,
     samples=[UPDATE.using(inductor=True), update_sample("wide conv")],
-    layouts=[packed("conv"), packed("wide conv")],
+    indexed=[WINDOW, CHECKPOINT],
+    layouts=[packed("conv"), packed("wide conv"), WINDOW, CHECKPOINT],
     refusals=[
         *bad_values(
             UPDATE,
@@ -141,6 +171,27 @@ register_update(
                 "dst_indices must have shape (batch,) = (3,), got (3, 1)",
             ),
             ({"cu_seqlens": int_zeros(2)}, "cu_seqlens needs batch 1, got batch 3"),
+            ({"out": zeros(3, 40)}, "out must have the shape of x, (3, 40, 4), got (3, 40)"),
+            (
+                {"checkpoint_offsets": int_zeros(3)},
+                "pass both checkpoint_offsets and checkpoint_indices, or neither",
+            ),
+        ),
+        *bad_values(
+            WINDOW,
+            (
+                {"num_accepted": int_zeros(2)},
+                "num_accepted must have shape (batch,) = (3,), got (2,)",
+            ),
+            (
+                {"dst_indices": torch.arange(3)},
+                "num_accepted cannot go with dst_indices or checkpoints",
+            ),
+            (
+                {"x": zeros(3, 40, 3)},
+                "with num_accepted, a row's number of tokens must be from 0 to 2 for a window of 4 "
+                "entries and width 4, got 3",
+            ),
         ),
         *bad_types(
             UPDATE,

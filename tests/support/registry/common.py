@@ -18,6 +18,7 @@ RECURRENCE = (
 PACKING = "Tensor? initial_state=None, Tensor? seq_idx=None, Tensor? cu_seqlens=None"
 SLOTS = "Tensor? state_indices=None, Tensor? dst_indices=None, int pad_index=-1"
 PACKED_SLOTS = f"{SLOTS}, Tensor? cu_seqlens=None, Tensor? has_initial_state=None"
+CHECKPOINTS = "Tensor? checkpoint_offsets=None, Tensor? checkpoint_indices=None"
 
 
 def with_any_dt(draw, args):
@@ -38,19 +39,33 @@ def draw_scan(draw, make, longest):
     return args | packing | {"return_final_state": draw.chance(0.7)}
 
 
-def draw_pooled(draw, args, has_out=True):
+def draw_pooled(draw, args):
     args = _testing.for_pool(args, draw.one_of(torch.float32, draw.dtype, draw.choice(TYPES)))
-    if has_out and draw.chance(0.3):
+    if draw.chance(0.3):
         args["out"] = torch.full_like(args["x"], torch.nan)
     return draw.some_of(args, *RECURRENCE_OPTIONS)
 
 
-def draw_prefill(draw, make, length, slot_per_token=False):
+def draw_prefill(draw, make, length, slot_per_token=False, has_checkpoints=False):
     batch, rows, args = draw.packing(draw.size(4), length, ["cu_seqlens"])
     slots, slot_mapping = draw.slots(rows, length if slot_per_token and not args else None)
     if draw.chance():
         args["has_initial_state"] = draw.normal(rows) > 0
-    return make(draw, batch, length, slots) | args | slot_mapping
+    args |= slot_mapping
+    if has_checkpoints:
+        slots, checkpoints = draw.checkpoints(slots, args, rows, length)
+        args |= checkpoints
+    return make(draw, batch, length, slots) | args
+
+
+def draw_drafts(draw, rows, most):
+    """The batch, the length and the arguments of rows with up to `most` tokens each."""
+    args = {"num_accepted": draw.indices([draw.randint(0, most) for _ in range(rows)])}
+    if draw.chance(0.4):
+        return rows, draw.randint(1, most), args
+    offsets = torch.tensor([0, *(draw.randint(0, most) for _ in range(rows))]).cumsum(0)
+    length = int(offsets[-1]) + draw.one_of(0, 0, 1, 11)
+    return 1, length, args | {"cu_seqlens": draw.indices(offsets)}
 
 
 def int_zeros(*shape):
@@ -121,12 +136,17 @@ def _with_slots(sample):
     return sample.changed("slots", slots)
 
 
-def register_update(name, arguments, samples, refusals, has_out=True, empty=(), **attributes):
-    """`arguments` is the part of the schema after the state. Each sample also gets slots."""
-    schemas = [f"{name}(Tensor(a!) state, {arguments}) -> Tensor"]
+def register_update(
+    name, arguments, samples, refusals, later="", indexed=(), empty=(), **attributes
+):
+    """`arguments` is the part of the schema after the state, and `later` the part that follows
+    `out` in its overload. Each sample also gets slots. Those in `indexed` have their own."""
+    first, last = f"(Tensor(a!) state, {arguments}", f", {later})" if later else ")"
+    schemas = [
+        f"{name}{first}{last} -> Tensor",
+        f"{name}.out{first}, Tensor(b!)? out=None{last} -> ()",
+    ]
     plain = samples[0]
-    if has_out:
-        schemas.append(f"{name}.out(Tensor(a!) state, {arguments}, Tensor(b!)? out=None) -> ()")
     for sample in samples:
         refusals = refusals + bad_python_types(
             sample,
@@ -142,7 +162,8 @@ def register_update(name, arguments, samples, refusals, has_out=True, empty=(), 
         samples=[
             *(sample.using(inductor=False) for sample in samples),
             *with_slots,
-            *([with_out(with_slots[0])] if has_out else []),
+            with_out(with_slots[0]),
+            *indexed,
         ],
         sizes=[
             {"batch": batch, "slots": 13, "length": length}
@@ -150,7 +171,7 @@ def register_update(name, arguments, samples, refusals, has_out=True, empty=(), 
         ],
         long={"length": 20},
         empty=[*plain.with_each(0, "batch", "length"), *empty],
-        writing_overloads=[plain, with_out(plain)] if has_out else [plain],
+        writing_overloads=[plain, with_out(plain)],
         refusals=refusals,
         **attributes,
     )

@@ -9,6 +9,7 @@ from support.registry.chunk_scan import draw_chunk_arguments
 from support.registry.common import (
     RECURRENCE,
     SLOTS,
+    draw_drafts,
     draw_pooled,
     int_zeros,
     register_update,
@@ -19,14 +20,32 @@ from support.registry.entries import Sample, bad_python_types, bad_types, bad_va
 from support.registry.selective_scan import draw_selective_arguments
 
 
+def _draw_speculation(draw):
+    """The batch, the tokens, the size of the pool, and the arguments that route rows through it."""
+    rows, most = draw.size(9), draw.one_of(1, 2, 5)
+    batch, tokens, args = draw_drafts(draw, rows, most)
+    if draw.chance(0.3):
+        slots, slot_mapping = draw.slots(rows, most if "cu_seqlens" in args else tokens)
+        del args["num_accepted"]
+        return batch, tokens, slots, args | slot_mapping
+    slots = rows * most + 1
+    chosen = [0 if draw.chance(0.1) else slot for slot in draw.sample(range(1, slots), slots - 1)]
+    args |= {"state_indices": draw.indices(chosen).view(rows, most), "pad_index": 0}
+    return batch, tokens, slots, args
+
+
 def _draw_state_update(draw):
-    batch, tokens = draw.size(9), draw.one_of(None, None, None, None, 1, 2, 5)
-    slots, slot_mapping = draw.slots(batch, tokens)
+    if draw.chance(0.3):
+        batch, tokens, slots, slot_mapping = _draw_speculation(draw)
+    else:
+        batch, tokens = draw.size(9), draw.one_of(None, None, None, None, 1, 2, 5)
+        slots, slot_mapping = draw.slots(batch, tokens)
+    length = 1 if tokens is None else tokens
     if draw.chance():
-        args = draw_selective_arguments(draw, batch, tokens or 1, slots)
+        args = draw_selective_arguments(draw, batch, length, slots)
         args |= {name: args[name].movedim(-1, 1).contiguous() for name in _testing.ACTIVATIONS}
     else:
-        args = draw_chunk_arguments(draw, batch, tokens or 1, slots)
+        args = draw_chunk_arguments(draw, batch, length, slots)
         heads = args["initial_state"].shape[1:]
         shapes = {"dt": args["x"].shape, "A": heads, "dt_bias": heads[:2]}
         for name, shape in shapes.items():
@@ -36,6 +55,8 @@ def _draw_state_update(draw):
                 args[name] = value if draw.chance() else value * spread
     if tokens is None:
         args |= {name: args[name][:, 0] for name in _testing.ACTIVATIONS}
+    elif "cu_seqlens" in slot_mapping and draw.chance(0.8):
+        args |= {name: args[name][0] for name in _testing.ACTIVATIONS}
     return draw_pooled(draw, args) | slot_mapping
 
 
@@ -63,13 +84,27 @@ def _narrow_state(args):
     return others | {"state": args["state"]}
 
 
+def _drafts(batch=3, length=4, slots=6, **options):
+    """Its rows have one token and two in turn, whatever the length."""
+    args = updates.make("mamba2 decoding step", batch=2 * batch, slots=4 * batch, **options)[1]
+    rows = torch.arange(batch + 1, device=args["x"].device)
+    return args | {
+        "state_indices": torch.stack([rows[1:] + batch, rows[1:]], 1),
+        "cu_seqlens": rows * 3 // 2,
+        "num_accepted": rows[1:] % 3,
+    }
+
+
+DRAFTS = Sample(_drafts, {}, "ragged drafts")
 STEPS = [Sample(_build, {}).but(shape=shape) for shape in ((48, 16), (4, 24, 32))]
 MAMBA1, MAMBA2 = update_sample("mamba1 step"), update_sample("mamba2 step")
 
 register_update(
     "state_update",
     f"{RECURRENCE}, {SLOTS}",
+    later="Tensor? cu_seqlens=None, Tensor? num_accepted=None",
     recipe=_draw_state_update,
+    indexed=[DRAFTS, with_out(DRAFTS)],
     samples=[
         MAMBA2.using(inductor=True),
         MAMBA1.using(inductor=True),
@@ -136,6 +171,13 @@ register_update(
                 {"out": zeros(3, 4, 48)},
                 "out must have the shape of x, (3, 4, 2, 24), got (3, 4, 48)",
             ),
+        ),
+        *bad_values(
+            DRAFTS,
+            ({"dt": zeros(5, 2)}, "dt must have shape (tokens, H) = (6, 2), got (5, 2)"),
+            ({"num_accepted": int_zeros(2)}, "num_accepted must have shape (sequences,) = (3,)"),
+            ({"state_indices": int_zeros(3)}, "state_indices must have shape (rows, 1 + drafts)"),
+            ({"dst_indices": int_zeros(3)}, "num_accepted needs state_indices, and cannot go with"),
         ),
         *bad_types(
             MAMBA1,
