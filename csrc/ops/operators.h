@@ -12,6 +12,7 @@
 #include "ops/hybrid_rows.h"
 #include "ops/linear_scan.h"
 #include "ops/mixer.h"
+#include "ops/prefills.h"
 #include "ops/rms_norm.h"
 #include "ops/s5.h"
 #include "ops/selective_scan.h"
@@ -39,6 +40,7 @@ Registry& add_operators() {
   selective_scan::add_operators<Device>(registry);
   chunk_scan::add_operators<Device>(registry);
   updates::add_operators<Device>(registry);
+  prefills::add_operators<Device>(registry);
   causal_conv1d::add_operators<Device>(registry);
   rms_norm::add_operators<Device>(registry);
   mixer::add_operators<Device>(registry);
