@@ -9,6 +9,7 @@ from ._core import backends as _backends
 from ._core import compile_cache as _compile_cache
 from ._core import lazy as _lazy
 from ._core.backends import get_backend, register_backend, set_backend, use_backend
+from ._core.batch_invariance import get_batch_invariant, set_batch_invariant
 from ._ops import hybrid as _hybrid_operators  # noqa: F401  # Importing it registers them.
 from ._ops.causal_conv1d import causal_conv1d, causal_conv1d_update
 from ._ops.chunk_scan import chunk_scan
@@ -53,6 +54,7 @@ __all__ = [
     "gamma_scan",
     "gamma_update",
     "get_backend",
+    "get_batch_invariant",
     "hybrid",
     "linear_scan",
     "nn",
@@ -64,6 +66,7 @@ __all__ = [
     "selective_scan",
     "selective_scan_update",
     "set_backend",
+    "set_batch_invariant",
     "state_update",
     "use_backend",
 ]

@@ -17,7 +17,14 @@ runners::Overrides overrides;
 
 void force_plans(std::string text) {
   const std::lock_guard lock(overrides_mutex);
+  const cuda::Guarantees guarantees = overrides;
   overrides = parse_overrides(text);
+  static_cast<cuda::Guarantees&>(overrides) = guarantees;
+}
+
+void set_batch_invariant(bool enabled) {
+  const std::lock_guard lock(overrides_mutex);
+  overrides.batch_invariant = enabled;
 }
 
 runners::Overrides current_overrides() {
@@ -43,6 +50,7 @@ STABLE_TORCH_LIBRARY_IMPL(ssm_cuda, CUDA, m) { add_operators<CudaDevice>().imple
 
 STABLE_TORCH_LIBRARY_IMPL(ssm_cuda, CompositeExplicitAutograd, m) {
   m.impl("_force_plans", TORCH_BOX(&force_plans));
+  m.impl("_set_batch_invariant", TORCH_BOX(&set_batch_invariant));
 }
 
 }  // namespace ssm::ops

@@ -1,5 +1,5 @@
 // The schemas of the operators on plans, and the query. It lives in the CPU's library so that plans
-// can be tested where there is no GPU. cuda.cpp implements _force_plans.
+// can be tested where there is no GPU. cuda.cpp implements the two that set something.
 #include "ops/plans.h"
 
 #include "cuda/chunk_scan/planner.h"
@@ -43,6 +43,7 @@ std::string chunk_scan_plan(Fields& given, DType dtype, const cuda::Device& devi
   work.chunks = ceil_div(work.shape.length, cuda::chunk_scan::kChunkSteps);
   work.edge_rows = given.take("edge_rows");
   work.gated = given.take("gated");
+  work.batch_invariant = overrides.batch_invariant;
   given.require_all_taken();
   return runners::describe(cuda::chunk_scan::Planner(work, device, overrides).backward());
 }
@@ -53,7 +54,8 @@ std::string cuda_plan(std::string name, ScalarType dtype, std::string problem, s
   device.multiprocessors = static_cast<int>(take_positive(given, "multiprocessors", 0));
   device.shared_bytes = static_cast<int>(take_positive(given, "shared_bytes", 0));
   device.hopper = given.take("hopper");
-  const runners::Overrides overrides = parse_overrides(forced);
+  runners::Overrides overrides = parse_overrides(forced);
+  overrides.batch_invariant = given.take("batch_invariant");
   if (name == "selective_scan")
     return selective_scan_plan(given, dtype_of(dtype), device, overrides);
   if (name == "chunk_scan") return chunk_scan_plan(given, dtype_of(dtype), device, overrides);
@@ -64,6 +66,7 @@ std::string cuda_plan(std::string name, ScalarType dtype, std::string problem, s
 
 STABLE_TORCH_LIBRARY_FRAGMENT(ssm_cuda, m) {
   m.def("_force_plans(str overrides) -> ()");
+  m.def("_set_batch_invariant(bool enabled) -> ()");
   m.def("_cuda_plan(str name, ScalarType dtype, str problem, str overrides) -> str");
 }
 

@@ -17,7 +17,9 @@ void prefill(Call& call) {
 
 template <typename Device>
 void add_operators(ops::Registry& registry) {
-  const std::string arguments = ops::kRecurrenceArguments + ", " + ops::kPrefillArguments;
+  const std::string arguments =
+      ops::kRecurrenceArguments + ", " + ops::kPrefillArguments +
+      ", Tensor? checkpoint_offsets=None, Tensor? checkpoint_indices=None";
   registry.add_update("selective_scan_update", arguments,
                       prefill<Device, read_selective_scan_update>, read_selective_scan_update);
   registry.add_update("chunk_scan_update", arguments, prefill<Device, read_chunk_scan_update>,

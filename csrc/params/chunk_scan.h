@@ -31,12 +31,6 @@ struct ForwardParams {
   TensorView final_state;  // float32
 };
 
-// The initial and the final state are one pool, cut to as many slots as there are state rows. The
-// output of a row that has no source is left to the caller.
-struct UpdateParams : ForwardParams {
-  SlotMapping mapping;
-};
-
 struct BackwardParams {
   Shape shape;
   Inputs in;

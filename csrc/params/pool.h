@@ -206,27 +206,12 @@ class SlotMapping {
 
 namespace pool {
 
-// Moves the states of whole sequences between a pool and a scan.
-struct Transfer {
-  TensorView pool;    // (slots, H, P, N)
-  TensorView states;  // (rows, H, P, N), contiguous float32
-  SlotMapping mapping;
-};
-
-struct ReadParams : Transfer {};
-
 // Finds the rows that an update on a GPU must refuse: those that collide with another or whose
 // counts do not fit, and all of them if cu_seqlens is bad.
 struct CheckRowsParams {
   SlotMapping mapping;
   PoolRows rows;
   bool* refused;  // (rows,)
-};
-
-// It also fills the output of each row that has no source. If `states` has no data, that is all.
-struct WriteParams : Transfer {
-  TensorView y;  // (batch, length, H, P)
-  TensorView cu_seqlens;
 };
 
 }  // namespace pool

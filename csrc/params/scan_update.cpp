@@ -11,7 +11,7 @@ void read_pool(const Arguments& args, Update& update, const char* axes, Size... 
   const Operand state = args.floating("state").has_rank(axes, 1 + sizeof...(sizes));
   args.result("out", args.floating("x"));
   update.pool = state.has_shape(axes, {state.size(0), sizes...}).is_exclusive();
-  update.slots = read_slots(args, update.pool, update.rows(), Targets::kLast);
+  update.mapping = {read_slots(args, update.pool, update.rows(), Targets::kLast), update.pool};
 }
 
 }  // namespace

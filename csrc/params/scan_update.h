@@ -2,6 +2,7 @@
 #pragma once
 
 #include "params/chunk_scan.h"
+#include "params/pool.h"
 #include "params/selective_scan.h"
 
 namespace ssm {
@@ -11,23 +12,22 @@ template <typename ForwardParams>
 struct ScanUpdate {
   ForwardParams scan;
   TensorView pool;
-  Slots slots;
+  SlotMapping mapping;
 
   PoolRows rows() const {
     return {scan.shape.state_rows, scan.shape.length, scan.in.sequences.cu_seqlens};
   }
+
+  // The scan with the pool as both of its states, for a kernel that looks up each row's slots.
+  ForwardParams scan_on_pool() const {
+    ForwardParams params = scan;
+    params.in.initial_state = params.final_state = pool;
+    return params;
+  }
 };
 
-struct SelectiveScanUpdate : ScanUpdate<selective_scan::ForwardParams> {
-  // A pool's transfers see all the channels as one head.
-  static TensorView states_by_head(const TensorView& states) { return unsqueeze(states, 1); }
-  TensorView y_by_head() const { return unsqueeze(transpose(scan.y, 1, 2), 2); }
-};
-
-struct ChunkScanUpdate : ScanUpdate<chunk_scan::ForwardParams> {
-  static TensorView states_by_head(const TensorView& states) { return states; }
-  TensorView y_by_head() const { return scan.y; }
-};
+using SelectiveScanUpdate = ScanUpdate<selective_scan::ForwardParams>;
+using ChunkScanUpdate = ScanUpdate<chunk_scan::ForwardParams>;
 
 // These leave y absent.
 SelectiveScanUpdate read_selective_scan_update(const Arguments& args);

@@ -6,7 +6,6 @@
 #include "cpu/gamma/launch.h"
 #include "cpu/hybrid/launch.h"
 #include "cpu/linear_scan/launch.h"
-#include "cpu/pool/launch.h"
 #include "cpu/rms_norm/launch.h"
 #include "cpu/s5/launch.h"
 #include "cpu/selective_scan/launch.h"
@@ -22,7 +21,6 @@ using namespace cpu::chunk_scan;
 using namespace cpu::gamma;
 using namespace cpu::hybrid;
 using namespace cpu::linear_scan;
-using namespace cpu::pool;
 using namespace cpu::few_rows;
 using namespace cpu::rms_norm;
 using namespace cpu::s5;
@@ -42,9 +40,6 @@ class Cpu : Runner<Memory> {
     this->launch(cpu_kernels::workspace_bytes(params, plan),
                  [&](void* workspace) { cpu_kernels::run(params, plan, workspace); });
   }
-
-  void run(const SelectiveScanUpdate& update) const { this->update_through_copies(*this, update); }
-  void run(const ChunkScanUpdate& update) const { this->update_through_copies(*this, update); }
 
  private:
   int threads_;

@@ -31,6 +31,8 @@ def selective_scan_update(
     pad_index: int = -1,
     cu_seqlens: Tensor | None = None,
     has_initial_state: Tensor | None = None,
+    checkpoint_offsets: Tensor | None = None,
+    checkpoint_indices: Tensor | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
     """Runs `selective_scan` from the states in a pool, and writes the final states back.
@@ -46,6 +48,10 @@ def selective_scan_update(
             destination is dropped.
         cu_seqlens: `(rows + 1,)` offsets, as in the scan.
         has_initial_state: `(rows,)` bools. False starts from zero, whatever the slot holds.
+        checkpoint_offsets: `(rows,)`. The state after so many of a row's tokens is kept as well,
+            as a prefix cache needs. Each is from 0, which keeps none, to the row's length.
+        checkpoint_indices: `(rows,)`, the slot that takes each such state, or `pad_index` for none.
+            No row may use it in any other way. The scan goes on from the unrounded state.
         out: Where to put `y`.
 
     Returns:
@@ -53,7 +59,8 @@ def selective_scan_update(
     """
     return _SELECTIVE(
         state, x, dt, A, B, C, D, z, dt_bias, dt_softplus, dt_limit,
-        state_indices, dst_indices, pad_index, cu_seqlens, has_initial_state, out=out,
+        state_indices, dst_indices, pad_index, cu_seqlens, has_initial_state,
+        checkpoint_offsets, checkpoint_indices, out=out,
     )  # fmt: skip
 
 
@@ -75,6 +82,8 @@ def chunk_scan_update(
     pad_index: int = -1,
     cu_seqlens: Tensor | None = None,
     has_initial_state: Tensor | None = None,
+    checkpoint_offsets: Tensor | None = None,
+    checkpoint_indices: Tensor | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
     """Runs `chunk_scan` from the states in a pool, and writes the final states back.
@@ -85,5 +94,6 @@ def chunk_scan_update(
     """
     return _CHUNK(
         state, x, dt, A, B, C, D, z, dt_bias, dt_softplus, dt_limit,
-        state_indices, dst_indices, pad_index, cu_seqlens, has_initial_state, out=out,
+        state_indices, dst_indices, pad_index, cu_seqlens, has_initial_state,
+        checkpoint_offsets, checkpoint_indices, out=out,
     )  # fmt: skip

@@ -1,16 +1,20 @@
-"""On the CPU, a sequence gets the same bits alone, in a batch, and packed among others."""
+"""A sequence gets the same bits alone, in a batch, and packed among others.
 
+The CPU always gives that, and a GPU does after `set_batch_invariant(True)`.
+"""
+
+import contextlib
 import itertools
 
 import pytest
 import torch
-from support import each_dtype
-from support.plans import on_each_instruction_set, threads
+from support import each_dtype, swap_inner_axes, with_time_contiguous
+from support.plans import CHUNK_PLANS, CUDA_PLANS, threads
 
 import ssm_cuda
 from ssm_cuda import _testing
 
-pytestmark = [pytest.mark.sanitize, pytest.mark.usefixtures("each_kernel"), on_each_instruction_set]
+pytestmark = pytest.mark.sanitize
 
 LENGTHS = [5, 70, 1, 0, 33, 131, 32]
 # The axis of time in each one's activations, and its arguments for a batch and a length.
@@ -20,6 +24,21 @@ SCANS = {
     "causal_conv1d": (2, lambda b, n, **k: _testing.causal_conv1d_arguments(b, 70, n, **k)),
 }
 each_scan = pytest.mark.parametrize("name", SCANS)
+
+
+@contextlib.contextmanager
+def batch_invariance():
+    ssm_cuda.set_batch_invariant(True)
+    try:
+        yield
+    finally:
+        ssm_cuda.set_batch_invariant(False)
+
+
+@pytest.fixture
+def device(each_kernel):
+    with batch_invariance() if each_kernel == "cuda" else contextlib.nullcontext():
+        yield each_kernel
 
 
 def scan(name, args, **packing):
@@ -46,7 +65,9 @@ def steps_of(name, args, first, count):
 def assert_packing_changes_no_bit(name, form, args, lengths, **options):
     offsets = [0, *itertools.accumulate(lengths)]
     with threads(3):
-        y, states = form(name, args, cu_seqlens=torch.tensor(offsets), **options)
+        y, states = form(
+            name, args, cu_seqlens=torch.tensor(offsets, device=args["x"].device), **options
+        )
     for row, outputs in enumerate(y.split(lengths, SCANS[name][0])):
         own = steps_of(name, part(args, ["initial_state"], 0, row), offsets[row], lengths[row])
         alone, state = form(name, own, **options)
@@ -56,28 +77,84 @@ def assert_packing_changes_no_bit(name, form, args, lengths, **options):
 @each_scan
 @each_form
 @each_dtype
-def test_packed_by_offsets(name, form, dtype):
-    args = SCANS[name][1](1, sum(LENGTHS), state_rows=len(LENGTHS), dtype=dtype)
+def test_packed_by_offsets(device, name, form, dtype):
+    args = SCANS[name][1](1, sum(LENGTHS), state_rows=len(LENGTHS), dtype=dtype, device=device)
     assert_packing_changes_no_bit(name, form, args, LENGTHS)
 
 
 @pytest.mark.parametrize("name", ["selective_scan", "causal_conv1d"])
-def test_packed_and_reversed(name):
-    args = SCANS[name][1](1, sum(LENGTHS), state_rows=len(LENGTHS))
+def test_packed_and_reversed(device, name):
+    args = SCANS[name][1](1, sum(LENGTHS), state_rows=len(LENGTHS), device=device)
     assert_packing_changes_no_bit(name, scan, args, LENGTHS, reverse=True)
 
 
-def test_packed_with_a_sequence_whose_decays_are_not_rounded():
+def test_packed_with_a_sequence_whose_decays_are_not_rounded(device):
     lengths = [50, 8200, 7]
-    args = _testing.selective_scan_arguments(1, 8, sum(lengths), 4, state_rows=len(lengths))
+    args = _testing.selective_scan_arguments(
+        1, 8, sum(lengths), 4, state_rows=len(lengths), device=device
+    )
     assert_packing_changes_no_bit("selective_scan", scan, args, lengths)
 
 
+# Alone, the GPU would split the long ones. The selective scan's kernel depends on whether the
+# length is a multiple of 8, and the chunk scan's on whether a time-major batch is packed.
+@each_form
+@each_dtype
+@pytest.mark.parametrize("states", [3, 16, 128])
+@pytest.mark.parametrize("swapped", [False, True])
+@pytest.mark.parametrize("name", ["selective_scan", "chunk_scan"])
+def test_packed_in_the_shapes_of_models(cuda, name, form, dtype, states, swapped):
+    lengths = [3, 2048, 77, 640, 1001, 7]
+    options = {"state_rows": len(lengths), "dtype": dtype, "device": cuda}
+    if name == "chunk_scan":
+        args = _testing.chunk_scan_arguments(1, sum(lengths), 6, 64, states, **options)
+    else:
+        args = _testing.selective_scan_arguments(1, 96, sum(lengths), states, **options)
+    if swapped:
+        turn = with_time_contiguous if name == "chunk_scan" else swap_inner_axes
+        args |= {k: turn(args[k]) for k in ("x", "z", "B", "C")}
+    with batch_invariance():
+        assert_packing_changes_no_bit(name, form, args, lengths)
+
+
+@pytest.mark.parametrize(
+    ("name", "forced"),
+    [("selective_scan", plan) for plan in CUDA_PLANS.values()]
+    + [("chunk_scan", plan) for plan, _ in CHUNK_PLANS.values() if not plan.get("mma_sync")],
+    ids=str,
+)
+def test_forced_plans_change_no_bit(cuda, name, forced):
+    args = SCANS[name][1](3, 520, dtype=torch.bfloat16, device=cuda)
+    with batch_invariance():
+        expected = scan(name, args)
+        with _testing.force_plans(**{name: forced}):
+            assert all(map(torch.equal, scan(name, args), expected))
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes"),
+    [("selective_scan", {"dim": 64}), ("chunk_scan", {"heads": 2, "head_dim": 64})],
+)
+def test_plans_do_not_split_time(name, sizes):
+    problem = sizes | {"batch": 1, "length": 100_000, "states": 16}
+    assert _testing.cuda_plan(name, **problem).splits > 1
+    assert _testing.cuda_plan(name, **problem, batch_invariant=True).splits == 1
+
+
+def test_setting_is_read_back():
+    assert ssm_cuda.get_batch_invariant() is False
+    with batch_invariance():
+        assert ssm_cuda.get_batch_invariant() is True
+        with pytest.raises(TypeError, match="enabled must be a bool, got str"):
+            ssm_cuda.set_batch_invariant("no")
+    assert ssm_cuda.get_batch_invariant() is False
+
+
 @each_scan
-def test_packed_by_labels(name):
-    args = SCANS[name][1](1, sum(LENGTHS)) | {"initial_state": None}
+def test_packed_by_labels(device, name):
+    args = SCANS[name][1](1, sum(LENGTHS), device=device) | {"initial_state": None}
     labels = torch.arange(len(LENGTHS)).repeat_interleave(torch.tensor(LENGTHS))
-    y, _ = scan(name, args, seq_idx=labels[None])
+    y, _ = scan(name, args, seq_idx=labels[None].to(device))
     for row, outputs in enumerate(y.split(LENGTHS, SCANS[name][0])):
         alone, _ = scan(name, steps_of(name, args, sum(LENGTHS[:row]), LENGTHS[row]))
         assert torch.equal(outputs, alone), row
@@ -95,17 +172,19 @@ def assert_batch_changes_no_bit(call, args, names):
 @each_scan
 @each_form
 @pytest.mark.parametrize("length", [1, 100])
-def test_batched_scans(name, form, length):
+def test_batched_scans(device, name, form, length):
     names = [*_testing.ACTIVATIONS, "initial_state"]
-    assert_batch_changes_no_bit(lambda args: form(name, args), SCANS[name][1](7, length), names)
+    assert_batch_changes_no_bit(
+        lambda args: form(name, args), SCANS[name][1](7, length, device=device), names
+    )
 
 
 @each_dtype
 @pytest.mark.parametrize("state_shape", [(70, 16), (6, 40, 64), (3, 5, 7)])
 @pytest.mark.parametrize("tokens", [None, 3])
-def test_batched_steps(dtype, state_shape, tokens):
+def test_batched_steps(device, dtype, state_shape, tokens):
     args = _testing.state_update_arguments(
-        9, *state_shape, tokens=tokens, dtype=dtype, state_dtype=dtype
+        9, *state_shape, tokens=tokens, dtype=dtype, state_dtype=dtype, device=device
     )
     assert_batch_changes_no_bit(
         lambda args: (ssm_cuda.state_update(**args), args["state"]),
@@ -115,6 +194,6 @@ def test_batched_steps(dtype, state_shape, tokens):
 
 
 @each_dtype
-def test_batched_norms(dtype):
-    args = _testing.rms_norm_arguments(9, 30, 1000, dtype=dtype)
+def test_batched_norms(device, dtype):
+    args = _testing.rms_norm_arguments(9, 30, 1000, dtype=dtype, device=device)
     assert_batch_changes_no_bit(lambda a: ssm_cuda.rms_norm(**a), args, ["x", "z", "residual"])

@@ -1,10 +1,14 @@
 // The forward chunk scan: three small matrix products for each head and chunk. See task.h.
 #include "cpu/chunk_scan/task.h"
+#include "cpu/common/pool.h"
 
 namespace ssm::cpu::SSM_CPU_ISA {
 namespace {
 
 using namespace chunks;
+
+// The chunks set the order of the sums, which must not depend on the sequences before.
+constexpr TileOrigin kOrigin = TileOrigin::kSequence;
 
 struct ForwardTask : Task {
   const chunk_scan::ForwardParams& params;
@@ -15,8 +19,7 @@ struct ForwardTask : Task {
 
   void scan() {
     pass_through_empty(in.initial_state, params.final_state);
-    // The chunks set the order of the sums, which must not depend on the sequences before.
-    for_each_chunk(false, [&] { scan_chunk(); }, TileOrigin::kSequence);
+    for_each_chunk(false, [&] { scan_chunk(); }, kOrigin);
   }
 
   void scan_chunk() {
@@ -49,12 +52,48 @@ struct ForwardTask : Task {
   }
 };
 
+// See update_pool.
+struct UpdateTask : ForwardTask {
+  using ForwardTask::ForwardTask;
+
+  void scan(const Run& next) {
+    start(next);
+    scan_chunk();
+  }
+
+  void fill(const Run& next, float value) {
+    start(next);
+    std::fill_n(y.data, run.steps * width, splat(value));
+    for (int head = 0; head < heads; ++head) store(y, params.y, head);
+  }
+
+  void load_states(int64_t slot) const {
+    for (int head = 0; head < heads; ++head) {
+      load_state(state(scratch.states, head), in.initial_state, slot, head);
+    }
+  }
+
+  void store_states(int64_t slot) const {
+    for (int head = 0; head < heads; ++head) {
+      store_state(state(scratch.states, head), params.final_state, slot, head);
+    }
+  }
+};
+
 }  // namespace
 
 void chunk_scan_kernel(const chunk_scan::ForwardParams& params, const Plan& plan,
                        const Buffers& buffers) {
   parallel_tasks(plan.tasks, plan.threads, [&](int64_t index, int thread) {
     ForwardTask(params, plan, buffers, index, thread).scan();
+  });
+}
+
+void chunk_scan_kernel(const ChunkScanUpdate& update, const Plan& plan, const Buffers& buffers) {
+  const chunk_scan::ForwardParams params = update.scan_on_pool();
+  parallel_tasks(plan.tasks, plan.threads, [&](int64_t index, int thread) {
+    UpdateTask task(params, plan, buffers, index, thread);
+    update_pool(task, update.mapping, kChunkSteps, kOrigin);
   });
 }
 

@@ -81,6 +81,7 @@ using Kernel = void(const Params&, const Plan&, const Buffers&);
 }  // namespace ssm::cpu::chunk_scan
 
 SSM_DECLARE_FOR_EACH_ISA(chunk_scan::Kernel<chunk_scan::ForwardParams> chunk_scan_kernel;)
+SSM_DECLARE_FOR_EACH_ISA(chunk_scan::Kernel<ChunkScanUpdate> chunk_scan_kernel;)
 SSM_DECLARE_FOR_EACH_ISA(chunk_scan::Kernel<chunk_scan::BackwardParams> chunk_scan_kernel;)
 SSM_DECLARE_FOR_EACH_ISA(chunk_scan::Kernel<chunk_scan::StatesParams> chunk_scan_kernel;)
 SSM_DECLARE_FOR_EACH_ISA(chunk_scan::Kernel<chunk_scan::StatesBackwardParams> chunk_scan_kernel;)

@@ -5,6 +5,7 @@
 #include <type_traits>
 
 #include "params/chunk_stages.h"
+#include "params/scan_update.h"
 
 namespace ssm::cpu::chunk_scan {
 
@@ -89,6 +90,8 @@ inline Plan divide(const Shape& shape, int threads, int max_heads, Cut cut) {
 inline Plan plan(const ForwardParams& params, int threads) {
   return divide(params.shape, threads, kMaxTaskHeads, Cut::kChannels);
 }
+
+inline Plan plan(const ChunkScanUpdate& update, int threads) { return plan(update.scan, threads); }
 
 // A task keeps the state of every chunk of its heads, so it takes more than a few only while they
 // need little memory. P stays whole, as the gradients of dt and A are sums over it whose bits would

@@ -4,6 +4,7 @@
 //   y_t = (C_t . h_t + D * x_t) * silu(z_t)
 //
 // A few states at a time stay in registers through a run, and add their terms to y in L1.
+#include "cpu/common/pool.h"
 #include "cpu/selective_scan/task.h"
 
 namespace ssm::cpu::SSM_CPU_ISA {
@@ -22,10 +23,14 @@ struct ForwardTask : Task {
   void scan() {
     pass_through_empty(in.initial_state, params.final_state);
     RunCutter(in.sequences, batch, shape.length, kTileSteps).for_each(in.reverse, [&](Run run) {
-      stage_BC(run);
-      queue_prefetches(run, in.reverse, {&in.dt, &in.x, &in.z, &params.y});
-      for (int v = 0; v < vectors; ++v) scan_run(run, v);
+      scan(run);
     });
+  }
+
+  void scan(const Run& run) {
+    stage_BC(run);
+    queue_prefetches(run, in.reverse, {&in.dt, &in.x, &in.z, &params.y});
+    for (int v = 0; v < vectors; ++v) scan_run(run, v);
   }
 
   void scan_run(const Run& run, int v) {
@@ -96,12 +101,43 @@ struct ForwardTask : Task {
   }
 };
 
+// See update_pool.
+struct UpdateTask : ForwardTask {
+  using ForwardTask::ForwardTask;
+
+  void fill(const Run& run, float value) {
+    std::fill_n(y, run.steps, splat(value));
+    for (int v = 0; v < vectors; ++v) activation(params.y, run, v).store(y);
+  }
+
+  void load_states(int64_t slot) const {
+    for (int v = 0; v < vectors; ++v) {
+      state(in.initial_state, slot, v).load(states(Buffers::kStates, v));
+    }
+  }
+
+  void store_states(int64_t slot) const {
+    for (int v = 0; v < vectors; ++v) {
+      state(params.final_state, slot, v).store(states(Buffers::kStates, v));
+    }
+  }
+};
+
 }  // namespace
 
 void selective_scan_kernel(const selective_scan::ForwardParams& params, const Plan& plan,
                            const Buffers& buffers) {
   parallel_tasks(plan.tasks, plan.threads, [&](int64_t index, int thread) {
     ForwardTask(params, plan, buffers, index, thread).scan();
+  });
+}
+
+void selective_scan_kernel(const SelectiveScanUpdate& update, const Plan& plan,
+                           const Buffers& buffers) {
+  const selective_scan::ForwardParams params = update.scan_on_pool();
+  parallel_tasks(plan.tasks, plan.threads, [&](int64_t index, int thread) {
+    UpdateTask task(params, plan, buffers, index, thread);
+    update_pool(task, update.mapping, kTileSteps, TileOrigin::kBatchRow);
   });
 }
 

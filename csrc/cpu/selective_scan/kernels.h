@@ -50,3 +50,4 @@ SSM_DECLARE_FOR_EACH_ISA(
     selective_scan::Kernel<selective_scan::ForwardParams> selective_scan_kernel, summary_kernel;)
 SSM_DECLARE_FOR_EACH_ISA(
     selective_scan::Kernel<selective_scan::BackwardParams> selective_scan_kernel, summary_kernel;)
+SSM_DECLARE_FOR_EACH_ISA(selective_scan::Kernel<SelectiveScanUpdate> selective_scan_kernel;)

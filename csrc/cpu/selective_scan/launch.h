@@ -32,4 +32,14 @@ void run(const Params& params, const Plan& plan, void* memory) {
   SSM_FOR_ACTIVE_ISA(selective_scan_kernel(params, plan, buffers));
 }
 
+inline int64_t workspace_bytes(const SelectiveScanUpdate& update, const Plan& plan) {
+  return workspace_bytes(update.scan, plan);
+}
+
+inline void run(const SelectiveScanUpdate& update, const Plan& plan, void* memory) {
+  map_results(update.scan, plan.threads);
+  Workspace workspace(memory);
+  SSM_FOR_ACTIVE_ISA(selective_scan_kernel(update, plan, Buffers(update.scan, plan, workspace)));
+}
+
 }  // namespace ssm::cpu::selective_scan

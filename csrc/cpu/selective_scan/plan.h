@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "params/selective_scan.h"
+#include "params/scan_update.h"
 
 namespace ssm::cpu::selective_scan {
 
@@ -42,6 +42,10 @@ inline Plan plan(const ForwardParams& params, int threads) {
   const bool time_contiguous = params.in.x.stride[2] == 1;
   return plan_with_tasks(params.shape, threads, kTasksPerThread * threads,
                          time_contiguous ? kMaxStreams : kMaxTaskChannels);
+}
+
+inline Plan plan(const SelectiveScanUpdate& update, int threads) {
+  return plan(update.scan, threads);
 }
 
 // The width sets the order of the gradients' sums, so it follows from the shape alone.

@@ -1,6 +1,7 @@
 // The arguments of the three tile kernels: forward, state passing and backward.
 #pragma once
 
+#include "cuda/chunk_scan/state_matrix.cuh"
 #include "cuda/chunk_scan/steps.cuh"
 #include "cuda/common/tiles/amax.cuh"
 #include "cuda/common/tiles/global_matrix.cuh"
@@ -45,20 +46,27 @@ struct HeadTiles {
   }
 };
 
-// Tileable float32 states of shape (batch, rows, H, P, N), from the launch's state tile on. They
-// may be absent.
+// Tileable states of shape (batch, rows, H, P, N), from the launch's state tile on. They may be
+// absent. A pool and its spares have one batch row.
 struct States {
-  float* data = nullptr;
-  int64_t stride[4] = {};
+  using View = DeviceView<4, Strides::kBytes>;
+
+  View view, spares;
   int channels = 0, width = 0;
-  const int* slots = nullptr;  // For a pool, this maps rows to slots. See PoolSlots.
+  Locations locations;
 
   // Returns an empty matrix if there is no such state.
-  __device__ __forceinline__ tiles::FloatMatrix at(int batch, int row, const HeadTile& tile) const {
-    if (slots && row != Boundaries::kNoRow) batch = row = slots[batch + row];
-    return {data + batch * stride[0] + row * stride[1] + tile.head * stride[2] +
-                tile.channel * stride[3],
-            stride[3], data && row != Boundaries::kNoRow ? channels - tile.channel : 0, width};
+  __device__ __forceinline__ StateMatrix at(int batch, int row, const HeadTile& tile) const {
+    const int64_t location =
+        locations.table && row != Boundaries::kNoRow ? locations.of(batch + row) : row;
+    return is_spare(location) ? in(spares, batch, spare(location), tile)
+                              : in(view, batch, location, tile);
+  }
+
+  __device__ __forceinline__ StateMatrix in(const View& states, int batch, int64_t row,
+                                            const HeadTile& tile) const {
+    return {states.address(batch, row, tile.head, tile.channel), states.stride[3], states.dtype,
+            states.data && row != kNowhere ? channels - tile.channel : 0, width};
   }
 };
 
@@ -179,9 +187,8 @@ struct SplitStates {
   States states;
   float* decays = nullptr;  // (batch, splits, head tiles)
 
-  __device__ __forceinline__ tiles::FloatMatrix at(int batch, int split,
-                                                   const HeadTile& tile) const {
-    return states.at(batch, split, {tile.local, 0});
+  __device__ __forceinline__ StateMatrix at(int batch, int split, const HeadTile& tile) const {
+    return states.in(states.view, batch, split, {tile.local, 0});
   }
 };
 

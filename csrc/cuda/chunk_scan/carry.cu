@@ -78,7 +78,6 @@ struct CopyEmptyArgs {
   DeviceView<5> to, from;
   TensorView offsets;
   int64_t length, heads, channels, states, from_states;
-  PoolSlots slots;
 };
 
 // A block has one head of one sequence. It skips a sequence that a scan is sure to visit, whatever
@@ -89,40 +88,15 @@ __global__ void __launch_bounds__(kThreads)
   const int64_t head = blockIdx.x % args.heads;
   const int64_t first = max(int64_t{0}, load_index(args.offsets, row * args.offsets.stride[0]));
   if (first < args.length && search_row(args.offsets, first) == row) return;
-  const int64_t from = args.slots.initial ? args.slots.initial[row] : row;
-  const int64_t to = args.slots.final ? args.slots.final[row] : row;
-  if (to == Boundaries::kNoRow) return;
-  const int64_t from_states = from == Boundaries::kNoRow ? 0 : args.from_states;
   for (int64_t p = threadIdx.x / kWarpSize; p < args.channels; p += kThreads / kWarpSize) {
     for (int64_t n = threadIdx.x % kWarpSize; n < args.states; n += kWarpSize) {
-      args.to.store(n < from_states ? args.from.load(0, from, head, p, n) : 0.0f, 0, to, head, p,
-                    n);
+      args.to.store(n < args.from_states ? args.from.load(0, row, head, p, n) : 0.0f, 0, row, head,
+                    p, n);
     }
   }
 }
 
-struct SlotArgs {
-  PoolSlots slots;
-  SlotMapping mapping;
-  int64_t rows;
-};
-
-__global__ void find_slots_kernel(const __grid_constant__ SlotArgs args) {
-  static_assert(SlotMapping::kNone == Boundaries::kNoRow);
-  const int64_t row = global_thread();
-  if (row >= args.rows) return;
-  const int64_t source = args.mapping.source(row);
-  args.slots.initial[row] = source >= 0 && args.mapping.resumes(row) ? source : SlotMapping::kNone;
-  args.slots.final[row] = source >= 0 ? args.mapping.target(row, source) : SlotMapping::kNone;
-}
-
 }  // namespace
-
-void find_slots(const PoolSlots& slots, const SlotMapping& mapping, int64_t rows,
-                StreamHandle stream) {
-  launch(find_slots_kernel, {ceil_div(rows, kThreads), kThreads}, stream,
-         SlotArgs{slots, mapping, rows});
-}
 
 void carry_states(const Carry& carry, StreamHandle stream) {
   const int64_t* size = carry.entering.size;
@@ -143,7 +117,7 @@ void carry_states(const Carry& carry, StreamHandle stream) {
 }
 
 void copy_empty_sequences(const TensorView& to, const TensorView& from, const Sequences& sequences,
-                          int64_t length, StreamHandle stream, const PoolSlots& slots) {
+                          int64_t length, StreamHandle stream) {
   if (length == 0) return copy(to, from, stream);
   if (!to.present() || !sequences.cu_seqlens.present()) return;
   CopyEmptyArgs args;
@@ -155,7 +129,6 @@ void copy_empty_sequences(const TensorView& to, const TensorView& from, const Se
   args.channels = to.size[3];
   args.states = to.size[4];
   args.from_states = from.size[4];
-  args.slots = slots;
   launch(copy_empty_kernel, {to.size[1] * to.size[2], kThreads}, stream, args);
 }
 

@@ -36,10 +36,6 @@ void carry_states(const Carry& carry, StreamHandle stream);
 
 // No scan visits a sequence that has no steps, so this copies its state from `from` to `to`.
 void copy_empty_sequences(const TensorView& to, const TensorView& from, const Sequences& sequences,
-                          int64_t length, StreamHandle stream, const PoolSlots& slots = {});
-
-// Fills `slots` from an update's mapping.
-void find_slots(const PoolSlots& slots, const SlotMapping& mapping, int64_t rows,
-                StreamHandle stream);
+                          int64_t length, StreamHandle stream);
 
 }  // namespace ssm::cuda::chunk_scan

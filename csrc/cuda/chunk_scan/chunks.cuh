@@ -1,9 +1,13 @@
 // Where the chunks lie. Each sequence starts a chunk of its own, so no product mixes two sequences.
+// In a prefill each segment of a row (common/pool_routes.cuh) is such a sequence. Its number is the
+// batch row plus Chunk::row.
 #pragma once
+
+#include <climits>
 
 #include "cuda/chunk_scan/plan.h"
 #include "cuda/chunk_scan/problem.h"
-#include "cuda/common/sequences.cuh"
+#include "cuda/common/pool_routes.cuh"
 
 namespace ssm::cuda::chunk_scan {
 
@@ -33,7 +37,18 @@ struct ChunkTable {
   Chunk* list = nullptr;  // (batch, capacity)
   int* counts = nullptr;  // (batch,)
   int64_t capacity = 0;
-  bool outer_rows = false;  // Under seq_idx, only the two ends of a batch row have a state.
+  bool outer_rows = false;        // Under seq_idx, only the two ends of a batch row have a state.
+  int second_segments = INT_MAX;  // The sequences from this row on follow a pool's checkpoint.
+
+  // Returns whether the chunk's sequence goes on from the state of the one before.
+  __device__ __forceinline__ bool continues(const Chunk& chunk) const {
+    return chunk.row >= second_segments;
+  }
+
+  // Returns whether a scan in this direction takes a new state at the chunk.
+  __device__ __forceinline__ bool restarts(const Chunk& chunk, bool reverse) const {
+    return chunk.opens(reverse) && !continues(chunk);
+  }
 
   __device__ __forceinline__ int count(int batch) const {
     return list ? counts[batch] : fixed_count;
@@ -61,6 +76,10 @@ struct ChunkTable {
   }
 };
 
+__device__ __forceinline__ int split_chunks(int count, int splits) {
+  return (count + splits - 1) / splits;
+}
+
 // The chunks of one split of a batch row. Their positions count in the direction of the scan.
 struct ChunkRange {
   int batch, count, begin, end;
@@ -69,7 +88,7 @@ struct ChunkRange {
   __device__ __forceinline__ ChunkRange(const ChunkTable& table, int batch, int split, int splits,
                                         bool reverse)
       : batch(batch), count(table.count(batch)), reverse(reverse) {
-    const int each = (count + splits - 1) / splits;
+    const int each = split_chunks(count, splits);
     begin = min(split * each, count);
     end = min(begin + each, count);
   }
@@ -101,6 +120,9 @@ class Chunking {
 
   const ChunkTable& table() const { return table_; }
   void fill(StreamHandle stream) const;
+
+  // A prefill calls this in place of `fill`. It routes the rows as well.
+  void fill_and_route(const Routes& routes, int splits, StreamHandle stream) const;
 
  private:
   int64_t batch_;

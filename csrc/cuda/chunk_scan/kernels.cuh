@@ -25,7 +25,9 @@ Kernels kernels_of_width() {
     kernels.forward_of_two_state_tiles = forward_kernels<Recurrence, Mma, 2 * kTilesN>();
   }
   kernels.state_passing = state_passing_kernel<Recurrence, Mma, kTilesN>;
-  kernels.backward = backward_kernel<Recurrence, Mma, kTilesN>;
+  if constexpr (!kIsOnNarrowPool<Recurrence>) {
+    kernels.backward = backward_kernel<Recurrence, Mma, kTilesN>;
+  }
   return kernels;
 }
 

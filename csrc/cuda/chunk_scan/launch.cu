@@ -30,6 +30,13 @@ Problem problem_of(const ForwardParams& params) {
   return p;
 }
 
+Problem problem_of(const ChunkScanUpdate& update) {
+  Problem p = problem_of(update.scan);
+  p.pool = update.pool;
+  p.mapping = update.mapping;
+  return p;
+}
+
 Problem problem_of(const BackwardParams& params) {
   Problem p = inputs_of(params);
   // The initial state's own gradient does not depend on it.
@@ -152,27 +159,6 @@ Problem with(Problem problem, Member Problem::* member, const Member& value) {
 }
 
 template <>
-class Operation<UpdateParams> {
- public:
-  Operation(const UpdateParams& params, const Plan& plan, Workspace& workspace)
-      : mapping_(params.mapping),
-        problem_(with(problem_of(params), &Problem::slots,
-                      PoolSlots{workspace.take<int>(params.shape.state_rows),
-                                workspace.take<int>(params.shape.state_rows)})),
-        pass_(problem_, plan, workspace) {}
-
-  void run(StreamHandle stream) const {
-    find_slots(problem_.slots, mapping_, problem_.shape.state_rows, stream);
-    pass_.run(stream);
-  }
-
- private:
-  const SlotMapping& mapping_;
-  Problem problem_;
-  ForwardPass pass_;
-};
-
-template <>
 class Operation<StatesParams> {
  public:
   Operation(const StatesParams& params, const Plan& plan, Workspace& workspace)
@@ -228,13 +214,21 @@ DType operand_type(const Problem& p, DType of_x) {
 }
 
 // TMA starts a row only on 16 bytes. With time contiguous, chunks therefore cannot start wherever
-// packed sequences do.
+// packed sequences do, or after a pool's checkpoint.
 bool prefers_time_major(const Problem& p) {
   const TensorView& x = p.in.x;
+  if (x.dtype == DType::kFloat16 && p.has_narrow_pool()) return false;  // See Mamba2OnNarrowPool.
   return x.present() && p.shape.states > 0 && !p.readout() && p.period >= p.shape.length &&
-         !p.in.sequences.packed() && !tiles::is_tileable(x) &&
+         !p.in.sequences.packed() && !p.keeps_checkpoints() && !tiles::is_tileable(x) &&
          tiles::is_tileable(tiles::as_stored(x, true));
 }
+
+// The readout's problem may lack x.
+template <typename Params>
+const Inputs& inputs_as_given(const Params& params) {
+  return params.in;
+}
+const Inputs& inputs_as_given(const ChunkScanUpdate& update) { return update.scan.in; }
 
 int64_t rows_of(const TensorView& states) { return states.present() ? states.size[1] : 0; }
 
@@ -245,18 +239,14 @@ Plan plan(const Params& params, const Device& device, const Overrides& overrides
   const Problem p = problem_of(params);
   Workload work;
   work.shape = p.shape;
-  work.type = operand_type(p, params.in.x.dtype);
+  work.type = operand_type(p, inputs_as_given(params).x.dtype);
   work.chunks = expected_chunks(p);
   work.edge_rows = rows_of(p.in.initial_state) + rows_of(p.grad_final_state);
   work.gated = p.in.z.present();
   work.updates_state = !p.readout();
   work.prefers_time_major = prefers_time_major(p);
-  if constexpr (std::is_same_v<Params, UpdateParams>) {
-    // With splits, the states are copied out of the pool and back. A copy reads and writes.
-    const Shape& s = p.shape;
-    constexpr double kCopies = 2;
-    work.split_bytes = kCopies * 2 * sizeof(float) * s.state_rows * s.heads * s.head_dim * s.states;
-  }
+  work.keeps_checkpoints = p.keeps_checkpoints();
+  work.batch_invariant = overrides.batch_invariant && !kIsBackward<Params>;
   Planner planner(work, device, overrides);
   return kIsBackward<Params> ? planner.backward() : planner.forward();
 }
@@ -272,19 +262,13 @@ void run(const Params& params, const Plan& plan, void* memory, StreamHandle stre
   Operation<Params>(params, plan, workspace).run(stream);
 }
 
-// Where time is split, a sequence's last split might write its slot before the first has read it.
-bool can_update(const TensorView& pool, const Shape& shape, const Plan& plan) {
-  return pool.dtype == DType::kFloat32 && tiles::is_tileable(pool) && pool.size[0] <= INT32_MAX &&
-         shape.length > 0 && plan.forward.splits == 1;
-}
-
 #define SSM_INSTANTIATE(Params)                                       \
   template Plan plan(const Params&, const Device&, const Overrides&); \
   template int64_t workspace_bytes(const Params&, const Plan&);       \
   template void run(const Params&, const Plan&, void*, StreamHandle)
 
 SSM_INSTANTIATE(ForwardParams);
-SSM_INSTANTIATE(UpdateParams);
+SSM_INSTANTIATE(ChunkScanUpdate);
 SSM_INSTANTIATE(BackwardParams);
 SSM_INSTANTIATE(StatesParams);
 SSM_INSTANTIATE(StatesBackwardParams);

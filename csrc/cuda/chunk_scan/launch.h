@@ -1,14 +1,15 @@
 // The chunk scan and its two stages on a GPU. Params is any of the structs in params/chunk_scan.h
-// and params/chunk_stages.h.
+// and params/chunk_stages.h, or ChunkScanUpdate.
 #pragma once
 
 #include "cuda/chunk_scan/plan.h"
 #include "params/chunk_stages.h"
+#include "params/scan_update.h"
 
 namespace ssm::cuda::chunk_scan {
 
 template <typename Params, typename = IfOneOf<Params, ssm::chunk_scan::ForwardParams,
-                                              ssm::chunk_scan::BackwardParams>>
+                                              ssm::chunk_scan::BackwardParams, ChunkScanUpdate>>
 Plan plan(const Params& params, const Device& device, const Overrides& overrides);
 
 template <typename Params>
@@ -16,8 +17,5 @@ int64_t workspace_bytes(const Params& params, const Plan& plan);
 
 template <typename Params>
 void run(const Params& params, const Plan& plan, void* workspace, StreamHandle stream);
-
-// Returns whether `run` can update this pool in place, given UpdateParams.
-bool can_update(const TensorView& pool, const Shape& shape, const Plan& plan);
 
 }  // namespace ssm::cuda::chunk_scan

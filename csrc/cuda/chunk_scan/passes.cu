@@ -65,13 +65,18 @@ ForwardPass::ForwardPass(const Problem& p, const Plan& plan, Workspace& workspac
 
 void ForwardPass::run(StreamHandle stream) const {
   const Problem& p = problem_;
-  copy_empty_sequences(final_state_.view(), p.in.initial_state, p.in.sequences, p.shape.length,
-                       stream, p.slots);
+  if (scan_.router()) {
+    scan_.route(stream);
+  } else {
+    copy_empty_sequences(final_state_.view(), p.in.initial_state, p.in.sequences, p.shape.length,
+                         stream);
+  }
   if (!scan_.empty()) {
     scan_.prepare({&z_}, stream);
     p.y.present() ? compute_y(stream) : compute_final_states(stream);
   }
   copy_out({&y_, &final_state_}, stream);
+  if (scan_.router()) scan_.router()->finish(p.y, stream);
 }
 
 void ForwardPass::compute_y(StreamHandle stream) const {

@@ -32,7 +32,7 @@ constexpr int backward_warpgroups(int tiles_n) { return 2 + tiles_n; }
 
 // The choices that tests and tuning can make in the planner's place. Zero leaves one to the
 // planner.
-struct Overrides {
+struct Overrides : virtual Guarantees {
   bool mma_sync = false;         // Avoids wgmma on a device that has it.
   int shared_bytes = 0;          // Replaces the shared memory of a multiprocessor.
   int head_tiles_per_block = 0;  // The backward kernel takes this as its number of head blocks.
@@ -62,7 +62,8 @@ struct Workload {
   bool gated;
   bool updates_state = true;        // It is false for chunk_readout.
   bool prefers_time_major = false;  // Whether only the time-major kernels can read x in place.
-  double split_bytes = 0;           // What the caller has to copy besides, if time is split.
+  bool keeps_checkpoints = false;   // A prefix may then have short chunks, so none is recomputed.
+  bool batch_invariant = false;     // Time is then not split, since the batch would decide where.
 };
 
 // The launch of a kernel that scans along time, which is the forward or the state passing kernel.

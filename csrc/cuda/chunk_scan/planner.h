@@ -15,6 +15,10 @@ class Planner {
       : work_(work), forced_(forced), multiprocessors_(device.multiprocessors) {
     block_bytes_ =
         (forced.shared_bytes ? forced.shared_bytes : device.shared_bytes) - kReservedSharedBytes;
+    if (work.batch_invariant) {
+      forced_.splits = 1;
+      forced_.recomputes_prefix = false;
+    }
     const bool floats = work.type == DType::kFloat32;
     plan_.type = work.type;
     plan_.wgmma = device.hopper && !forced.mma_sync && !floats;
@@ -127,7 +131,7 @@ class Planner {
   Candidate best_split(Pass pass, int head_tiles, int directions) const {
     const int64_t scans = at_least_1(directions * work_.shape.batch * plan_.round_groups);
     Candidate best = with_summary(pass, head_tiles, scans);
-    if (pass != Pass::kForward) return best;
+    if (pass != Pass::kForward || work_.keeps_checkpoints) return best;
     if (forced_.splits) {
       best.recomputes_prefix = forced_.recomputes_prefix;
       return best;
@@ -148,7 +152,7 @@ class Planner {
       if (splits > 1) {
         const double summary =
             launch_cycles(Pass::kSummary, head_tiles, scans * (splits - 1), chunks);
-        cycles += copy_cycles() + (pass == Pass::kForward ? kStartCycles : 0);
+        cycles += pass == Pass::kForward ? kStartCycles : 0;
         cycles += kSplitCycles + state_tiles_at_once(pass) * summary;
       }
       if (cycles >= best.cycles) continue;
@@ -170,14 +174,9 @@ class Planner {
         0.9 * state_tiles_at_once(Pass::kForward) * chunk_cycles(Pass::kSummary, head_tiles) +
         waits * kLoadCycles;
     candidate.cycles = launch_cycles(Pass::kForward, head_tiles, scans * candidate.splits, chunks) +
-                       (work_.chunks - chunks) * prefix_chunk + copy_cycles();
+                       (work_.chunks - chunks) * prefix_chunk;
     candidate.recomputes_prefix = true;
     return candidate;
-  }
-
-  // Returns what splitting time costs the caller, whose copies take two launches as well.
-  double copy_cycles() const {
-    return work_.split_bytes == 0 ? 0 : kSplitCycles + memory_cycles(work_.split_bytes);
   }
 
   ScanPlan plan_scan(Pass pass, int directions) const {

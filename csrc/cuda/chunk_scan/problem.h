@@ -7,13 +7,6 @@
 
 namespace ssm::cuda::chunk_scan {
 
-// For an update, these give the slot of the pool that each row starts from and the slot that it
-// writes, or Boundaries::kNoRow. One of a state's first two axes then has the slots, and the other
-// has stride 0.
-struct PoolSlots {
-  int *initial = nullptr, *final = nullptr;
-};
-
 // Every state has five axes here: (batch, sequences of a batch row, H, P, N). An absent input is
 // zero, and an absent result is not computed.
 struct Problem {
@@ -24,7 +17,10 @@ struct Problem {
   TensorView dA_cumsum;  // The readout has it in place of dt and A.
 
   TensorView y, final_state;
-  PoolSlots slots;
+
+  // A prefill has these in place of an initial and a final state. The pool is (slots, H, P, N).
+  TensorView pool;
+  SlotMapping mapping;
 
   TensorView grad_y, grad_final_state;
   // This is a result of the readout, and an incoming gradient of chunk_states.
@@ -32,6 +28,8 @@ struct Problem {
   ScanGradients grad;
 
   bool readout() const { return dA_cumsum.present(); }
+  bool has_narrow_pool() const { return pool.present() && pool.dtype != DType::kFloat32; }
+  bool keeps_checkpoints() const { return mapping.has_checkpoints(); }
 };
 
 }  // namespace ssm::cuda::chunk_scan

@@ -21,6 +21,13 @@ struct Mamba2 {
   }
 };
 
+// The float16 kernels already spill, and the code for 16-bit states would slow every scan. So they
+// have a second set for a prefill on a 16-bit pool, without a backward or a time-major kernel.
+struct Mamba2OnNarrowPool : Mamba2 {};
+
+template <typename Recurrence>
+inline constexpr bool kIsOnNarrowPool = std::is_same_v<Recurrence, Mamba2OnNarrowPool>;
+
 // chunk_readout: y_t = from_start_t h C_t + D x_t, where h is given for each of the caller's
 // chunks. Here from_start counts from the start of the caller's chunk, so h itself never decays.
 struct Readout {

@@ -20,8 +20,8 @@ LaunchShape scan_shape(const CommonArgs& args, int64_t scans) {
 template <typename Recurrence, typename T>
 Kernels kernels_of_16_bits(const Plan& plan) {
   if (!plan.wgmma) return kernels_of<Recurrence, tiles::MmaSyncPolicy<T>>(plan.tiles_n);
-  // The readout has no time-major kernels, and prefers_time_major never asks for them.
-  if constexpr (!std::is_same_v<Recurrence, Readout>) {
+  // The others have no time-major kernels, and prefers_time_major never asks for them.
+  if constexpr (std::is_same_v<Recurrence, Mamba2>) {
     if (plan.time_major) return kernels_of<Recurrence, tiles::WgmmaPolicy<T, true>>(plan.tiles_n);
   }
   return kernels_of<Recurrence, tiles::WgmmaPolicy<T, false>>(plan.tiles_n);
@@ -51,6 +51,11 @@ Scan::Scan(const Problem& p, const Plan& plan, Workspace& workspace)
   if (plan.type == DType::kFloat16 && p.in.z.present() && p.grad_y.present()) {
     gate_scales_ = workspace.take<float>(p.shape.batch * p.shape.heads * p.shape.length);
   }
+  if (p.pool.present()) {
+    const PoolRows rows{p.shape.state_rows, p.shape.length, p.in.sequences.cu_seqlens};
+    router_.emplace(p.pool, p.mapping, rows, plan.forward.splits, !tiles::is_tileable(p.pool),
+                    workspace);
+  }
 }
 
 bool Scan::empty() const {
@@ -66,12 +71,20 @@ Round Scan::everything() const {
 }
 
 Kernels Scan::kernels() const {
+  if (plan_.type == DType::kFloat16 && problem_.has_narrow_pool()) {
+    return kernels_of_16_bits<Mamba2OnNarrowPool, __half>(plan_);
+  }
   return problem_.readout() ? kernels_for<Readout>(plan_) : kernels_for<Mamba2>(plan_);
+}
+
+void Scan::route(StreamHandle stream) const {
+  chunking_.fill_and_route(router_->routes(), plan_.forward.splits, stream);
+  router_->stage(stream);
 }
 
 void Scan::prepare(Staged::List others, StreamHandle stream) const {
   Staged::copy_all({{&x_, &B_, &C_, &initial_state_}, others}, /*inward=*/true, stream);
-  chunking_.fill(stream);
+  if (!router_) chunking_.fill(stream);
   prepare_steps(steps_, problem_, chunking_.table(), plan_.type, stream);
 }
 
@@ -100,11 +113,24 @@ States Scan::states(const TensorView& staged, int state_tile) const {
   States out;
   if (!staged.present()) return out;
   const int first = state_tile * plan_.state_tile_size();
-  out.data = static_cast<float*>(staged.data) + first;
-  std::copy_n(staged.stride, 4, out.stride);
   out.channels = staged.size[3];
   out.width = staged.size[4] - first;
+  out.view = States::View(narrow(staged, 4, first, out.width));
   return out;
+}
+
+// The spares give the width, because staged states are padded.
+States Scan::pool_states(Locations locations, int state_tile) const {
+  States out = states(unsqueeze(router_->spares(), 0), state_tile);
+  out.spares = out.view;
+  out.view = states(unsqueeze(problem_.pool, 0), state_tile).view;
+  out.locations = locations;
+  return out;
+}
+
+States Scan::initial_states(int state_tile) const {
+  return router_ ? pool_states(router_->routes().entries, state_tile)
+                 : states(initial_state_.view(), state_tile);
 }
 
 // Only the first state tile adds the term of D.
@@ -128,7 +154,7 @@ Direction Scan::forward_direction(int state_tile) const {
   Direction direction{};
   if (!problem_.readout()) direction.activation = tiled(x_.view());
   direction.bc = tiled(B_.view());
-  direction.entry = states(initial_state_.view(), state_tile);
+  direction.entry = initial_states(state_tile);
   return direction;
 }
 
@@ -218,10 +244,9 @@ void Scan::forward(const Output& out, const SplitBuffers& buffers, StreamHandle 
     args.channels = problem_.shape.head_dim;
     args.silu = out.silu;
     args.splits = scan.splits;
-    args.initial = states(initial_state_.view(), state_tile);
-    args.initial.slots = problem_.slots.initial;
-    args.final = states(out.final_state, state_tile);
-    args.final.slots = problem_.slots.final;
+    args.initial = initial_states(state_tile);
+    args.final = router_ ? pool_states(router_->routes().exits, state_tile)
+                         : states(out.final_state, state_tile);
     args.starts.states = states(buffers.states, 0);
     args.sums = partial_sums(out.sums, state_tile);
     launch(kernel, scan_shape(args, scan.splits), stream, args);

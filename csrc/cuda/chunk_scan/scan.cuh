@@ -3,6 +3,8 @@
 // workspace.
 #pragma once
 
+#include <optional>
+
 #include "cuda/chunk_scan/args.cuh"
 #include "cuda/chunk_scan/problem.h"
 #include "cuda/common/tiles/staged.cuh"
@@ -47,6 +49,10 @@ class Scan {
     return {given, plan_.type, workspace, plan_.time_major};
   }
 
+  // Only a prefill has a router. It calls `route` first, even if the scan is empty.
+  const std::optional<PoolRouter>& router() const { return router_; }
+  void route(StreamHandle stream) const;
+
   // Copies in the scan's inputs and `others` where needed, lists the chunks and fills the steps.
   void prepare(Staged::List others, StreamHandle stream) const;
 
@@ -80,11 +86,14 @@ class Scan {
   void find_starts(const SplitBuffers& buffers, const Round& round, StreamHandle stream) const;
 
   SplitStates split_states(const SplitBuffers& buffers, int state_tile) const;
+  States initial_states(int state_tile) const;
+  States pool_states(Locations locations, int state_tile) const;
 
   const Problem& problem_;
   const Plan& plan_;
   Staged x_, B_, C_, initial_state_;
   Chunking chunking_;
+  std::optional<PoolRouter> router_;
   Step* steps_;
   float* gate_scales_ = nullptr;
 };

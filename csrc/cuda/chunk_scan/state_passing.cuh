@@ -55,10 +55,11 @@ class StatePassingBlock {
     const ScanBlock where(args, args.splits - args.summary);
     const Direction& direction = args.direction[where.outer];
     ChunkRange range(args.chunks, where.batch, where.split, args.splits, direction.reverse);
-    if (args.summary && range.begin < range.end) {
-      // Only the split's last sequence passes anything on.
-      const int last = range.end - 1;
-      range.begin = max(range.begin, last - range.at(args.chunks, last).preceded_by(range.reverse));
+    // Only the split's last sequence passes anything on.
+    for (int first = range.end; args.summary && first > range.begin;) {
+      const Chunk last = range.at(args.chunks, first - 1);
+      first -= 1 + last.preceded_by(range.reverse);
+      if (!args.chunks.continues(last)) range.begin = max(range.begin, first);
     }
     const StatePassingBlock block{args,        direction,        range,
                                   where.group, where.head_block, where.split};
@@ -127,6 +128,7 @@ class StatePassingBlock {
     TileAmax<T> amax(block_barriers(args).amax[index]);
     State<Mma, kTilesN> state;
     direction.splits.at(range.batch, args.summary ? Boundaries::kNoRow : split, own_tile())
+        .as_floats()
         .load(state.tile);
     // Any state but zero overflows under this decay, and its product with a float is still finite.
     constexpr double kMaxDecay = 1e250;
@@ -136,9 +138,9 @@ class StatePassingBlock {
     PipelineState pipe(args);
     for (int position = range.begin; position < range.end; ++position, pipe.advance()) {
       const Chunk chunk = range.at(args.chunks, position);
-      if (chunk.opens(reverse)) {
-        direction.entry.at(range.batch, args.chunks.entry_row(chunk, reverse), own_tile())
-            .load(state.tile);
+      if (args.chunks.restarts(chunk, reverse)) {
+        const int row = args.chunks.entry_row(chunk, reverse);
+        movable<Recurrence, Mma>(direction.entry.at(range.batch, row, own_tile())).load(state.tile);
         restarts = true;
       }
       if (!args.summary) save_checkpoint(state, chunk, own_tile(), amax);
@@ -155,15 +157,16 @@ class StatePassingBlock {
       pipe.barriers().empty.arrive();
       if (args.summary) split_decay = fmin(split_decay, kMaxDecay) * decay;
 
-      if (!args.summary && direction.exit.data && chunk.closes(reverse)) {
+      if (!args.summary && direction.exit.view.data && chunk.closes(reverse)) {
         direction.exit.at(range.batch, args.chunks.exit_row(chunk, reverse), own_tile())
+            .as_floats()
             .store(state.tile);
       }
     }
 
     if (!args.summary) return;
     const HeadTile tile = own_tile();
-    direction.splits.at(range.batch, split, tile).store(state.tile);
+    direction.splits.at(range.batch, split, tile).as_floats().store(state.tile);
     if (threadIdx.x % kWarpgroupThreads == 0) {
       const int64_t row = int64_t{range.batch} * args.splits + split;
       direction.splits.decays[row * args.head_tiles.groups * args.head_tiles.count + tile.local] =

@@ -16,8 +16,14 @@
 
 namespace ssm::cuda {
 
+// What the caller requires of every plan. It comes before anything that is forced.
+struct Guarantees {
+  // A sequence's results in a forward pass must not depend on the rest of the batch, in any bit.
+  bool batch_invariant = false;
+};
+
 // An operator takes this if nothing in its plan can be forced.
-struct NoOverrides {};
+struct NoOverrides : virtual Guarantees {};
 
 // An operator returns this if its launches follow directly from its arguments.
 struct NoPlan {};

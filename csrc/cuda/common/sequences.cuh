@@ -23,7 +23,7 @@ struct Boundaries {
 
   // Its shape is (batch, tiles). It is null unless the sequences are packed.
   Edges* edges = nullptr;
-  // It has the state row of each position, and is null without cu_seqlens.
+  // It has the state row of each position. It is null without cu_seqlens or a pool's checkpoints.
   int32_t* rows = nullptr;
   int64_t tiles = 0;
 
@@ -44,8 +44,8 @@ struct Boundaries {
 
   // Returns the row of the initial and final states that serves an edge. With kNoRow, the state
   // starts from zero and is dropped at the end.
-  __device__ __forceinline__ int row_at(int tile, int position) const {
-    return rows ? rows[static_cast<int64_t>(tile) * kWarpSize + position] : kNoRow;
+  __device__ __forceinline__ int row_at(int tile, int position, int batch = 0) const {
+    return rows ? rows[(batch * tiles + tile) * kWarpSize + position] : kNoRow;
   }
 };
 

@@ -1,4 +1,4 @@
-// A pool's kernels on the current GPU. They need no workspace, and do not synchronise.
+// The check of an update's rows on the current GPU. It needs no workspace.
 #pragma once
 
 #include "cuda/common/plan.h"
@@ -7,16 +7,9 @@
 namespace ssm::cuda::pool {
 
 using ssm::pool::CheckRowsParams;
-using ssm::pool::ReadParams;
-using ssm::pool::Transfer;
-using ssm::pool::WriteParams;
 
-inline NoPlan plan(const Transfer&, const Device&, const NoOverrides&) { return {}; }
 inline NoPlan plan(const CheckRowsParams&, const Device&, const NoOverrides&) { return {}; }
-inline int64_t workspace_bytes(const Transfer&, NoPlan) { return 0; }
 inline int64_t workspace_bytes(const CheckRowsParams&, NoPlan) { return 0; }
 void run(const CheckRowsParams& params, NoPlan, void* workspace, StreamHandle stream);
-void run(const ReadParams& params, NoPlan, void* workspace, StreamHandle stream);
-void run(const WriteParams& params, NoPlan, void* workspace, StreamHandle stream);
 
 }  // namespace ssm::cuda::pool

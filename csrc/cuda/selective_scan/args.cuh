@@ -1,7 +1,7 @@
 // The kernels' arguments, and the functions that launch them. Each launch serves one state tile.
 #pragma once
 
-#include "cuda/common/sequences.cuh"
+#include "cuda/common/pool_routes.cuh"
 #include "cuda/selective_scan/tile.cuh"
 
 namespace ssm::cuda::selective_scan {
@@ -49,6 +49,8 @@ struct ScanArgs {
   float* checkpoints;
   int64_t all_states, checkpoint_stride;
 
+  Locations entries;  // They lie in initial_state.
+
   __host__ __device__ int64_t group_blocks(int channels) const {
     return (group_channels + channels - 1) / channels;
   }
@@ -69,7 +71,8 @@ struct StreamKArgs {
 struct ForwardArgs : ScanArgs {
   StreamKArgs stream_k;
   Output y;
-  DeviceView<3> final_state;
+  DeviceView<3> final_state, spares;
+  Locations exits;
 };
 
 // Blocks leave these partial sums, and reduce_gradients finishes them in a fixed order.
@@ -98,6 +101,10 @@ struct SummedGradients {
   DeviceView<2> A;
   DeviceView<1> D, dt_bias;
 };
+
+// It adds the pool's checkpoints to `boundaries`, which must already have those of cu_seqlens.
+void route_rows(const Routes& routes, const Boundaries& boundaries, int split_tiles,
+                StreamHandle stream);
 
 // pack_bc runs before every scan, so it also resets stream-K's flags and tickets.
 void pack_bc(const ScanArgs& args, const DeviceView<4>& B, const DeviceView<4>& C, bool by_state,

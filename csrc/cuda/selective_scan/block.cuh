@@ -108,8 +108,8 @@ struct Lane {
       : part((thread & 1) | (thread >> 1 & 2)), row((thread >> 1 & 1) | (thread >> 2 & ~1u)) {}
 };
 
-// Returns the state row for the two outer edges of the scan. Under cu_seqlens the boundaries give
-// it instead.
+// Returns the state row for the two outer edges of the scan. If the boundaries have rows, they
+// give it instead.
 __device__ __forceinline__ int outer_row(const ScanArgs& args, const Block& block) {
   return args.boundaries.rows ? Boundaries::kNoRow : block.batch;
 }
@@ -156,7 +156,8 @@ struct StateSlots {
     for (int s = 0; s < kStates; ++s) scaled_A[s] = scale_for_exp2(scaled_A[s]);
   }
 
-  __device__ __forceinline__ void load(Values& h, const DeviceView<3>& from, int row) const {
+  template <typename Row>
+  __device__ __forceinline__ void load(Values& h, const DeviceView<3>& from, Row row) const {
     const StateSlots here = opaque();
 #pragma unroll
     for (int s = 0; s < kStates; ++s) {
@@ -166,13 +167,25 @@ struct StateSlots {
     }
   }
 
-  __device__ __forceinline__ void store(const Values& h, const DeviceView<3>& to, int row) const {
+  template <typename Row>
+  __device__ __forceinline__ void store(const Values& h, const DeviceView<3>& to, Row row) const {
     const StateSlots here = opaque();
 #pragma unroll
     for (int s = 0; s < kStates; ++s) {
       if (row != Boundaries::kNoRow && here.exists(s))
         to.store(h[s], row, here.channel, here.state(s));
     }
+  }
+
+  // These two serve a forward scan's edges, whose rows are segments if it works on a pool.
+  __device__ __forceinline__ void enter(Values& h, const ScanArgs& args, int row) const {
+    load(h, args.initial_state, args.entries.of(row));
+  }
+
+  __device__ __forceinline__ void leave(const Values& h, const ForwardArgs& args, int row) const {
+    const int64_t location = args.exits.of(row);
+    store(h, is_spare(location) ? args.spares : args.final_state,
+          is_spare(location) ? spare(location) : location);
   }
 
   // Returns this channel's states in a buffer (rows, dim, kStateTileSize).
@@ -227,7 +240,7 @@ struct StateSlots {
 
   __device__ __forceinline__ void load_split_start(Values& h, const Values& scaled_A,
                                                    const ScanArgs& args, const Block& block) const {
-    load(h, args.initial_state, outer_row(args, block));
+    enter(h, args, outer_row(args, block));
 #pragma unroll 4
     for (int split = 0; split < block.split; ++split) {
       cross_split(h, scaled_A, args, block, split);
@@ -236,7 +249,7 @@ struct StateSlots {
 
   __device__ __forceinline__ void store_final_state(const Values& h, const ForwardArgs& args,
                                                     const Block& block) const {
-    if (block.split == args.splits - 1) store(h, args.final_state, outer_row(args, block));
+    if (block.split == args.splits - 1) leave(h, args, outer_row(args, block));
   }
 };
 

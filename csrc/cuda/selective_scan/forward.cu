@@ -83,11 +83,12 @@ struct Recurrence {
     return V::kOneOrder ? shared.dt_x : shared.x;
   }
 
-  // Advances one state by one step, and adds its term of C . h to `sum`.
+  // Advances one state by one step, and adds its term of C . h to `sum`. The first term is rounded
+  // by itself, so that no path fuses it with a later sum and gets other bits.
   __device__ __forceinline__ float advance(int s, float decay, float dt, float input, float B,
                                            float C, float sum) {
     h[s] = fmaf(decay, h[s], (V::kOneOrder ? input : dt * input) * B);
-    return s == 0 ? C * h[s] : fmaf(C, h[s], sum);
+    return s == 0 ? __fmul_rn(C, h[s]) : fmaf(C, h[s], sum);
   }
 
   // Returns the sum over the channel's lanes, for the step whose number in the quad is the lane's
@@ -147,7 +148,7 @@ struct Recurrence {
 #pragma unroll 1
     for (int position = quad * kQuad; position < (quad + 1) * kQuad; ++position) {
       if (edges.starts >> position & 1) {
-        slots.load(h, args.initial_state, args.boundaries.row_at(tile, position));
+        slots.enter(h, args, args.boundaries.row_at(tile, position, shared.block.batch));
       }
       const float dt = shared.dt.value[row + position], x = input().value[row + position];
       float y = 0.0f;
@@ -159,7 +160,7 @@ struct Recurrence {
       y = sum_pair(sum_pair(y, Lane::kHighPartBit), Lane::kLowPartBit);
       if (position % kQuad == lane.part) own = y;
       if (edges.ends >> position & 1) {
-        slots.store(h, args.final_state, args.boundaries.row_at(tile, position));
+        slots.leave(h, args, args.boundaries.row_at(tile, position, shared.block.batch));
       }
     }
     return own;

@@ -86,6 +86,21 @@ struct ForwardBuffers : ScanBuffers {
   }
 };
 
+// The router sees all the channels as one head.
+struct UpdateBuffers : ForwardBuffers {
+  PoolRouter router;
+
+  UpdateBuffers(const SelectiveScanUpdate& update, const Plan& plan, Workspace& workspace)
+      : ForwardBuffers(update.scan, plan, workspace),
+        router(unsqueeze(update.pool, 1), update.mapping, update.rows(), plan.splits,
+               /*stages=*/false, workspace) {
+    if (!update.mapping.has_checkpoints() || update.scan.in.sequences.packed()) return;
+    const int64_t tiles = update.scan.shape.batch * boundaries.tiles;
+    boundaries.edges = workspace.take<Edges>(tiles);
+    boundaries.rows = workspace.take<int32_t>(tiles * kTileSteps);
+  }
+};
+
 struct BackwardBuffers : ScanBuffers {
   AccumulatedOutput grad_x, grad_dt, grad_z;
   PartialSums partial{};
@@ -170,6 +185,34 @@ bool fits_pipelined_scan(const ForwardParams& p) {
          p.shape.length <= INT_MAX / 2;
 }
 
+// The routes and the spares are empty unless the states are a pool.
+void scan_state_tiles(const ForwardParams& p, const Plan& plan, const ForwardBuffers& buffers,
+                      const Routes& routes, const TensorView& spares, StreamHandle stream) {
+  const Shape& s = p.shape;
+  for (int index = 0; index < plan.state_tiles; ++index) {
+    const StateTile state_tile(s, plan, index);
+    Layout layout(s, p.in.x, p.in.dt, p.in.reverse);
+    ForwardArgs args{scan_args(s, p.in, p.checkpoints, plan, buffers, state_tile, layout)};
+    args.stream_k = buffers.stream_k;
+    args.y = buffers.y.of(state_tile, layout, args.order);
+    args.final_state = DeviceView<3>(state_tile.of(p.final_state, 2));
+    args.spares = DeviceView<3>(state_tile.of(spares, 2));
+    args.entries = routes.entries;
+    args.exits = routes.exits;
+    args.packed = layout.packed();
+    pack_bc(args, bc_values(p.in.B, state_tile), bc_values(p.in.C, state_tile), /*by_state=*/false,
+            args.stream_k, stream);
+    if (p.only_summary()) {
+      summarize_whole(args, DeviceView<2>(p.dt_sums), stream);
+    } else if (fits_pipelined_scan(p)) {
+      scan_forward_pipelined(args, stream);
+    } else {
+      summarize_splits(args, stream);
+      scan_forward(args, stream);
+    }
+  }
+}
+
 // Under stream-K, the launches take the blocks from the last split to the first. No launch has more
 // blocks than one split has, so the block that another continues from is always in an earlier
 // launch.
@@ -197,6 +240,10 @@ Plan plan(const ForwardParams& p, const Device& device, const Overrides& overrid
   return plan_workload(work, device, overrides);
 }
 
+Plan plan(const SelectiveScanUpdate& update, const Device& device, const Overrides& overrides) {
+  return plan(update.scan, device, overrides);
+}
+
 Plan plan(const BackwardParams& p, const Device& device, const Overrides& overrides) {
   Workload work{p.shape};
   work.result_type = p.in.x.dtype;
@@ -209,6 +256,10 @@ int64_t workspace_bytes(const ForwardParams& params, const Plan& plan) {
   return Workspace::measure([&](Workspace& w) { ForwardBuffers{params, plan, w}; });
 }
 
+int64_t workspace_bytes(const SelectiveScanUpdate& update, const Plan& plan) {
+  return Workspace::measure([&](Workspace& w) { UpdateBuffers{update, plan, w}; });
+}
+
 int64_t workspace_bytes(const BackwardParams& params, const Plan& plan) {
   return Workspace::measure([&](Workspace& w) { BackwardBuffers{params, plan, w}; });
 }
@@ -219,26 +270,21 @@ void run(const ForwardParams& p, const Plan& plan, void* memory, StreamHandle st
   const ForwardBuffers buffers(p, plan, workspace);
   find_boundaries(buffers.boundaries, p.in.sequences, s.batch, s.length, p.in.reverse, stream);
   if (p.in.sequences.cu_seqlens.present()) copy_states(p.final_state, p.in.initial_state, stream);
+  scan_state_tiles(p, plan, buffers, {}, {}, stream);
+}
 
-  for (int index = 0; index < plan.state_tiles; ++index) {
-    const StateTile state_tile(s, plan, index);
-    Layout layout(s, p.in.x, p.in.dt, p.in.reverse);
-    ForwardArgs args{scan_args(s, p.in, p.checkpoints, plan, buffers, state_tile, layout)};
-    args.stream_k = buffers.stream_k;
-    args.y = buffers.y.of(state_tile, layout, args.order);
-    args.final_state = DeviceView<3>(state_tile.of(p.final_state, 2));
-    args.packed = layout.packed();
-    pack_bc(args, bc_values(p.in.B, state_tile), bc_values(p.in.C, state_tile), /*by_state=*/false,
-            args.stream_k, stream);
-    if (p.only_summary()) {
-      summarize_whole(args, DeviceView<2>(p.dt_sums), stream);
-    } else if (fits_pipelined_scan(p)) {
-      scan_forward_pipelined(args, stream);
-    } else {
-      summarize_splits(args, stream);
-      scan_forward(args, stream);
-    }
+void run(const SelectiveScanUpdate& update, const Plan& plan, void* memory, StreamHandle stream) {
+  const ForwardParams p = update.scan_on_pool();
+  Workspace workspace(memory);
+  const UpdateBuffers buffers(update, plan, workspace);
+  const Routes& routes = buffers.router.routes();
+  find_boundaries(buffers.boundaries, p.in.sequences, p.shape.batch, p.shape.length,
+                  /*reverse=*/false, stream);
+  route_rows(routes, buffers.boundaries, plan.split_tiles, stream);
+  if (p.shape.length > 0) {
+    scan_state_tiles(p, plan, buffers, routes, squeeze(buffers.router.spares(), 1), stream);
   }
+  buffers.router.finish(unsqueeze(transpose(p.y, 1, 2), 2), stream);
 }
 
 void run(const BackwardParams& p, const Plan& plan, void* memory, StreamHandle stream) {

@@ -110,7 +110,7 @@ struct Recurrence {
 #pragma unroll 1
     for (int position = span * kSpan; position < span * kSpan + count; ++position) {
       if (edges.starts >> position & 1) {
-        slots.load(h, args.initial_state, args.boundaries.row_at(tile, position));
+        slots.enter(h, args, args.boundaries.row_at(tile, position, block.batch));
       }
       const Pair p = read(stage, position / 2);
       const bool odd = position % 2;
@@ -119,7 +119,7 @@ struct Recurrence {
       write_shared(position % kSpan / 2, {odd ? before : sum, sum});
       before = sum;
       if (kReadout && edges.ends >> position & 1) {
-        slots.store(h, args.final_state, args.boundaries.row_at(tile, position));
+        slots.leave(h, args, args.boundaries.row_at(tile, position, block.batch));
       }
     }
   }
@@ -195,12 +195,13 @@ struct Elementwise {
     return {ptx::opaque(silu(z.x)), ptx::opaque(silu(z.y))};
   }
 
-  // Returns y for the span whose terms were written last.
+  // Returns y for the span whose terms were written last. It adds them in the order of forward.cu,
+  // because the length of a batch can decide between the two kernels.
   __device__ __forceinline__ uint32_t finish(float2 x, float2 gates) const {
     const float4 low = own[WarpBuffer::kTerms];
     const float4 high = own[WarpBuffer::kTerms + WarpBuffer::kHalfStride];
-    float2 y{fmaf(D, x.x, (low.x + low.z) + (high.x + high.z)),
-             fmaf(D, x.y, (low.y + low.w) + (high.y + high.w))};
+    float2 y{fmaf(D, x.x, (low.x + high.x) + (low.z + high.z)),
+             fmaf(D, x.y, (low.y + high.y) + (low.w + high.w))};
     if (args.z.data) {
       y.x *= gates.x;
       y.y *= gates.y;

@@ -28,7 +28,7 @@ int residency_of(const Device& device, int by_registers) {
 inline constexpr int kMaxSplits = 128;
 
 // Zero leaves a choice to the plan.
-struct Overrides {
+struct Overrides : virtual Guarantees {
   int64_t splits = 0;
   // With this the forward pass has one split. The backward pass needs `splits` to be forced too.
   int64_t stream_k_blocks = 0;
@@ -139,10 +139,11 @@ struct Cheapest {
 
 // Splitting time costs a second exponential for each step, so it pays only where the channels alone
 // would leave much of the GPU idle.
-inline Cheapest cheapest_split(const Shape& shape, const Device& device, const TileCost& scan) {
+inline Cheapest cheapest_split(const Shape& shape, const Device& device, const TileCost& scan,
+                               int64_t max_splits = kMaxSplits) {
   const int64_t blocks = channel_blocks(shape, scan.channels);
   Cheapest best{plan_with_splits(shape, 1), scan.launch(device, blocks, shape.tiles())};
-  for (int64_t count = 2; count <= std::min<int64_t>(shape.tiles(), kMaxSplits); ++count) {
+  for (int64_t count = 2; count <= std::min(shape.tiles(), max_splits); ++count) {
     const Plan plan = plan_with_splits(shape, count);
     const int64_t summaries = (plan.splits - 1) * channel_blocks(shape, kSummary.channels);
     const double tiles = plan.split_tiles + plan.splits * kCrossing / scan.shared;
@@ -163,12 +164,13 @@ inline Plan plan_summary(const Shape& shape, const Device& device) {
   return best.plan;
 }
 
-inline Plan plan_forward(const Shape& shape, const Device& device, bool allows_stream_k) {
+inline Plan plan_forward(const Shape& shape, const Device& device, bool allows_stream_k,
+                         int64_t max_splits = kMaxSplits) {
   constexpr TileCost kScan{kForwardChannels, /*alone=*/2.05, /*shared=*/1.47, /*start=*/0.5,
                            /*wave=*/0};
   // A block pays this for each channel block that its share touches.
   constexpr double kRestartTiles = 0.75;
-  Cheapest best = cheapest_split(shape, device, kScan);
+  Cheapest best = cheapest_split(shape, device, kScan, max_splits);
   const int64_t whole = channel_blocks(shape, kForwardChannels);
   const int residency = residency_of<pipelined::Shared>(device, kPipelinedResidency);
   Plan stream_k = plan_with_splits(shape, 1);
@@ -238,8 +240,19 @@ struct Workload {
   bool pipelined;  // Whether the pipelined forward kernel runs, which alone has stream-K.
 };
 
+// Splits are counted from the start of a batch row, and a summary has other bits than the steps
+// that it stands for. Stream-K changes no bit.
+inline Plan plan_unsplit(const Workload& work, const Device& device, const Overrides& overrides) {
+  Plan plan = plan_forward(work.shape, device, work.pipelined, /*max_splits=*/1);
+  if (overrides.stream_k_blocks > 0) plan.stream_k_blocks = overrides.stream_k_blocks;
+  return plan;
+}
+
 inline Plan plan_workload(const Workload& work, const Device& device, const Overrides& overrides) {
   const Shape& shape = work.shape;
+  if (overrides.batch_invariant && !work.backward && !work.only_summary) {
+    return plan_unsplit(work, device, overrides);
+  }
   const bool forces_forward_stream_k =
       overrides.stream_k_blocks > 0 && !work.backward && !work.only_summary;
   if (forces_forward_stream_k || overrides.splits > 0) {

@@ -78,7 +78,7 @@ struct Summarizer {
   StateSlots<kStates> slots;
   BcReader<kStates, false> B;
   BcReader<kStates, true> C;
-  int row;
+  int batch, row;
   float scaled_A[kStates], h[kStates] = {};
   float dt_sum = 0.0f;
   bool restarted = false;
@@ -90,6 +90,7 @@ struct Summarizer {
         slots(args, block, lane.row, lane.part),
         B(shared.bc, lane.part),
         C(shared.bc, lane.part),
+        batch(block.batch),
         row(ptx::pinned(row_offset(lane.row))) {
     slots.load_scaled_A(scaled_A, args);
   }
@@ -106,7 +107,8 @@ struct Summarizer {
     for (int i = 0; i < kQuad; ++i) {
       const int t = kBackward ? kQuad - 1 - i : i, position = quad * kQuad + t;
       if (restarts >> position & 1) {
-        slots.load(h, args.entering, args.boundaries.row_at(tile, position));
+        slots.load(h, args.entering,
+                   args.entries.of(args.boundaries.row_at(tile, position, batch)));
       }
 #pragma unroll
       for (int s = 0; s < kStates; ++s) {

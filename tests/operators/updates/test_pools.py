@@ -187,7 +187,6 @@ def test_packed_sequences(each_kernel, kind, dtype):
 @pytest.mark.sanitize
 @pytest.mark.parametrize("states", [16, 128, 260])
 def test_chunk_scan_with_every_plan(each_chunk_plan, states):
-    """Some plans work in the pool itself, and the others on copies of its states."""
     device = each_chunk_plan.device
     args = packed("chunk scan", device)[1]
     args |= _testing.for_pool(
@@ -197,16 +196,6 @@ def test_chunk_scan_with_every_plan(each_chunk_plan, states):
     before = args["state"].clone()
     assert_update_matches_float64(ssm_cuda.chunk_scan_update, args)
     assert changed_slots(args["state"], before) == [1, 2, 4, 5, 6, 8]
-
-
-def test_prefill_makes_no_copy_of_the_states(cuda):
-    args = _testing.for_pool(
-        _testing.chunk_scan_arguments(64, 8, 16, dtype=torch.bfloat16, device=cuda)
-    )
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    ssm_cuda.chunk_scan_update(**args)
-    assert torch.cuda.max_memory_allocated() - before < args["state"].nbytes / 4
 
 
 @each_packed_update

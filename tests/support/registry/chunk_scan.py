@@ -5,12 +5,9 @@ from torch import zeros
 
 from ssm_cuda import _testing
 from support.registry.common import (
-    PACKED_SLOTS,
     PACKING,
     RECURRENCE,
     RECURRENCE_OPTIONS,
-    draw_pooled,
-    draw_prefill,
     draw_scan,
     int_zeros,
     narrow_parameters,
@@ -28,6 +25,12 @@ from support.registry.entries import (
     bad_types,
     bad_values,
     register,
+)
+from support.registry.prefills import (
+    PREFILL,
+    checkpoint_refusals,
+    draw_scan_prefill,
+    with_checkpoints,
 )
 
 
@@ -51,7 +54,7 @@ def _draw_chunk_scan(draw):
 
 
 def _draw_chunk_scan_update(draw):
-    return draw_pooled(draw, draw_prefill(draw, draw_chunk_arguments, draw.size(300)))
+    return draw_scan_prefill(draw, draw_chunk_arguments)
 
 
 def _draw_chunk_states(draw):
@@ -127,9 +130,9 @@ UPDATE = update_sample("chunk scan")
 
 register_update(
     "chunk_scan_update",
-    f"{RECURRENCE}, {PACKED_SLOTS}",
+    PREFILL,
     recipe=_draw_chunk_scan_update,
-    samples=[UPDATE],
+    samples=[UPDATE, with_checkpoints(UPDATE)],
     layouts=[with_out(packed("chunk scan"))],
     refusals=[
         *bad_values(
@@ -143,6 +146,7 @@ register_update(
                 "has_initial_state must have shape (batch,) = (3,), got (1,)",
             ),
         ),
+        *checkpoint_refusals(UPDATE),
         *bad_types(
             UPDATE,
             ({"has_initial_state": int_zeros(3)}, "has_initial_state must be bool, got int64"),

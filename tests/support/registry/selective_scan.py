@@ -7,11 +7,8 @@ from ssm_cuda import _testing
 from support import swap_inner_axes
 from support.draws import TYPES
 from support.registry.common import (
-    PACKED_SLOTS,
     PACKING,
     RECURRENCE,
-    draw_pooled,
-    draw_prefill,
     draw_scan,
     int_zeros,
     packed,
@@ -22,6 +19,12 @@ from support.registry.common import (
     with_out,
 )
 from support.registry.entries import Sample, bad_python_types, bad_types, bad_values, register
+from support.registry.prefills import (
+    PREFILL,
+    checkpoint_refusals,
+    draw_scan_prefill,
+    with_checkpoints,
+)
 
 
 def draw_selective_arguments(draw, batch, length, rows):
@@ -39,7 +42,7 @@ def _draw_selective_scan(draw):
 
 
 def _draw_selective_scan_update(draw):
-    return draw_pooled(draw, draw_prefill(draw, draw_selective_arguments, draw.size(300)))
+    return draw_scan_prefill(draw, draw_selective_arguments)
 
 
 def ints(*values):
@@ -170,11 +173,12 @@ UPDATE = update_sample("selective scan")
 
 register_update(
     "selective_scan_update",
-    f"{RECURRENCE}, {PACKED_SLOTS}",
+    PREFILL,
     recipe=_draw_selective_scan_update,
-    samples=[UPDATE],
+    samples=[UPDATE, with_checkpoints(UPDATE)],
     layouts=[with_out(packed("selective scan"))],
-    refusals=bad_values(
+    refusals=checkpoint_refusals(UPDATE)
+    + bad_values(
         UPDATE,
         (
             {"state": zeros(6, 40, 8)},

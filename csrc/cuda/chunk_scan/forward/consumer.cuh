@@ -41,7 +41,12 @@ class ForwardConsumer {
     if (range.begin < range.end) enter_split(pipe);
     for (int position = range.begin; position < range.end; ++position, pipe.advance()) {
       const Chunk chunk = range.at(args_.chunks, position);
-      if (chunk.opens(false) && position > range.begin) starting_state(chunk).load(state_.tile);
+      if (args_.chunks.restarts(chunk, false) && position > range.begin) {
+        movable<Recurrence, Mma>(initial_state(chunk)).load(state_.tile);
+      }
+      if (!kRecomputesPrefix && chunk.closes(false) && position + 1 < range.end) {
+        prefetch_state(position + 1);
+      }
       if (kPartial && args_.sums.reads) args_.sums.at(block_.batch, chunk, head_tile()).prefetch();
       const float gate_scale = args_.has_gate_scales<T>()
                                    ? args_.gate_scale<T>(block_.batch, head_tile().head, chunk)
@@ -88,8 +93,8 @@ class ForwardConsumer {
       barriers.empty.arrive();
 
       if (chunk.closes(false)) {
-        args_.final.at(block_.batch, args_.chunks.exit_row(chunk, false), head_tile())
-            .store(state_.tile);
+        const int row = args_.chunks.exit_row(chunk, false);
+        movable<Recurrence, Mma>(args_.final.at(block_.batch, row, head_tile())).store(state_.tile);
       }
     }
   }
@@ -98,7 +103,7 @@ class ForwardConsumer {
   __device__ __forceinline__ void enter_split(PipelineState& pipe) {
     const ChunkRange& range = block_.range;
     const int first = block_.first_position();
-    starting_state(range.at(args_.chunks, first)).load(state_.tile);
+    movable<Recurrence, Mma>(starting_state(range.at(args_.chunks, first))).load(state_.tile);
     for (int position = first; kRecomputesPrefix && position < range.begin;
          ++position, pipe.advance()) {
       const Stage in = block_.stage(pipe, index_);
@@ -116,12 +121,23 @@ class ForwardConsumer {
     return block_.head_tile(ptx::opaque(index_));
   }
 
-  // Returns the state before a chunk that opens a sequence or a split. A state that is never
-  // updated is still the sequence's initial one.
-  __device__ __forceinline__ FloatMatrix starting_state(const Chunk& chunk) const {
-    return !kUpdatesState || chunk.opens(false)
-               ? args_.initial.at(block_.batch, args_.chunks.entry_row(chunk, false), head_tile())
+  __device__ __forceinline__ StateMatrix initial_state(const Chunk& chunk) const {
+    return args_.initial.at(block_.batch, args_.chunks.entry_row(chunk, false), head_tile());
+  }
+
+  // Returns the state before a split's first chunk. A state that is never updated is still the
+  // sequence's initial one.
+  __device__ __forceinline__ StateMatrix starting_state(const Chunk& chunk) const {
+    return !kUpdatesState || args_.chunks.restarts(chunk, false)
+               ? initial_state(chunk)
                : args_.starts.at(block_.batch, block_.split, head_tile());
+  }
+
+  // The next sequence's state comes from memory while the last chunk of this one is scanned.
+  __device__ __forceinline__ void prefetch_state(int position) const {
+    const StateMatrix next = initial_state(block_.range.at(args_.chunks, position));
+    if (threadIdx.x % kWarpgroupThreads == 0) next.prefetch();
+    __syncwarp();
   }
 
   // Computes y = S C^T, and returns the scaling that it has. While the products run, the state
