@@ -1,7 +1,6 @@
 // The arguments of the three tile kernels: forward, state passing and backward.
 #pragma once
 
-#include "cuda/chunk_scan/state_matrix.cuh"
 #include "cuda/chunk_scan/steps.cuh"
 #include "cuda/common/tiles/amax.cuh"
 #include "cuda/common/tiles/global_matrix.cuh"
@@ -47,26 +46,46 @@ struct HeadTiles {
 };
 
 // Tileable states of shape (batch, rows, H, P, N), from the launch's state tile on. They may be
-// absent. A pool and its spares have one batch row.
+// absent. A pool and its spares have one batch row, and only they can have a 16-bit type.
 struct States {
-  using View = DeviceView<4, Strides::kBytes>;
-
-  View view, spares;
+  DeviceView<4> view, spares;
   int channels = 0, width = 0;
   Locations locations;
 
   // Returns an empty matrix if there is no such state.
-  __device__ __forceinline__ StateMatrix at(int batch, int row, const HeadTile& tile) const {
-    const int64_t location =
-        locations.table && row != Boundaries::kNoRow ? locations.of(batch + row) : row;
-    return is_spare(location) ? in(spares, batch, spare(location), tile)
-                              : in(view, batch, location, tile);
+  template <typename T = float>
+  __device__ __forceinline__ tiles::GlobalMatrix<T> at(int batch, int row,
+                                                       const HeadTile& tile) const {
+    if (!locations.table || row == Boundaries::kNoRow) return in<T>(view, batch, row, tile);
+    const int64_t location = locations.table[batch + row];
+    return in<T>(is_spare(location) ? spares : view, 0,
+                 is_spare(location) ? spare(location) : location, tile);
   }
 
-  __device__ __forceinline__ StateMatrix in(const View& states, int batch, int64_t row,
-                                            const HeadTile& tile) const {
-    return {states.address(batch, row, tile.head, tile.channel), states.stride[3], states.dtype,
-            states.data && row != kNowhere ? channels - tile.channel : 0, width};
+  // Returns the same in the form that the kernels of this recurrence move.
+  template <typename Recurrence>
+  __device__ __forceinline__ auto of(int batch, int row, const HeadTile& tile) const {
+    if constexpr (Recurrence::kNarrowStates) {
+      return tiles::NarrowMatrix{at<uint16_t>(batch, row, tile), spares.dtype == DType::kFloat16};
+    } else {
+      return at(batch, row, tile);
+    }
+  }
+
+  // Brings a state into L2, if it is contiguous.
+  template <typename T>
+  __device__ __forceinline__ void prefetch(int batch, int row, const HeadTile& tile) const {
+    const tiles::GlobalMatrix<T> state = at<T>(batch, row, tile);
+    if (threadIdx.x % tiles::kWarpgroupThreads == 0 && state.rows > 0 && state.stride == width) {
+      ptx::prefetch_l2(state.data, min(state.rows, kHeadTileChannels) * width * sizeof(T));
+    }
+  }
+
+  template <typename T>
+  __device__ __forceinline__ tiles::GlobalMatrix<T> in(const DeviceView<4>& states, int batch,
+                                                       int64_t row, const HeadTile& tile) const {
+    return {static_cast<T*>(states.data) + states.offset(batch, row, tile.head, tile.channel),
+            states.stride[3], states.data && row != kNowhere ? channels - tile.channel : 0, width};
   }
 };
 
@@ -187,8 +206,9 @@ struct SplitStates {
   States states;
   float* decays = nullptr;  // (batch, splits, head tiles)
 
-  __device__ __forceinline__ StateMatrix at(int batch, int split, const HeadTile& tile) const {
-    return states.in(states.view, batch, split, {tile.local, 0});
+  __device__ __forceinline__ tiles::FloatMatrix at(int batch, int split,
+                                                   const HeadTile& tile) const {
+    return states.in<float>(states.view, batch, split, {tile.local, 0});
   }
 };
 

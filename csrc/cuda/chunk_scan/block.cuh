@@ -135,17 +135,6 @@ __device__ __forceinline__ Accumulator weigh(const Fragment<T>& activation, cons
   return weighted;
 }
 
-// Returns the matrix in the form that a kernel is compiled to move.
-template <typename Recurrence, typename Mma>
-__device__ __forceinline__ auto movable(const StateMatrix& matrix) {
-  if constexpr (Recurrence::kUpdatesState &&
-                (!kNeedsScale<typename Mma::Element> || kIsOnNarrowPool<Recurrence>)) {
-    return matrix;
-  } else {
-    return matrix.as_floats();
-  }
-}
-
 // The state of one head tile, or its gradient, with channels as rows and states as columns. It
 // stays in its warpgroup's registers for a whole scan.
 template <typename Mma, int kTilesN>

@@ -25,7 +25,7 @@ Kernels kernels_of_width() {
     kernels.forward_of_two_state_tiles = forward_kernels<Recurrence, Mma, 2 * kTilesN>();
   }
   kernels.state_passing = state_passing_kernel<Recurrence, Mma, kTilesN>;
-  if constexpr (!kIsOnNarrowPool<Recurrence>) {
+  if constexpr (!Recurrence::kNarrowStates) {
     kernels.backward = backward_kernel<Recurrence, Mma, kTilesN>;
   }
   return kernels;

@@ -34,6 +34,7 @@ Problem problem_of(const ChunkScanUpdate& update) {
   Problem p = problem_of(update.scan);
   p.pool = update.pool;
   p.mapping = update.mapping;
+  p.stages_states = !tiles::is_tileable(update.pool);
   return p;
 }
 
@@ -217,10 +218,9 @@ DType operand_type(const Problem& p, DType of_x) {
 // packed sequences do, or after a pool's checkpoint.
 bool prefers_time_major(const Problem& p) {
   const TensorView& x = p.in.x;
-  if (x.dtype == DType::kFloat16 && p.has_narrow_pool()) return false;  // See Mamba2OnNarrowPool.
   return x.present() && p.shape.states > 0 && !p.readout() && p.period >= p.shape.length &&
-         !p.in.sequences.packed() && !p.keeps_checkpoints() && !tiles::is_tileable(x) &&
-         tiles::is_tileable(tiles::as_stored(x, true));
+         !p.in.sequences.packed() && !p.keeps_checkpoints() && !p.has_narrow_states() &&
+         !tiles::is_tileable(x) && tiles::is_tileable(tiles::as_stored(x, true));
 }
 
 // The readout's problem may lack x.
@@ -245,6 +245,7 @@ Plan plan(const Params& params, const Device& device, const Overrides& overrides
   work.gated = p.in.z.present();
   work.updates_state = !p.readout();
   work.prefers_time_major = prefers_time_major(p);
+  if (p.pool.present() && p.in.sequences.packed()) work.sequences = p.shape.state_rows;
   work.keeps_checkpoints = p.keeps_checkpoints();
   work.batch_invariant = overrides.batch_invariant && !kIsBackward<Params>;
   Planner planner(work, device, overrides);

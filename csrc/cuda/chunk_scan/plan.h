@@ -62,6 +62,7 @@ struct Workload {
   bool gated;
   bool updates_state = true;        // It is false for chunk_readout.
   bool prefers_time_major = false;  // Whether only the time-major kernels can read x in place.
+  int64_t sequences = 1;            // Those of a batch row. Only a prefill counts them.
   bool keeps_checkpoints = false;   // A prefix may then have short chunks, so none is recomputed.
   bool batch_invariant = false;     // Time is then not split, since the batch would decide where.
 };

@@ -150,8 +150,10 @@ class Planner {
       const int64_t chunks = ceil_div(work_.chunks, splits);
       double cycles = launch_cycles(pass, head_tiles, scans * splits, chunks);
       if (splits > 1) {
+        // A summary takes only the last sequence of its split.
+        const int64_t last = std::min(chunks, ceil_div(work_.chunks, at_least_1(work_.sequences)));
         const double summary =
-            launch_cycles(Pass::kSummary, head_tiles, scans * (splits - 1), chunks);
+            launch_cycles(Pass::kSummary, head_tiles, scans * (splits - 1), last);
         cycles += pass == Pass::kForward ? kStartCycles : 0;
         cycles += kSplitCycles + state_tiles_at_once(pass) * summary;
       }

@@ -21,6 +21,7 @@ struct Problem {
   // A prefill has these in place of an initial and a final state. The pool is (slots, H, P, N).
   TensorView pool;
   SlotMapping mapping;
+  bool stages_states = false;  // Whether the tile kernels cannot address the pool.
 
   TensorView grad_y, grad_final_state;
   // This is a result of the readout, and an incoming gradient of chunk_states.
@@ -28,7 +29,7 @@ struct Problem {
   ScanGradients grad;
 
   bool readout() const { return dA_cumsum.present(); }
-  bool has_narrow_pool() const { return pool.present() && pool.dtype != DType::kFloat32; }
+  bool has_narrow_states() const { return pool.dtype != DType::kFloat32 && !stages_states; }
   bool keeps_checkpoints() const { return mapping.has_checkpoints(); }
 };
 

@@ -2,6 +2,7 @@
 //
 //   kUpdatesState  whether x B^T enters the state. If it does not, a chunk has no scores, and the
 //                  state is the same throughout a sequence.
+//   kNarrowStates  whether the initial and final states have a 16-bit type, and not float32.
 //   chunk_decay    the factor by which the state decays across a chunk.
 //
 // The decays within a chunk come from its Steps, which prepare_steps fills for each recurrence.
@@ -15,23 +16,24 @@ namespace ssm::cuda::chunk_scan {
 // x_t.
 struct Mamba2 {
   static constexpr bool kUpdatesState = true;
+  static constexpr bool kNarrowStates = false;
 
   static __device__ __forceinline__ float chunk_decay(const Step* steps, const Chunk& chunk) {
     return steps[chunk.steps() - 1].from_start;
   }
 };
 
-// The float16 kernels already spill, and the code for 16-bit states would slow every scan. So they
-// have a second set for a prefill on a 16-bit pool, without a backward or a time-major kernel.
-struct Mamba2OnNarrowPool : Mamba2 {};
-
-template <typename Recurrence>
-inline constexpr bool kIsOnNarrowPool = std::is_same_v<Recurrence, Mamba2OnNarrowPool>;
+// A prefill on a 16-bit pool. It has kernels of its own, because the code for a second type of
+// state slows every scan by a few percent. It has neither a backward nor a time-major kernel.
+struct Mamba2OnNarrowPool : Mamba2 {
+  static constexpr bool kNarrowStates = true;
+};
 
 // chunk_readout: y_t = from_start_t h C_t + D x_t, where h is given for each of the caller's
 // chunks. Here from_start counts from the start of the caller's chunk, so h itself never decays.
 struct Readout {
   static constexpr bool kUpdatesState = false;
+  static constexpr bool kNarrowStates = false;
 
   static __device__ __forceinline__ float chunk_decay(const Step*, const Chunk&) { return 1.0f; }
 };

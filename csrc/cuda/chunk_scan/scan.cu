@@ -53,8 +53,7 @@ Scan::Scan(const Problem& p, const Plan& plan, Workspace& workspace)
   }
   if (p.pool.present()) {
     const PoolRows rows{p.shape.state_rows, p.shape.length, p.in.sequences.cu_seqlens};
-    router_.emplace(p.pool, p.mapping, rows, plan.forward.splits, !tiles::is_tileable(p.pool),
-                    workspace);
+    router_.emplace(p.pool, p.mapping, rows, plan.forward.splits, p.stages_states, workspace);
   }
 }
 
@@ -71,9 +70,7 @@ Round Scan::everything() const {
 }
 
 Kernels Scan::kernels() const {
-  if (plan_.type == DType::kFloat16 && problem_.has_narrow_pool()) {
-    return kernels_of_16_bits<Mamba2OnNarrowPool, __half>(plan_);
-  }
+  if (problem_.has_narrow_states()) return kernels_for<Mamba2OnNarrowPool>(plan_);
   return problem_.readout() ? kernels_for<Readout>(plan_) : kernels_for<Mamba2>(plan_);
 }
 
@@ -115,7 +112,7 @@ States Scan::states(const TensorView& staged, int state_tile) const {
   const int first = state_tile * plan_.state_tile_size();
   out.channels = staged.size[3];
   out.width = staged.size[4] - first;
-  out.view = States::View(narrow(staged, 4, first, out.width));
+  out.view = DeviceView<4>(narrow(staged, 4, first, out.width));
   return out;
 }
 

@@ -128,7 +128,6 @@ class StatePassingBlock {
     TileAmax<T> amax(block_barriers(args).amax[index]);
     State<Mma, kTilesN> state;
     direction.splits.at(range.batch, args.summary ? Boundaries::kNoRow : split, own_tile())
-        .as_floats()
         .load(state.tile);
     // Any state but zero overflows under this decay, and its product with a float is still finite.
     constexpr double kMaxDecay = 1e250;
@@ -139,8 +138,9 @@ class StatePassingBlock {
     for (int position = range.begin; position < range.end; ++position, pipe.advance()) {
       const Chunk chunk = range.at(args.chunks, position);
       if (args.chunks.restarts(chunk, reverse)) {
-        const int row = args.chunks.entry_row(chunk, reverse);
-        movable<Recurrence, Mma>(direction.entry.at(range.batch, row, own_tile())).load(state.tile);
+        direction.entry
+            .of<Recurrence>(range.batch, args.chunks.entry_row(chunk, reverse), own_tile())
+            .load(state.tile);
         restarts = true;
       }
       if (!args.summary) save_checkpoint(state, chunk, own_tile(), amax);
@@ -159,14 +159,13 @@ class StatePassingBlock {
 
       if (!args.summary && direction.exit.view.data && chunk.closes(reverse)) {
         direction.exit.at(range.batch, args.chunks.exit_row(chunk, reverse), own_tile())
-            .as_floats()
             .store(state.tile);
       }
     }
 
     if (!args.summary) return;
     const HeadTile tile = own_tile();
-    direction.splits.at(range.batch, split, tile).as_floats().store(state.tile);
+    direction.splits.at(range.batch, split, tile).store(state.tile);
     if (threadIdx.x % kWarpgroupThreads == 0) {
       const int64_t row = int64_t{range.batch} * args.splits + split;
       direction.splits.decays[row * args.head_tiles.groups * args.head_tiles.count + tile.local] =

@@ -1,5 +1,6 @@
 // The moves of states before and after a scan. Most rows have none, so the grid does not grow with
-// the rows: a warp looks at 32 of them at once, and then does its slice of each that has work.
+// the rows. A block first looks for any work at all. Each warp then goes through 32 moves at a
+// time, and does its slice of each that is wanted.
 #include <algorithm>
 
 #include "cuda/common/pool_routes.cuh"
@@ -13,7 +14,7 @@ constexpr int kThreadItems = 8;
 constexpr int64_t kMaxBlocks = 512;
 
 struct MoveArgs {
-  Routes routes;
+  PoolRows rows;
   const Move* moves;
   int64_t move_count;
   DeviceView<4> pool, spares, y;
@@ -70,13 +71,8 @@ __device__ __forceinline__ void move_state(const MoveArgs& args, const Move& mov
   }
 }
 
-__device__ __forceinline__ SequenceRange steps_of(const Routes& routes, int64_t row) {
-  return sequence_range(routes.rows.cu_seqlens, row, routes.rows.length);
-}
-
-__device__ __forceinline__ void fill_output(const MoveArgs& args, int64_t row) {
-  const float value = SlotMapping::filler(args.routes.mapping.source(row));
-  const SequenceRange range = steps_of(args.routes, row);
+__device__ __forceinline__ void fill_output(const MoveArgs& args, int64_t row, float value) {
+  const SequenceRange range = sequence_range(args.rows.cu_seqlens, row, args.rows.length);
   const int64_t step_elements = args.heads * args.channels;
   for (int64_t i = global_thread(); i < range.length * step_elements;
        i += int64_t{gridDim.x} * kThreads) {
@@ -85,29 +81,27 @@ __device__ __forceinline__ void fill_output(const MoveArgs& args, int64_t row) {
   }
 }
 
-// Calls body(i) for each i below `count` that is wanted and belongs to the block.
-template <typename IsWanted, typename Body>
-__device__ __forceinline__ void for_each_wanted(int64_t count, IsWanted is_wanted, Body body) {
-  for (int64_t first = blockIdx.y; first < count; first += gridDim.y * kWarpSize) {
-    const int64_t own = first + threadIdx.x % kWarpSize * gridDim.y;
-    for (unsigned lanes = __ballot_sync(kAllLanes, own < count && is_wanted(own)); lanes;
-         lanes &= lanes - 1) {
-      body(first + (__ffs(lanes) - 1) * gridDim.y);
-    }
-  }
-}
-
-// The grid's first axis divides a state, and its second axis the rows.
+// The grid's first axis divides a state, and its second axis the moves.
 __global__ void __launch_bounds__(kThreads, 4)
     move_states_kernel(const __grid_constant__ MoveArgs args) {
-  for_each_wanted(
-      args.move_count, [&](int64_t i) { return args.moves[i].to != kNowhere; },
-      [&](int64_t i) { move_state(args, args.moves[i]); });
-  const Routes& routes = args.routes;
-  for_each_wanted(
-      args.y.data ? routes.rows.count : 0,
-      [&](int64_t row) { return routes.mapping.source(row) < 0 && steps_of(routes, row).length; },
-      [&](int64_t row) { fill_output(args, row); });
+  const auto is_wanted = [&](int64_t i) {
+    return i < args.move_count && args.moves[i].to != kNowhere;
+  };
+  bool any = false;
+  for (int64_t i = blockIdx.y + threadIdx.x * gridDim.y; i < args.move_count;
+       i += kThreads * gridDim.y) {
+    any |= is_wanted(i);
+  }
+  if (!__syncthreads_or(any)) return;
+  for (int64_t first = blockIdx.y; first < args.move_count; first += gridDim.y * kWarpSize) {
+    const int64_t own = first + threadIdx.x % kWarpSize * gridDim.y;
+    for (unsigned lanes = __ballot_sync(kAllLanes, is_wanted(own)); lanes; lanes &= lanes - 1) {
+      const int64_t i = first + (__ffs(lanes) - 1) * gridDim.y;
+      const Move move = args.moves[i];
+      move.to == Move::kOutput ? fill_output(args, i, SlotMapping::filler(move.from))
+                               : move_state(args, move);
+    }
+  }
 }
 
 }  // namespace
@@ -147,7 +141,7 @@ void PoolRouter::move(const Move* moves, int64_t count, const TensorView& y,
                       StreamHandle stream) const {
   const int64_t rows = routes_.rows.count, channels = pool_.size[1] * pool_.size[2];
   if (rows == 0 || channels == 0) return;
-  MoveArgs args{routes_, moves, count};
+  MoveArgs args{routes_.rows, moves, count};
   args.pool = DeviceView<4>(pool_);
   args.spares = DeviceView<4>(spares_);
   args.y = DeviceView<4>(y);

@@ -12,7 +12,8 @@
 //   - If the scan cannot address the pool, all the states are staged in spares.
 //
 // What is left after the scan is a list of moves: out of the spares, through the rows without
-// steps, and from a checkpoint at a row's end to its final slot.
+// steps, and from a checkpoint at a row's end to its final slot. The same list fills the outputs of
+// rows that are padding or refused.
 #pragma once
 
 #include "cuda/common/sequences.cuh"
@@ -37,7 +38,10 @@ struct Locations {
   }
 };
 
+// A move to kOutput fills the output of a row without a source, which is then in `from`.
 struct Move {
+  static constexpr int64_t kOutput = INT64_MAX;
+
   int64_t from = kNowhere, to = kNowhere;
 };
 
@@ -94,6 +98,7 @@ struct Routes {
     const bool is_cut = steps.cut < steps.end;
     leave(row, steps.keeps_checkpoint ? mapping.checkpoint(row) : to);
     leave(second, is_cut ? to : kNowhere);
+    if (source < 0) after[row] = {source, Move::kOutput};
     if (steps.keeps_checkpoint && !is_cut) after[second] = {exits.table[row], to};
   }
 };

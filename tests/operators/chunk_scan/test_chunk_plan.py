@@ -111,3 +111,10 @@ def test_too_little_shared_memory():
             multiprocessors=40,
             shared_bytes=64 * 1024,
         )
+
+
+def test_prefill_of_many_requests_splits_time_because_its_summaries_are_short():
+    shape = 1, 8192, 128, 64, 128, 8
+    assert plan(*shape).splits == 1
+    many = plan(*shape, sequences=64)
+    assert (many.splits, many.head_tiles_per_block, many.recomputes_prefix) == (2, 2, False)

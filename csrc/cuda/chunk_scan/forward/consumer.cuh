@@ -41,12 +41,7 @@ class ForwardConsumer {
     if (range.begin < range.end) enter_split(pipe);
     for (int position = range.begin; position < range.end; ++position, pipe.advance()) {
       const Chunk chunk = range.at(args_.chunks, position);
-      if (args_.chunks.restarts(chunk, false) && position > range.begin) {
-        movable<Recurrence, Mma>(initial_state(chunk)).load(state_.tile);
-      }
-      if (!kRecomputesPrefix && chunk.closes(false) && position + 1 < range.end) {
-        prefetch_state(position + 1);
-      }
+      if (args_.chunks.restarts(chunk, false) && position > range.begin) enter_sequence(chunk);
       if (kPartial && args_.sums.reads) args_.sums.at(block_.batch, chunk, head_tile()).prefetch();
       const float gate_scale = args_.has_gate_scales<T>()
                                    ? args_.gate_scale<T>(block_.batch, head_tile().head, chunk)
@@ -93,8 +88,8 @@ class ForwardConsumer {
       barriers.empty.arrive();
 
       if (chunk.closes(false)) {
-        const int row = args_.chunks.exit_row(chunk, false);
-        movable<Recurrence, Mma>(args_.final.at(block_.batch, row, head_tile())).store(state_.tile);
+        args_.final.of<Recurrence>(block_.batch, args_.chunks.exit_row(chunk, false), head_tile())
+            .store(state_.tile);
       }
     }
   }
@@ -103,7 +98,15 @@ class ForwardConsumer {
   __device__ __forceinline__ void enter_split(PipelineState& pipe) {
     const ChunkRange& range = block_.range;
     const int first = block_.first_position();
-    movable<Recurrence, Mma>(starting_state(range.at(args_.chunks, first))).load(state_.tile);
+    const Chunk chunk = range.at(args_.chunks, first);
+    // A state that is never updated is still the sequence's initial one.
+    const bool is_initial =
+        !kUpdatesState || kRecomputesPrefix || args_.chunks.restarts(chunk, false);
+    if constexpr (Recurrence::kNarrowStates) {
+      is_initial ? initial_state(chunk).load(state_.tile) : split_start().load(state_.tile);
+    } else {
+      (is_initial ? initial_state(chunk) : split_start()).load(state_.tile);
+    }
     for (int position = first; kRecomputesPrefix && position < range.begin;
          ++position, pipe.advance()) {
       const Stage in = block_.stage(pipe, index_);
@@ -121,23 +124,25 @@ class ForwardConsumer {
     return block_.head_tile(ptx::opaque(index_));
   }
 
-  __device__ __forceinline__ StateMatrix initial_state(const Chunk& chunk) const {
-    return args_.initial.at(block_.batch, args_.chunks.entry_row(chunk, false), head_tile());
+  __device__ __forceinline__ auto initial_state(const Chunk& chunk) const {
+    return args_.initial.of<Recurrence>(block_.batch, args_.chunks.entry_row(chunk, false),
+                                        head_tile());
   }
 
-  // Returns the state before a split's first chunk. A state that is never updated is still the
-  // sequence's initial one.
-  __device__ __forceinline__ StateMatrix starting_state(const Chunk& chunk) const {
-    return !kUpdatesState || args_.chunks.restarts(chunk, false)
-               ? initial_state(chunk)
-               : args_.starts.at(block_.batch, block_.split, head_tile());
+  __device__ __forceinline__ FloatMatrix split_start() const {
+    return args_.starts.at(block_.batch, block_.split, head_tile());
   }
 
-  // The next sequence's state comes from memory while the last chunk of this one is scanned.
-  __device__ __forceinline__ void prefetch_state(int position) const {
-    const StateMatrix next = initial_state(block_.range.at(args_.chunks, position));
-    if (threadIdx.x % kWarpgroupThreads == 0) next.prefetch();
-    __syncwarp();
+  // In a prefill, the next row's state comes from memory while a short row is scanned. It would not
+  // stay in L2 through a long one.
+  __device__ __forceinline__ void enter_sequence(const Chunk& chunk) {
+    constexpr int kShortSteps = 8 * kChunkSteps;
+    if (kUpdatesState && !kRecomputesPrefix && args_.initial.locations.table &&
+        chunk.row != Boundaries::kNoRow && chunk.sequence_end - chunk.start <= kShortSteps) {
+      using Stored = std::conditional_t<Recurrence::kNarrowStates, uint16_t, float>;
+      args_.initial.prefetch<Stored>(block_.batch, chunk.row + 1, head_tile());
+    }
+    initial_state(chunk).load(state_.tile);
   }
 
   // Computes y = S C^T, and returns the scaling that it has. While the products run, the state

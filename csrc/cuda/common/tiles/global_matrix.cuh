@@ -70,16 +70,7 @@ struct GlobalMatrix {
     }
   }
 
- private:
-  template <typename Body>
-  __device__ __forceinline__ void each_transposed(Body body) const {
-    float* first = data + first_column() * stride + own_row(0);
-    unrolled<kThreadValues>([&](int i) {
-      body(i, first + column_step(i) * stride + 8 * half_of(i),
-           column_of(i) < rows && own_row(half_of(i)) < columns);
-    });
-  }
-
+  // Calls body(tile, index of the pair's first value, address, whether it exists).
   template <int kTiles, typename Body>
   __device__ __forceinline__ void each_pair(Body body) const {
     unrolled<2>([&](int half) {
@@ -90,8 +81,48 @@ struct GlobalMatrix {
       });
     });
   }
+
+ private:
+  template <typename Body>
+  __device__ __forceinline__ void each_transposed(Body body) const {
+    float* first = data + first_column() * stride + own_row(0);
+    unrolled<kThreadValues>([&](int i) {
+      body(i, first + column_step(i) * stride + 8 * half_of(i),
+           column_of(i) < rows && own_row(half_of(i)) < columns);
+    });
+  }
 };
 
 using FloatMatrix = GlobalMatrix<float>;
+
+// A GlobalMatrix of either 16-bit type, which is known only at run time.
+struct NarrowMatrix {
+  GlobalMatrix<uint16_t> bits;
+  bool is_float16;
+
+  template <int kTiles>
+  __device__ __forceinline__ void load(Accumulator (&out)[kTiles]) const {
+    if (bits.rows <= 0) return unrolled<kTiles>([&](int tile) { out[tile].clear(); });
+    bits.each_pair<kTiles>([&](int tile, int i, const uint32_t* pair, bool exists) {
+      const uint32_t word = exists ? *pair : 0;
+      const float2 values =
+          is_float16 ? widen_pair<DType::kFloat16>(word) : widen_pair<DType::kBFloat16>(word);
+      out[tile][i] = values.x;
+      out[tile][i + 1] = values.y;
+    });
+  }
+
+  template <int kTiles>
+  __device__ __forceinline__ void store(const Accumulator (&in)[kTiles]) const {
+    if (bits.rows <= 0) return;
+    is_float16 ? as<__half>().store(in) : as<__nv_bfloat16>().store(in);
+  }
+
+ private:
+  template <typename T>
+  __device__ __forceinline__ GlobalMatrix<T> as() const {
+    return {reinterpret_cast<T*>(bits.data), bits.stride, bits.rows, bits.columns};
+  }
+};
 
 }  // namespace ssm::cuda::tiles
