@@ -55,10 +55,11 @@ class StatePassingBlock {
     const ScanBlock where(args, args.splits - args.summary);
     const Direction& direction = args.direction[where.outer];
     ChunkRange range(args.chunks, where.batch, where.split, args.splits, direction.reverse);
-    if (args.summary && range.begin < range.end) {
-      // Only the split's last sequence passes anything on.
-      const int last = range.end - 1;
-      range.begin = max(range.begin, last - range.at(args.chunks, last).preceded_by(range.reverse));
+    // Only the split's last sequence passes anything on.
+    for (int first = range.end; args.summary && first > range.begin;) {
+      const Chunk last = range.at(args.chunks, first - 1);
+      first -= 1 + last.preceded_by(range.reverse);
+      if (!args.chunks.continues(last)) range.begin = max(range.begin, first);
     }
     const StatePassingBlock block{args,        direction,        range,
                                   where.group, where.head_block, where.split};
@@ -136,8 +137,9 @@ class StatePassingBlock {
     PipelineState pipe(args);
     for (int position = range.begin; position < range.end; ++position, pipe.advance()) {
       const Chunk chunk = range.at(args.chunks, position);
-      if (chunk.opens(reverse)) {
-        direction.entry.at(range.batch, args.chunks.entry_row(chunk, reverse), own_tile())
+      if (args.chunks.restarts(chunk, reverse)) {
+        direction.entry
+            .of<Recurrence>(range.batch, args.chunks.entry_row(chunk, reverse), own_tile())
             .load(state.tile);
         restarts = true;
       }
@@ -155,7 +157,7 @@ class StatePassingBlock {
       pipe.barriers().empty.arrive();
       if (args.summary) split_decay = fmin(split_decay, kMaxDecay) * decay;
 
-      if (!args.summary && direction.exit.data && chunk.closes(reverse)) {
+      if (!args.summary && direction.exit.view.data && chunk.closes(reverse)) {
         direction.exit.at(range.batch, args.chunks.exit_row(chunk, reverse), own_tile())
             .store(state.tile);
       }
