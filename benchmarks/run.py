@@ -20,6 +20,7 @@ import suite_linear_models
 import suite_models
 import suite_selective_scan
 import suite_state_update
+import suite_transformers
 import timing
 import torch
 from results import Row, Run
@@ -40,6 +41,7 @@ SUITES = {
     "context": suite_context.cases,
     "models": suite_models.cases,
     "decoding": suite_decoding.cases,
+    "transformers": suite_transformers.cases,
     "host": suite_host.cases,
 }
 

@@ -96,12 +96,19 @@ class Layer {
     Device::run(call_, params);
   }
 
+  template <typename Params>
+  void run_scan(const Params& params, ops::Sizes state_shape) const {
+    if (!m_.has_cache()) return run_without_state(params, state_shape);
+    Device::run(call_,
+                ScanUpdate<Params>{params, m_.ssm_state, SlotMapping(m_.slots, m_.ssm_state)});
+  }
+
   void convolve(const Tensor& y) const {
     const TensorView x = m_.conv_input(m_.projected);
-    if (m_.is_step()) {
+    if (m_.has_cache()) {
       auto params = m_.template convolution<causal_conv1d::UpdateParams>(x);
       params.y = transpose(by_step(y), 1, 2);
-      params.mapping = SlotMapping(m_.slots, m_.conv_state);
+      params.set_slots(m_.slots);
       return Device::run(call_, params);
     }
     auto params = m_.template convolution<causal_conv1d::ForwardParams>(x);
@@ -224,7 +231,7 @@ class Mamba1Layer : Layer<Device, Mamba1> {
         m_.template scan<selective_scan::ForwardParams>(by_step(x), by_step(dt), by_step(selected));
     params.y = transpose(by_step(y), 1, 2);
     params.checkpoints = checkpoints;
-    this->run_without_state(params, {params.shape.state_rows, m_.dim, m_.states});
+    this->run_scan(params, {params.shape.state_rows, m_.dim, m_.states});
     return y;
   }
 
@@ -310,7 +317,7 @@ class Mamba2Layer : Layer<Device, Mamba2> {
     auto params = m_.template scan<chunk_scan::ForwardParams>(by_step(xBC));
     params.y = m_.by_head(by_step(y));
     const chunk_scan::Shape& s = params.shape;
-    this->run_without_state(params, {s.state_rows, s.heads, s.head_dim, s.states});
+    this->run_scan(params, {s.state_rows, s.heads, s.head_dim, s.states});
     return y;
   }
 
@@ -385,6 +392,9 @@ void add_model(ops::Registry& registry, const std::string& name, const std::stri
   registry.add(ops::backward_schema(name, scan, saved + ", Tensor grad_out"), Kernels::backward);
   registry.add("_" + name + "_step(Tensor(a!) conv_state, Tensor(b!) ssm_state, " + layer +
                    ", Tensor? state_indices=None, Tensor? dst_indices=None) -> Tensor",
+               Kernels::forward, read);
+  registry.add("_" + name + "_prefill(Tensor(a!) conv_state, Tensor(b!) ssm_state, " + layer +
+                   ", Tensor has_initial_state) -> Tensor",
                Kernels::forward, read);
 }
 

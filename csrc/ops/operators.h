@@ -19,7 +19,7 @@
 #include "ops/s5.h"
 #include "ops/selective_scan.h"
 #include "ops/shards.h"
-#include "ops/updates.h"
+#include "ops/state_update.h"
 
 namespace ssm::ops {
 
@@ -41,7 +41,7 @@ Registry& add_operators() {
   Registry& registry = Registry::get();
   selective_scan::add_operators<Device>(registry);
   chunk_scan::add_operators<Device>(registry);
-  updates::add_operators<Device>(registry);
+  state_update::add_operators<Device>(registry);
   prefills::add_operators<Device>(registry);
   causal_conv1d::add_operators<Device>(registry);
   rms_norm::add_operators<Device>(registry);

@@ -17,13 +17,12 @@ void prefill(Call& call) {
 
 template <typename Device>
 void add_operators(ops::Registry& registry) {
-  const std::string arguments =
-      ops::kRecurrenceArguments + ", " + ops::kPrefillArguments +
-      ", Tensor? checkpoint_offsets=None, Tensor? checkpoint_indices=None";
+  const std::string arguments = ops::kRecurrenceArguments + ", " + ops::kPrefillArguments;
   registry.add_update("selective_scan_update", arguments,
-                      prefill<Device, read_selective_scan_update>, read_selective_scan_update);
+                      prefill<Device, read_selective_scan_update>, read_selective_scan_update,
+                      ops::kCheckpointArguments);
   registry.add_update("chunk_scan_update", arguments, prefill<Device, read_chunk_scan_update>,
-                      read_chunk_scan_update);
+                      read_chunk_scan_update, ops::kCheckpointArguments);
 }
 
 }  // namespace ssm::prefills

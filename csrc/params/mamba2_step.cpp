@@ -61,7 +61,7 @@ causal_conv1d::UpdateParams Params::convolution(const TensorView& convolved) con
   params.in.state = in.conv_state;
   params.in.silu = true;
   params.y = transpose(convolved, 1, 2);
-  params.mapping = mapping;
+  params.set_slots(in.slots);
   return params;
 }
 

@@ -10,6 +10,7 @@
 #include "params/chunk_scan.h"
 #include "params/mamba2_step.h"
 #include "params/rms_norm.h"
+#include "params/scan_update.h"
 #include "params/selective_scan.h"
 #include "params/state_update.h"
 
@@ -25,12 +26,13 @@ struct Mixer {
   Sequences sequences;
   DtTransform dt_transform;
 
-  // Only a step has these. Its kernels take A_log in place of A.
+  // Only a step or a prefill has these. A step's kernels take A_log in place of A.
   TensorView conv_state, ssm_state;
   Slots slots;
   bool is_A_log;
 
-  bool is_step() const { return conv_state.present(); }
+  bool has_cache() const { return conv_state.present(); }
+  bool is_step() const { return has_cache() && !slots.has_initial_state.present(); }
 
   // The convolution of x, with silu. `Params` is that of any of its passes.
   template <typename Params>

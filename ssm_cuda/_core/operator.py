@@ -121,7 +121,8 @@ class Operator:
         If `return_final_state` is false, the result is the first of the operator's two.
         """
         if out is not None:
-            self._with_out(*args, out)
+            place = self._with_out.schema.names.index("out")
+            self._with_out(*args[:place], out, *args[place:])
             return out
         is_plain = not is_compiling() and type(return_final_state) is bool
         needs_gradient = self.survey(args) if is_plain else None

@@ -68,6 +68,7 @@ class FusedMixer:
         cost = mixer_parts.cost_of(stages)
         self._scan: Operator = Operator(name, shapes, cost, _AXES, plain=plain)
         self._step = Operator(f"{name}_step", shapes, cost, is_traced=False)
+        self._prefill = Operator(f"{name}_prefill", shapes, cost, is_traced=False)
         if optional_schema(f"{name}_deferred_step"):
             self._deferred_step = Operator(f"{name}_deferred_step", shapes, cost, is_traced=False)
 
@@ -112,6 +113,16 @@ class FusedMixer:
         """`infer` from the convolution's and the scan's pools, which it advances."""
         args = *states, projected, *parameters, *indices
         return self._step.run(_cast(self._step, projected, args), needs_gradient=False)
+
+    def prefill(
+        self, states: Sequence[Tensor], projected: Tensor, parameters: Sequence[Any],
+        has_initial_state: Tensor,
+    ) -> Tensor | None:  # fmt: skip
+        """`infer` on the first slots of the pools, with the scan's kernels."""
+        args = *states, projected, *parameters, has_initial_state
+        if not _saves_host_time(self._prefill, projected, args):
+            return None
+        return self._prefill.run(_cast(self._prefill, projected, args), needs_gradient=False)
 
     def deferred_step(
         self, states: Sequence[Tensor], ring: Sequence[Tensor], projected: Tensor,

@@ -92,7 +92,9 @@ class CachedMixer(Recurrent):
                 packing["has_initial_state"] = x.new_zeros(rows, dtype=torch.bool)
             # The updates use the first slots by default.
             states = cache.states if isinstance(params, Step) else cache.views()
-            y = self._mix_in_parts(x, InPlace(states, packing))
+            y = self._fused_prefill(x, states, packing) if may_fuse else None
+            if y is None:
+                y = self._mix_in_parts(x, InPlace(states, packing))
         self._close_cache(params, cache)
         return y
 
@@ -170,6 +172,17 @@ class CachedMixer(Recurrent):
             # The operator has changed nothing. If the cache is at fault, these checks say more.
             self._open_cache(params, x, None if slots else x.shape[0])
             raise
+
+    def _fused_prefill(
+        self, x: Tensor, states: Sequence[Tensor], packing: dict[str, Any]
+    ) -> Tensor | None:
+        """The scan of whole rows as one operator, if that can serve."""
+        resumes = packing.get("has_initial_state")
+        parameters = self._fused_parameters() if resumes is not None or x.shape[1] != 1 else None
+        if parameters is None:
+            return None
+        resumes = x.new_ones(x.shape[0], dtype=torch.bool) if resumes is None else resumes
+        return self._recurrence.fused.prefill(states, x, parameters, resumes)
 
     def _ring(self, params: DeferringParams, state: Tensor, x: Tensor) -> Sequence[Tensor] | None:
         """The ring of a model that can defer its writes."""

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._core.batch_invariance import get_batch_invariant
 from ._cache import InferenceParams
 
 RING_ENTRIES = 16
@@ -29,7 +30,7 @@ class DeferringParams(InferenceParams):
     ) -> tuple[Tensor, ...] | None:
         """A layer's ring, made on first use, or None if deferring its writes would not pay."""
         slots, heads, head_dim, states = state.shape
-        if state.nbytes < MIN_STATE_BYTES or states > _MAX_STATES:
+        if state.nbytes < MIN_STATE_BYTES or states > _MAX_STATES or get_batch_invariant():
             return None
         if self.positions is None:
             self.positions = x.new_zeros(x.shape[0], dtype=torch.int32)

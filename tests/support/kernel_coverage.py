@@ -43,6 +43,7 @@ def selective_scans(dtype):
             yield ssm_cuda.selective_scan, limited, {"selective_scan": plan}
     args = _testing.selective_scan_arguments(1, 8, 40, dtype=dtype, state_rows=3)
     packed = args | {"cu_seqlens": torch.tensor([0, 9, 9, 40])}
+    yield ssm_cuda.selective_scan, packed | {"return_final_state": True}
     yield ssm_cuda.selective_scan_update, _testing.for_pool(packed)
 
 
@@ -58,6 +59,9 @@ def chunk_scans(dtype):
             plan = {"mma_sync": mma_sync, "head_tiles_per_block": 2, "splits": 2}
             plan["recomputes_prefix"] = recomputes_prefix
             yield ssm_cuda.chunk_scan, each, {"chunk_scan": plan}
+            if each is args:
+                narrow = _testing.for_pool(args, torch.bfloat16)
+                yield ssm_cuda.chunk_scan_update, narrow, {"chunk_scan": plan}
         # The second split starts inside one of the caller's chunks.
         readout = _testing.chunk_readout_arguments(150, 1, 200, 3, 64, states, dtype=dtype)
         yield ssm_cuda.chunk_readout, readout, {"chunk_scan": {"mma_sync": mma_sync, "splits": 2}}
@@ -85,6 +89,22 @@ def steps(dtype):
     for shape, state_dtype in itertools.product(((40, 16), (2, 8, 32)), TYPES):
         args = make(2, *shape, state_dtype=state_dtype)
         yield ssm_cuda.state_update, args | {"z": args["z"].to(other)}
+
+
+def mamba2_steps(dtype):
+    for states in (5, 32):
+        args = _testing.deferred_update_arguments(2, 2, 24, states, tokens=2, state_dtype=dtype)
+        yield ssm_cuda.deferred_update, args
+    yield ssm_cuda.mamba2_step, _testing.mamba2_step_arguments(2, 2, 24, 32, state_dtype=dtype)
+
+
+def few_rows(dtype):
+    """The operator is private, and tests/nn/test_few_rows.py checks it."""
+    for rows in (1, 2, 3):
+        x, weight = (
+            torch.ones(*shape, dtype=dtype, device="cuda") for shape in ((rows, 1, 8), (4, 8))
+        )
+        yield ops._linear(x, weight, None)
 
 
 def layers(dtype):
@@ -140,7 +160,16 @@ def hybrids(dtype):
         yield hybrid.mla_decoding, latent | {"qpe": normal(1, 4, 16), "kpe": normal(1, 300, 16)}
 
 
-GROUPS = selective_scans, chunk_scans, chunk_scan_parts, steps, layers, linear_models, hybrids
+GROUPS = (
+    selective_scans,
+    chunk_scans,
+    chunk_scan_parts,
+    steps,
+    mamba2_steps,
+    layers,
+    linear_models,
+    hybrids,
+)
 # The linear models have the same kernels for every type.
 GROUPS_AND_TYPES = [
     (group, dtype)
@@ -174,5 +203,7 @@ def launched_kernels():
             for call in calls(group, dtype, "cuda"):
                 run(call)
         list(parts_of_context_parallelism("cuda"))
+        for dtype in TYPES:
+            list(few_rows(dtype))
         torch.cuda.synchronize()
     return {event.name for event in trace.events()}

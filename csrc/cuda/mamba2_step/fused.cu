@@ -329,8 +329,8 @@ bool fits_kernel(const Params& p) {
 
 }  // namespace
 
-Plan plan(const Params& p, const Device& device, const NoOverrides&) {
-  if (!device.hopper || !fits_kernel(p)) return {0};
+Plan plan(const Params& p, const Device& device, const NoOverrides& overrides) {
+  if (!device.hopper || overrides.batch_invariant || !fits_kernel(p)) return {0};
   const int64_t clusters = p.shape.batch * p.shape.groups;
   int blocks = kMaxCluster;
   while (blocks > 0 && clusters * blocks > device.multiprocessors) blocks /= 2;

@@ -5,6 +5,7 @@ from torch import zeros
 
 from ssm_cuda import _testing
 from support.registry.common import (
+    CHECKPOINTS,
     PACKING,
     RECURRENCE,
     RECURRENCE_OPTIONS,
@@ -131,6 +132,7 @@ UPDATE = update_sample("chunk scan")
 register_update(
     "chunk_scan_update",
     PREFILL,
+    later=CHECKPOINTS,
     recipe=_draw_chunk_scan_update,
     samples=[UPDATE, with_checkpoints(UPDATE)],
     layouts=[with_out(packed("chunk scan"))],

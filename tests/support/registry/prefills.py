@@ -11,10 +11,7 @@ from support.registry.common import (
 )
 from support.registry.entries import bad_types, bad_values
 
-PREFILL = (
-    f"{RECURRENCE}, {PACKED_SLOTS}, Tensor? checkpoint_offsets=None, "
-    "Tensor? checkpoint_indices=None"
-)
+PREFILL = f"{RECURRENCE}, {PACKED_SLOTS}"
 
 
 def draw_scan_prefill(draw, make):

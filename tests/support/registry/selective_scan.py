@@ -7,6 +7,7 @@ from ssm_cuda import _testing
 from support import swap_inner_axes
 from support.draws import TYPES
 from support.registry.common import (
+    CHECKPOINTS,
     PACKING,
     RECURRENCE,
     draw_scan,
@@ -174,6 +175,7 @@ UPDATE = update_sample("selective scan")
 register_update(
     "selective_scan_update",
     PREFILL,
+    later=CHECKPOINTS,
     recipe=_draw_selective_scan_update,
     samples=[UPDATE, with_checkpoints(UPDATE)],
     layouts=[with_out(packed("selective scan"))],
