@@ -4,6 +4,7 @@ import ctypes
 import importlib
 import importlib.metadata
 import importlib.util
+import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -12,7 +13,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-DISTRIBUTIONS = ("mamba_ssm", "causal_conv1d", "lrnnx", "transformers", "llama_cpp_python")
+DISTRIBUTIONS = ("mamba_ssm", "causal_conv1d", "lrnnx", "transformers", "llama_cpp_python", "vllm")
 
 
 def versions() -> dict[str, str]:
@@ -59,6 +60,19 @@ def transformers(model: str) -> ModuleType | None:
     if importlib.util.find_spec("transformers") is None:
         return None
     return _optional(f"transformers.models.{model}.modeling_{model}")
+
+
+def vllm(module: str) -> ModuleType | None:
+    """Without these settings vLLM reports its use, and probes a public address."""
+    if importlib.util.find_spec("vllm") is None:
+        return None
+    for name, value in (
+        ("VLLM_NO_USAGE_STATS", "1"),
+        ("DO_NOT_TRACK", "1"),
+        ("VLLM_HOST_IP", "127.0.0.1"),
+    ):
+        os.environ.setdefault(name, value)
+    return _optional(f"vllm.{module}")
 
 
 class _InitParams(ctypes.Structure):

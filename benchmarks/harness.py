@@ -30,6 +30,8 @@ class Trial:
     smallest_call: timing.Call | None = None
     has_known_fault: bool = False  # Such a baseline is timed whatever its error is.
     sent_bytes: int | None = None  # The call sends this much to other ranks.
+    # The call does the work so many times, and a row has the wall time of one.
+    repeats: int = 1
 
 
 @dataclass
@@ -88,6 +90,10 @@ def _one_by_one(case: Case, seconds: float) -> Iterator[Row]:
     """Times each trial before it asks for the next, so a suite may yield inside a `with` block."""
     for trial in case.trials():
         row = _checked_row(case, trial)
+        if trial.repeats > 1:
+            row.wall_us = timing.min_time(trial.call, seconds, case.device) / trial.repeats
+            yield row
+            continue
         row.wall_us = timing.wall_time(trial.call, case.device, seconds)
         if case.device == "cuda" and (trial.implementation == OURS or not case.by_wall):
             row.kernel_us = timing.kernel_time(trial.call)

@@ -14,11 +14,13 @@ import suite_chunk_scan
 import suite_context
 import suite_conv_norm
 import suite_decoding
+import suite_generation
 import suite_host
 import suite_hybrid
 import suite_linear_models
 import suite_models
 import suite_selective_scan
+import suite_serving
 import suite_state_update
 import suite_transformers
 import timing
@@ -41,6 +43,8 @@ SUITES = {
     "context": suite_context.cases,
     "models": suite_models.cases,
     "decoding": suite_decoding.cases,
+    "serving": suite_serving.cases,
+    "generation": suite_generation.cases,
     "transformers": suite_transformers.cases,
     "host": suite_host.cases,
 }

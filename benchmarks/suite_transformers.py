@@ -16,7 +16,7 @@ from torch import Tensor
 import ssm_cuda.compat
 from ssm_cuda import _testing
 
-PROMPT_LENGTH, NEW_TOKENS, CHECKED_TOKENS = 16, 64, 4
+PROMPT_LENGTH, NEW_TOKENS, CHECKED_TOKENS = 16, 32, 4
 FAMILIES: dict[str, dict[str, Any]] = {
     "Mamba": {"initializer_range": 0.02},  # Its default is five times that of the hybrids.
     "Mamba2": {"num_heads": 24, "n_groups": 1},
@@ -75,7 +75,8 @@ def _trials(family: str, device: str) -> Iterator[Trial]:
 
     for name in (OURS, "transformers"):
         with ssm_cuda.compat.patch_transformers() if name == OURS else contextlib.nullcontext():
-            yield Trial(name, FORWARD, lambda: generate(model, prompt, NEW_TOKENS), errors)
+            call = functools.partial(generate, model, prompt, NEW_TOKENS)
+            yield Trial(name, FORWARD, call, errors, repeats=NEW_TOKENS)
 
 
 def cases() -> Iterator[Case]:
@@ -83,8 +84,7 @@ def cases() -> Iterator[Case]:
         yield Case(
             f"generate-transformers-{family.lower()}",
             "cuda",
-            f"transformers, {LAYERS} {family} layers of width {WIDTH}, bfloat16, "
-            f"{NEW_TOKENS} new tokens",
+            f"transformers, {LAYERS} {family} layers of width {WIDTH}, bfloat16",
             functools.partial(_trials, family, "cuda"),
             by_wall=True,
         )

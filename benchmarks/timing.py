@@ -86,11 +86,11 @@ def time_beyond(call: Call, other: Call, seconds: float) -> float:
     return statistics.median(a - b for a, b in _rounds([call, other], "cpu", seconds))
 
 
-def min_time(call: Call, seconds: float) -> float:
-    """The quickest of at least two calls on the CPU, which a busy machine disturbs least."""
+def min_time(call: Call, seconds: float, device: str = "cpu") -> float:
+    """The quickest of at least two calls, which a busy machine disturbs least."""
     times: list[float] = []
     while len(times) < 2 or sum(times) < seconds * 1e6:
-        times.append(_loop(call, "cpu", 1))
+        times.append(_loop(call, device, 1))
     return min(times)
 
 

@@ -69,6 +69,20 @@ TRANSFORMERS: Selection = {"models-cpu": {"decode-*": ""}}
 DECODING: Selection = {
     "decoding-cpu": {"decode-model-*": "", "decode-layers-mamba2-*": ""},
 }
+SERVING: Selection = {
+    "serving-cuda": {
+        "serve-prefill-*": "Prefill",
+        "serve-step-*": "Step",
+        "serve-drafts-*": "Step",
+        "serve-deferred-*": "Step",
+        "serve-conv-*": "Convolution",
+    }
+}
+LAYER_STEPS: Selection = {"generation-cuda": {"graph-*": ""}}
+GENERATE: Selection = {"generation-cuda": {"generate-*": ""}}
+PATCHED_GENERATE: Selection = {"transformers-cuda": {"*": ""}}
+HOST_CALLS: Selection = {"host-cuda": {"host-*-scan": "", "host-mamba*": ""}}
+HOST_TRAINING: Selection = {"host-cuda": {"host-train-*": ""}}
 CONTEXT: Selection = {"context-cuda": {"*": ""}}
 HYBRID: Selection = {
     "hybrid-cuda": {
@@ -208,22 +222,9 @@ def headlines() -> str:
     return f"{markdown(lines, aligned=False)}\n\n{text}"
 
 
-def _host_selections() -> list[Selection]:
-    """The tiny calls and the training steps, or nothing if the suite has no results file."""
-    if not (RESULTS / "host-cuda.json").exists():
-        return []
-    return [
-        {"host-cuda": {"host-*-scan": "", "host-mamba*": ""}},
-        {"host-cuda": {"host-train-*": ""}},
-    ]
-
-
 def host_cost() -> str:
-    if not (selections := _host_selections()):
-        return "This suite has no recorded results yet."
-    tiny, training = selections
-    between = "The next table compares with mamba_ssm again, if that was installed."
-    return "\n\n".join([table(tiny), between, table(training, "wall time, µs")])
+    between = "The next table has the kernel time and the wall time of a layer's training step."
+    return "\n\n".join([_with_setup(HOST_CALLS), between, table(HOST_TRAINING, "wall time, µs")])
 
 
 def head_and_state_sizes() -> str:
@@ -267,7 +268,7 @@ def _with_setup(selection: Selection, *columns: str, unit: str = "µs") -> str:
 
 PARTS: dict[str, Callable[[], str]] = {
     "headlines": headlines,
-    "gpu": lambda: setup(SELECTIVE, CHUNK, MEMORY_BOUND, TRAINING, *_host_selections()),
+    "gpu": lambda: setup(SELECTIVE, CHUNK, MEMORY_BOUND, TRAINING),
     "training": lambda: table(TRAINING, "wall time, µs", "peak MiB", "error"),
     "selective-scan": lambda: table(SELECTIVE, "peak MiB", "error"),
     "chunk-scan": lambda: table(CHUNK, "peak MiB", "error"),
@@ -279,6 +280,10 @@ PARTS: dict[str, Callable[[], str]] = {
     "linear-models": lambda: _with_setup(LINEAR, "baseline", "of roofline", "error"),
     "transformers": lambda: _with_setup(TRANSFORMERS, "error", unit="ms"),
     "decoding": lambda: _with_setup(DECODING, "error", unit="ms"),
+    "serving": lambda: _with_setup(SERVING, "error"),
+    "layer-steps": lambda: table(LAYER_STEPS, "error"),
+    "generate": lambda: _with_setup(GENERATE),
+    "patched-generate": lambda: _with_setup(PATCHED_GENERATE, "error", unit="ms"),
     "context": lambda: _with_setup(CONTEXT, "KiB sent"),
     "hybrid": lambda: _with_setup(HYBRID, "baseline", "of roofline", "error"),
 }

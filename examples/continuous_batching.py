@@ -65,7 +65,7 @@ class Server:
         return torch.tensor(values, device=self.device)
 
     def prefill(self, prompts: dict[int, bytes]) -> dict[int, int]:
-        """Runs the prompts as one packed row into their slots, and returns each slot's next byte."""
+        """Runs the prompts as one packed row, and returns the next byte of each slot."""
         rows = len(prompts)
         if self.has_prefix:
             texts = list(prompts.values())

@@ -40,6 +40,8 @@ def small_and_on_one_thread(monkeypatch):
         ("context", "context-ssd-cpu"),
         ("models", "decode-cpu-mamba2"),
         ("host", "host-chunk-scan"),
+        ("serving", "serve-drafts-tiny-5-float32"),
+        ("serving", "serve-deferred-drafts-tiny-5-float32"),
     ],
 )
 def test_run_writes_its_table_and_json(tmp_path, capsys, suite, case):
@@ -47,7 +49,7 @@ def test_run_writes_its_table_and_json(tmp_path, capsys, suite, case):
     assert f"| {case} |" in capsys.readouterr().out
     rows = Run.load(tmp_path / f"{suite}-cpu.json").rows
     ours = [row for row in rows if row.implementation == OURS]
-    has_backward = suite not in ("state_update", "models")
+    has_backward = suite not in ("state_update", "models", "serving")
     assert [row.direction for row in ours] == [FORWARD] + [BOTH] * has_backward
     assert all(row.wall_us > 0 and row.worst_error < 2e-4 for row in ours)
     assert all(row.errors for row in rows)
