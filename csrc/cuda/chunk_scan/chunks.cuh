@@ -98,14 +98,21 @@ struct ChunkRange {
   }
 
   // Moves `chunk` to `position`, which is the next one forward in time. Within a sequence that
-  // needs no look at the table. Start with an empty chunk.
-  __device__ __forceinline__ void move_on(Chunk& chunk, const ChunkTable& table,
-                                          int position) const {
+  // needs no look at the table. After each look it calls `found`. Start with an empty chunk.
+  template <typename Found>
+  __device__ __forceinline__ void move_on(Chunk& chunk, const ChunkTable& table, int position,
+                                          Found found) const {
     if (__builtin_expect(chunk.sequence_end - chunk.start <= kChunkSteps, false)) {
       chunk = at(table, position);
+      found();
     } else {
       chunk.start += kChunkSteps;
     }
+  }
+
+  __device__ __forceinline__ void move_on(Chunk& chunk, const ChunkTable& table,
+                                          int position) const {
+    move_on(chunk, table, position, [] {});
   }
 };
 

@@ -39,9 +39,11 @@ class ForwardConsumer {
     const ChunkRange& range = block_.range;
     PipelineState pipe(args_);
     if (range.begin < range.end) enter_split(pipe);
+    Chunk chunk{};
     for (int position = range.begin; position < range.end; ++position, pipe.advance()) {
-      const Chunk chunk = range.at(args_.chunks, position);
-      if (args_.chunks.restarts(chunk, false) && position > range.begin) enter_sequence(chunk);
+      range.move_on(chunk, args_.chunks, position, [&] {
+        if (position > range.begin && !args_.chunks.continues(chunk)) enter_sequence(chunk);
+      });
       if (kPartial && args_.sums.reads) args_.sums.at(block_.batch, chunk, head_tile()).prefetch();
       const float gate_scale = args_.has_gate_scales<T>()
                                    ? args_.gate_scale<T>(block_.batch, head_tile().head, chunk)
