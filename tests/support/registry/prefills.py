@@ -15,13 +15,7 @@ PREFILL = f"{RECURRENCE}, {PACKED_SLOTS}"
 
 
 def draw_scan_prefill(draw, make):
-    length = draw.size(300)
-    args = draw_prefill(draw, make, length)
-    pool = args["initial_state"]
-    rows = len(args["cu_seqlens"]) - 1 if "cu_seqlens" in args else len(args["x"])
-    count, checkpoints = draw.checkpoints(len(pool), args, rows, length)
-    more = draw.normal(count - len(pool), *pool.shape[1:], dtype=pool.dtype)
-    return draw_pooled(draw, args | checkpoints | {"initial_state": torch.cat([pool, more])})
+    return draw_pooled(draw, draw_prefill(draw, make, draw.size(300), has_checkpoints=True))
 
 
 def with_checkpoints(sample):
