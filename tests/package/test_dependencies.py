@@ -12,6 +12,9 @@ PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 # Three extras are for work on ssm_cuda itself, and torch or the user imports those of two more.
 NOT_IMPORTED = {"test", "lint", "bench", "onnx", "mamba-ssm"}
 FEATURES = PROJECT["optional-dependencies"].keys() - NOT_IMPORTED
+SOURCES = {*(ROOT / "ssm_cuda").rglob("*.py"), ROOT / "ssm_cuda_vllm.py"}
+# Only vLLM loads these.
+PLUG_IN = set((ROOT / "ssm_cuda" / "compat" / "_vllm").glob("*.py"))
 
 
 def module_names(requirements):
@@ -28,15 +31,17 @@ def imported_by(node):
     return []
 
 
-def third_party_imports(nodes_of):
-    trees = [ast.parse(path.read_text()) for path in (ROOT / "ssm_cuda").rglob("*.py")]
+def third_party_imports(nodes_of, paths=SOURCES):
+    trees = [ast.parse(path.read_text()) for path in paths]
     names = [name for tree in trees for node in nodes_of(tree) for name in imported_by(node)]
     return {name.partition(".")[0] for name in names} - {"", "ssm_cuda", *sys.stdlib_module_names}
 
 
 def test_what_a_module_imports_as_it_loads_is_required():
-    imported = third_party_imports(lambda tree: tree.body)
+    imported = third_party_imports(lambda tree: tree.body, SOURCES - PLUG_IN)
     assert "torch" in imported and imported <= module_names(PROJECT["dependencies"])
+    by_plug_in = third_party_imports(lambda tree: tree.body, PLUG_IN)
+    assert by_plug_in - module_names(PROJECT["dependencies"]) == {"vllm"}
 
 
 def test_every_other_import_has_an_extra_and_each_extra_is_used():
