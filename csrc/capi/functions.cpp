@@ -41,6 +41,20 @@ class Arena {
   mutable size_t used_ = 0, peak_ = 0;
 };
 
+template <typename Params>
+void run_on_device(const Params& params, const Arena& arena, bool dry,
+                   const ssm_cuda_context& context) {
+  if (context.device == SSM_CUDA_DEVICE_CPU) {
+    static const int processors = std::thread::hardware_concurrency();
+    const int threads = std::max(std::min(context.threads, processors), 1);
+    runners::Cpu(arena, threads, dry).run(params);
+  } else if constexpr (kHasCuda) {
+    runners::Overrides overrides;
+    overrides.batch_invariant = context.batch_invariant != 0;
+    runners::Cuda(arena, context.stream, overrides, dry).run(params);
+  }
+}
+
 template <auto kOperator, typename Args>
 void run_in(const char* op, const Arena& arena, bool dry, const ssm_cuda_context& context,
             const Args* given) {
@@ -49,19 +63,18 @@ void run_in(const char* op, const Arena& arena, bool dry, const ssm_cuda_context
   if (context.threads < 0) {
     call.fail("threads must not be negative, got " + std::to_string(context.threads));
   }
-  if (context.device == SSM_CUDA_DEVICE_CPU) {
-    static const int processors = std::thread::hardware_concurrency();
-    const int threads = std::max(std::min(context.threads, processors), 1);
-    runners::Cpu(arena, threads, dry).run(kOperator(call, args));
-  } else if (context.device != SSM_CUDA_DEVICE_CUDA) {
+  if (context.device != SSM_CUDA_DEVICE_CPU && context.device != SSM_CUDA_DEVICE_CUDA) {
     call.fail("device must be 0 (CPU) or 1 (CUDA), got " + std::to_string(context.device));
-  } else if constexpr (kHasCuda) {
-    runners::Overrides overrides;
-    overrides.batch_invariant = context.batch_invariant != 0;
-    runners::Cuda(arena, context.stream, overrides, dry).run(kOperator(call, args));
-  } else {
+  }
+  if (context.device == SSM_CUDA_DEVICE_CUDA && !kHasCuda) {
     call.fail(SSM_CUDA_UNSUPPORTED, "this build has no CUDA kernels. Build it again with nvcc");
   }
+  const auto params = kOperator(call, args);
+  // This step may ask for memory after it has written one of its pools, so it first asks for all.
+  if (std::is_same_v<Args, ssm_cuda_mamba2_step_args> && !dry) {
+    run_on_device(params, arena, /*dry=*/true, context);
+  }
+  run_on_device(params, arena, dry, context);
 }
 
 template <auto kOperator, typename Args>
@@ -109,10 +122,6 @@ ssm_cuda_status run(const char* op, const ssm_cuda_context* given, const Args* a
   return guarded(op, given, [&](const Call& call, const ssm_cuda_context& context) {
     const size_t bytes = context.workspace ? context.workspace_bytes : 0;
     try {
-      // This step may ask for memory again after it has written one of its pools.
-      if constexpr (std::is_same_v<Args, ssm_cuda_mamba2_step_args>) {
-        if (needed_bytes<kOperator>(op, context, args) > bytes) throw OutOfWorkspace{};
-      }
       run_in<kOperator>(op, Arena(context.workspace, bytes), /*dry=*/false, context, args);
     } catch (const OutOfWorkspace&) {
       call.fail(SSM_CUDA_WORKSPACE_TOO_SMALL,

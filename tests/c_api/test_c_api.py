@@ -173,7 +173,8 @@ def test_workspace(case, library, place):
     if needed:
         message = f"{call.name}: the workspace must have {needed} bytes, got {needed - 1}"
         assert call.run(needed - 1) == (CONSTANTS["WORKSPACE_TOO_SMALL"], message)
-        assert tensors["y"].isnan().all() and all(tensors[k].equal(v) for k, v in before.items())
+        assert "y" not in tensors or tensors["y"].isnan().all()
+        assert all(tensors[name].equal(pool) for name, pool in before.items())
     for tensor in call.tensors.values():
         tensor.data = None
     assert call.workspace_bytes() == needed

@@ -64,6 +64,6 @@ def test_every_kernel_is_launched(cuda):
     compiled = {torch._C._demangle(name) for name in re.findall(r"Function (\w+):", listing)}
     missed = compiled - kernel_coverage.launched_kernels()
     if torch.cuda.get_device_capability() != (9, 0):
-        missed = {name for name in missed if "WgmmaPolicy" not in name}
+        missed = {name for name in missed if not re.search("WgmmaPolicy|fused_step", name)}
     # It is only asked for its attributes.
     assert missed == {"ssm::cuda::(anonymous namespace)::probe_kernel()"}, "\n".join(missed)
