@@ -64,6 +64,8 @@ def test_traffic(serve, mode, dtype):
     ("mode", "changes"),
     [
         *((mode, {"layout": "DS"}) for mode in MODES),
+        # With rings, such a page ends with 8 bytes of counters, and so misaligns the next.
+        *((mode, {"pads_pages": False}) for mode in MODES),
         *((mode, {"ranks": 2}) for mode in ("mamba2", "replay with drafts", "short_conv")),
         ("mamba2", {"ranks": 2, "groups": 1}),
         ("mamba2", {"groups": 1, "width": 2, "activation": "swish"}),

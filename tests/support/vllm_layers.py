@@ -35,6 +35,7 @@ class Settings:
     drafts: int = 0
     ring: int | None = None
     block: int = 0
+    pads_pages: bool = True
 
 
 def _engine_config(settings):

@@ -97,10 +97,10 @@ class Server:
             pytest.skip(f"Triton's kernels run on {vllm_setup.TRITON_DEVICE} here")
 
     def _bind_pages(self, layer):
-        """A page has padding, and begins as another layer's leftovers: NaN, or -1."""
+        """A page begins as another layer's leftovers: NaN, or -1."""
         parts = zip(layer.get_state_shape(), layer.get_state_dtype(), strict=True)
         size = sum(math.prod(shape) * dtype.itemsize for shape, dtype in parts)
-        shape = (SLOTS, 1, 1, size + 64 + -size % 64)
+        shape = (SLOTS, 1, 1, size + (64 + -size % 64 if self.settings.pads_pages else 0))
         pages = torch.full(shape, -1, dtype=torch.int8, device=self.device)
         layer.bind_kv_cache(pages[..., :size])
         return pages
