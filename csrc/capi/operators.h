@@ -54,7 +54,6 @@ inline void add_prefill(Call& call, const ssm_cuda_scan_args& a) {
 template <typename Args>
 void add_ring(Call& call, const Args& a) {
   call.add_required({{"ring_x", a.ring_x}, {"ring_B", a.ring_B}, {"ring_dt", a.ring_dt}});
-  call.add_optional({{"ring_start", a.ring_start}});
   add_sources(call, a);
 }
 
@@ -100,6 +99,7 @@ inline deferred_update::Params deferred_update(Call& call, const ssm_cuda_deferr
   add_ring(call, a);
   call.add_optional({{"positions", a.positions},
                      {"flush", a.flush},
+                     {"ring_start", a.ring_start},
                      {"ring_count", a.ring_count},
                      {"cu_seqlens", a.cu_seqlens}});
   if (a.max_tokens) call.add_integer("max_tokens", a.max_tokens);
@@ -109,8 +109,8 @@ inline deferred_update::Params deferred_update(Call& call, const ssm_cuda_deferr
 }
 
 inline deferred_update::Params fold_ring(Call& call, const ssm_cuda_fold_args& a) {
-  call.add_required({{"state", a.state}, {"A", a.A}, {"ring_count", a.ring_count}});
-  call.add_optional({{"dst_indices", a.dst_indices}});
+  call.add_required({{"state", a.state}, {"A", a.A}, {"count", a.count}});
+  call.add_optional({{"start", a.start}, {"dst_indices", a.dst_indices}});
   add_ring(call, a);
   return deferred_update::read_fold(call);
 }

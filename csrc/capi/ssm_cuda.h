@@ -100,15 +100,15 @@ typedef struct ssm_cuda_deferred_args {
   const ssm_cuda_tensor *ring_start, *ring_count;    /* For speculative steps. */
   const ssm_cuda_tensor *state_indices, *cu_seqlens; /* Optional. */
   const int64_t* pad_index;                          /* Optional. Default: -1. */
-  int64_t max_tokens; /* Zero means the tokens of x's rows. cu_seqlens needs another value. */
+  int64_t max_tokens; /* It may be zero for plain steps without cu_seqlens. */
 } ssm_cuda_deferred_args;
 
 typedef struct ssm_cuda_fold_args {
   size_t struct_size;
   const ssm_cuda_tensor* state; /* Written. */
-  const ssm_cuda_tensor *ring_x, *ring_B, *ring_dt, *A, *ring_count;
-  const ssm_cuda_tensor *ring_start, *state_indices, *dst_indices; /* Optional. */
-  const int64_t* pad_index;                                        /* Optional. Default: -1. */
+  const ssm_cuda_tensor *ring_x, *ring_B, *ring_dt, *A, *count;
+  const ssm_cuda_tensor *start, *state_indices, *dst_indices; /* Optional. */
+  const int64_t* pad_index;                                   /* Optional. Default: -1. */
 } ssm_cuda_fold_args;
 
 typedef struct ssm_cuda_mamba2_step_args {

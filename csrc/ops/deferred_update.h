@@ -32,7 +32,7 @@ void add_operators(ops::Registry& registry) {
                       step<Device>, read);
   registry.add(
       "fold_ring(Tensor(a!) state, Tensor ring_x, Tensor ring_B, Tensor ring_dt, Tensor A, "
-      "Tensor ring_count, Tensor? ring_start=None, " +
+      "Tensor count, Tensor? start=None, " +
           ops::kSlotArguments + ") -> ()",
       fold<Device>, read_fold);
 }

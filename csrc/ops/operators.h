@@ -31,7 +31,8 @@ inline void check_rows(const Arguments& args) {
   args.dt_transform();
   const Operand state = args.floating("state");
   if (!state.present()) return;
-  const bool is_prefill = sequences.packed() || args.find("has_initial_state").present;
+  const bool is_prefill = sequences.packed() || args.find("has_initial_state").present ||
+                          args.find("checkpoint_offsets").present;
   read_slots(args, state, {sequences.state_rows(batch), length, sequences.cu_seqlens},
              is_prefill ? Targets::kLast : Targets::kEachToken);
 }

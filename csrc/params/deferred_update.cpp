@@ -55,8 +55,8 @@ int64_t read_max_tokens(const Arguments& args, const PoolRows& rows) {
 
 // If the host can read the counters, this refuses a row that a GPU would answer with NaN.
 void check_counters(const Arguments& args, const Params& p, const char* counters) {
-  for (const char* name :
-       {"state_indices", "cu_seqlens", "positions", "flush", "ring_start", "ring_count"}) {
+  for (const char* name : {"state_indices", "cu_seqlens", "positions", "flush", "ring_start",
+                           "ring_count", "start", "count"}) {
     if (args.find(name).present && !args.find(name).is_readable) return;
   }
   for (int64_t row = 0; row < p.rows.count; ++row) {
@@ -78,6 +78,8 @@ void read_speculative_counters(const Arguments& args, Params& p) {
   const int64_t slots = p.in.state.size[0];
   const TensorView start = args.integers("ring_start").has_shape("(slots,)", {slots});
   const TensorView count = args.integers("ring_count").has_shape("(slots,)", {slots});
+  // It decides when a ring is folded, so it must not vary with the tokens of a call.
+  if (!args.integer("max_tokens")) args.fail("ring_start and ring_count need max_tokens");
   if (s.entries < 2 * s.max_tokens) {
     args.fail("a ring for rows of " + std::to_string(s.max_tokens) + " tokens needs at least " +
               std::to_string(2 * s.max_tokens) + " entries, got " + std::to_string(s.entries));
@@ -180,12 +182,12 @@ Params read_fold(const Arguments& args) {
   p.in.state = read_state(args);
   read_ring(args, /*is_written=*/false, p);
   p.in.A = args.floating("A").has_shape("(H,)", {p.shape.heads});
-  const Operand count = args.integers("ring_count").has_rank("(batch,)", 1);
+  const Operand count = args.integers("count").has_rank("(batch,)", 1);
   p.rows = {count.size(0), 0, {}};
-  const TensorView start = args.integers("ring_start").has_shape("(batch,)", {p.rows.count});
+  const TensorView start = args.integers("start").has_shape("(batch,)", {p.rows.count});
   p.mapping = SlotMapping(read_slots(args, p.in.state, p.rows, Targets::kLast), p.in.state);
   p.counters = RingCounters(Form::kFold, start, count, {}, p.shape.entries, 0);
-  check_counters(args, p, "ring_start and ring_count");
+  check_counters(args, p, "start and count");
   return p;
 }
 

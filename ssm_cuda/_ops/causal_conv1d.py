@@ -102,7 +102,8 @@ def causal_conv1d_update(
     With `num_accepted`, a slot is a sliding window for speculative decoding. A row's history is the
     `width - 1` entries from `max(num_accepted - 1, 0)` on. The call overwrites the window's first
     entries with that history less its oldest entry, and then the row's inputs. A row without tokens
-    writes nothing, and the tokens after the last offset return zeros.
+    writes nothing, and the tokens after the last offset return zeros. A prefill that comes before
+    such steps must get only the first `width - 1` entries of the window.
 
     Args:
         state: `(slots, dim, K)` with `K >= width - 1`: the last K inputs, oldest first. It may have

@@ -12,7 +12,7 @@ from . import shapes
 
 def _fold_multiply_adds(a: Any) -> int:
     """It counts every entry of the rings, since the counters' values are not known here."""
-    count: int = a.ring_count.shape[0] * a.ring_x.shape[1:].numel() * a.state.shape[3]
+    count: int = a.count.shape[0] * a.ring_x.shape[1:].numel() * a.state.shape[3]
     return count
 
 
@@ -79,7 +79,8 @@ def deferred_update(
         state_indices: `(rows,)`, each row's slot. Default: row `r` has slot `r`.
         pad_index: A row with this slot writes nothing and returns zeros.
         cu_seqlens: `(rows + 1,)`, the offsets of the rows. Tokens after the last give zeros.
-        max_tokens: The most tokens that a row may have. `cu_seqlens` needs it.
+        max_tokens: The most tokens that a row may have. `cu_seqlens` and `ring_count` need it, and
+            it must be the same at every step.
         out: Where to put `y`.
 
     Returns:
@@ -98,8 +99,8 @@ def fold_ring(
     ring_B: Tensor,
     ring_dt: Tensor,
     A: Tensor,
-    ring_count: Tensor,
-    ring_start: Tensor | None = None,
+    count: Tensor,
+    start: Tensor | None = None,
     *,
     state_indices: Tensor | None = None,
     dst_indices: Tensor | None = None,
@@ -107,18 +108,19 @@ def fold_ring(
 ) -> None:
     """Advances states by entries of their rings, which `deferred_update` wrote.
 
-    With all of a ring's entries, the result is the true state. The rings do not change.
+    With all of a ring's entries, the result is the true state. The rings do not change, so set a
+    ring's counter to zero if its own slot gets the result.
 
     Args:
         state, ring_x, ring_B, ring_dt, A: As in `deferred_update`.
-        ring_count: `(rows,)`, how many entries each row folds.
-        ring_start: `(rows,)`, the place of the first of them. Default: 0.
+        count: `(rows,)`, how many entries each row folds.
+        start: `(rows,)`, the place of the first of them. Default: 0.
         state_indices: `(rows,)`, the slot whose state and ring each row reads. Default: row `r`
             reads slot `r`.
         dst_indices: `(rows,)`, the slot that gets the result. Default: the slot that it reads.
         pad_index: A row that reads or writes this slot does nothing.
     """
     _FOLD(
-        state, ring_x, ring_B, ring_dt, A, ring_count, ring_start, state_indices, dst_indices,
+        state, ring_x, ring_B, ring_dt, A, count, start, state_indices, dst_indices,
         pad_index,
     )  # fmt: skip

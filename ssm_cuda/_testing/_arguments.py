@@ -141,7 +141,7 @@ def fold_ring_arguments(batch: int, *state_shape: int, **options: Any) -> Argume
     args = deferred_update_arguments(batch, *state_shape, **options)
     count = args["positions"] + 1
     kept = {name: args[name] for name in ("state", "ring_x", "ring_B", "ring_dt", "A")}
-    return kept | {"ring_count": count, "ring_start": count // 3}
+    return kept | {"count": count, "start": count // 3}
 
 
 def mamba2_step_arguments(

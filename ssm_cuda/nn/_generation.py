@@ -129,12 +129,14 @@ def decode(
             logits = decoder.step() if pieces else decoder.prefill(prompt, is_token)
             if output_scores:
                 scores.append(logits[:, :vocab_size].clone())
-            if teacher_outputs is not None and position < taught_length:
+            is_taught = position < taught_length
+            if teacher_outputs is not None and is_taught:
                 decoder.tokens.copy_(teacher_outputs[:, position, None])
             pieces.append(decoder.tokens.clone())
             if streamer is not None:
                 streamer.put(pieces[-1].cpu())
-            is_due = len(pieces) % unchecked_steps == 0 or position == max_length - 1
+            # What a teacher has after its end token need not be a token.
+            is_due = is_taught or len(pieces) % unchecked_steps == 0 or position == max_length - 1
             if end_tokens is not None and is_due:
                 recent = torch.cat(pieces[-unchecked_steps:], 1)
                 have_ended = chooser.is_end(recent).all(0).tolist()

@@ -165,8 +165,8 @@ def fold_ring(
     ring_B: Tensor,
     ring_dt: Tensor,
     A: Tensor,
-    ring_count: Tensor,
-    ring_start: Tensor | None = None,
+    count: Tensor,
+    start: Tensor | None = None,
     *,
     state_indices: Tensor | None = None,
     dst_indices: Tensor | None = None,
@@ -174,7 +174,7 @@ def fold_ring(
 ) -> None:
     """See `ssm_cuda.fold_ring`."""
     dtype = compute_dtype(state, ring_x, ring_B, ring_dt, A)
-    mapping = SlotMapping(state, ring_count.shape[0], state_indices, dst_indices, pad_index)
-    start = torch.zeros_like(ring_count) if ring_start is None else ring_start
-    rings = _Rings(mapping, (ring_x, ring_B, ring_dt), start, ring_count, 0, dtype)
+    mapping = SlotMapping(state, count.shape[0], state_indices, dst_indices, pad_index)
+    start = torch.zeros_like(count) if start is None else start
+    rings = _Rings(mapping, (ring_x, ring_B, ring_dt), start, count, 0, dtype)
     mapping.write([rings.replayed(mapping.read(dtype), A)])

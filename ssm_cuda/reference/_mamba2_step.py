@@ -45,10 +45,9 @@ def mamba2_step(
         state[:slots], u, dt, A, B, C, D, gate, dt_bias, dt_softplus, dt_limit=dt_limit, **rows,
         pad_index=pad_index,
     ).flatten(-2)  # fmt: skip
-    if norm_weight is not None:
-        options: dict[str, Any] = {
-            "group_size": dim // groups,
-            "norm_before_gate": norm_before_gate,
-        }
-        y = rms_norm(y, norm_weight, None, eps, z=z, **options)
-    return y.contiguous()
+    if norm_weight is None:
+        return y.contiguous()
+    normed: Any = rms_norm(
+        y, norm_weight, None, eps, z=z, norm_before_gate=norm_before_gate, group_size=dim // groups
+    )
+    return normed.contiguous()

@@ -258,7 +258,7 @@ def test_malformed_tensors(case, library):
 def test_missing_arguments(case, library):
     optional = {"D", "z", "dt_bias", "deltaA", "bias", "residual", *slot_mapping("cpu", True)}
     optional |= {"checkpoint_offsets", "checkpoint_indices", "num_accepted", "conv_bias"}
-    optional |= {"norm_weight", "positions", "flush", "ring_start", "ring_count"}
+    optional |= {"norm_weight", "positions", "flush", "ring_start", "ring_count", "start"}
     for key in make_call(library, case)[0].tensors.keys() - optional:
         call, _ = make_call(library, case)
         setattr(call.args, key, None)

@@ -43,7 +43,7 @@ MULTIPLY_ADDS = {
     "chunk_states": lambda args: 2 * args["x"].numel() * args["B"].shape[3],
     "chunk_readout": lambda args: args["x"].numel() * args["C"].shape[3],
     "deferred_update": of_mamba,
-    "fold_ring": lambda args: args["ring_count"].numel() * args["state"][0].numel() * 16,
+    "fold_ring": lambda args: args["count"].numel() * args["state"][0].numel() * 16,
     "mamba2_step": lambda args: args["x"].numel() * 4 + 3 * args["z"].numel() * 32,
     "causal_conv1d": lambda args: args["x"].numel() * args["weight"].shape[1],
     "causal_conv1d_update": lambda args: args["x"].numel() * args["weight"].shape[1],

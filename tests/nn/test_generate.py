@@ -83,6 +83,14 @@ def test_a_graph_samples_and_ends_as_a_loop_does(device):
         assert len(output.scores) == output.sequences.shape[1] - 3
 
 
+@pytest.mark.usefixtures("as_graphs")
+def test_nothing_is_read_after_the_end_token_of_a_teacher(device):
+    teacher = torch.tensor([[1, 2, 3, 4, 9, -100, -100, -100]], device=device)
+    model = tiny_model(device=device)
+    found = model.generate(teacher[:, :2], 8, eos_token_id=9, teacher_outputs=teacher)
+    assert torch.equal(found, teacher[:, :5])
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_graphs_are_the_default_and_never_go_stale(cuda, dtype, monkeypatch):
     replays, replay = [], torch.cuda.CUDAGraph.replay

@@ -53,6 +53,7 @@ def _draw_deferred(draw):
     args["positions"] = counters(rows, entries - most)
     if is_speculative:
         del args["positions"]
+        args["max_tokens"] = most
         args["ring_start"] = counters(slots, entries - 1)
         args["ring_count"] = counters(slots, entries - most)
     elif draw.chance():
@@ -73,9 +74,9 @@ def _draw_fold(draw):
     shape, options = _draw_shape(draw)
     entries = min(entries, 32)
     args = _testing.fold_ring_arguments(rows, *shape, entries=entries, slots=slots, **options)
-    args["ring_count"] = draw.indices([draw.randint(0, entries) for _ in range(rows)])
-    args["ring_start"] = draw.indices([draw.randrange(entries) for _ in range(rows)])
-    return _with_own_types(draw, draw.some_of(args, "ring_start")) | indices
+    args["count"] = draw.indices([draw.randint(0, entries) for _ in range(rows)])
+    args["start"] = draw.indices([draw.randrange(entries) for _ in range(rows)])
+    return _with_own_types(draw, draw.some_of(args, "start")) | indices
 
 
 def _draw_fused(draw):
@@ -102,7 +103,7 @@ def _sample(make):
 
 
 def _slots(args):
-    first = args["x"] if "x" in args else args["ring_count"]
+    first = args["x"] if "x" in args else args["count"]
     rows = len(args["cu_seqlens"]) - 1 if "cu_seqlens" in args else len(first)
     slots = [4, -1, 0, 1, 2, 3, *range(5, 10)][:rows]
     return {"state_indices": torch.tensor(slots, device=first.device)}
@@ -110,7 +111,12 @@ def _slots(args):
 
 def _speculative(args):
     slots = torch.arange(len(args["state"]), device=args["x"].device)
-    return {"positions": None, "ring_start": 5 * slots % 20, "ring_count": 16 - 3 * slots % 12}
+    return {
+        "positions": None,
+        "max_tokens": 4,
+        "ring_start": 5 * slots % 20,
+        "ring_count": 16 - 3 * slots % 12,
+    }
 
 
 def _ragged(args):
@@ -173,6 +179,7 @@ register(
         *bad_values(
             DRAFTS,
             ({"ring_count": int_zeros(3)}, "ring_count must have shape (slots,) = (6,), got (3,)"),
+            ({"max_tokens": None}, "ring_start and ring_count need max_tokens"),
             ({"max_tokens": 3}, "max_tokens must be at least 4, got 3"),
             ({"max_tokens": 9}, "a row may have at most 8 tokens, got 9"),
         ),
@@ -196,7 +203,7 @@ register(
     "fold_ring",
     schemas=[
         "fold_ring(Tensor(a!) state, Tensor ring_x, Tensor ring_B, Tensor ring_dt, Tensor A, "
-        f"Tensor ring_count, Tensor? ring_start=None, {SLOTS}) -> ()"
+        f"Tensor count, Tensor? start=None, {SLOTS}) -> ()"
     ],
     recipe=_draw_fold,
     input="ring_x",
@@ -211,8 +218,8 @@ register(
     writing_overloads=[FOLD],
     refusals=bad_values(
         FOLD,
-        ({"ring_count": int_zeros(3, 1)}, "ring_count must have shape (batch,), got (3, 1)"),
-        ({"ring_start": int_zeros(6)}, "ring_start must have shape (batch,) = (3,), got (6,)"),
+        ({"count": int_zeros(3, 1)}, "count must have shape (batch,), got (3, 1)"),
+        ({"start": int_zeros(6)}, "start must have shape (batch,) = (3,), got (6,)"),
     ),
 )
 
