@@ -67,7 +67,7 @@ def test_generation_runs_on_the_kernels(family, device):
     if not ran & {"_mamba_mixer_step", "_mamba2_mixer_step"}:
         assert "causal_conv1d_update" in ran
         assert ("state_update" in ran) == bool(scans)
-    assert ("_linear" in ran) == (bool(scans) and device == "cpu")
+    assert ("_linear" in ran) == bool(scans)
 
 
 @each_family

@@ -74,6 +74,14 @@ def test_side_stream(sample, cuda):
     assert_same_bits(results, expected)
 
 
+def move_offsets(offsets):
+    """A step's rows have a few tokens each, so there the last token becomes padding."""
+    if offsets[-1] == 3000:
+        offsets.copy_(torch.tensor([0, 1000, 1033, 3000]))
+    else:
+        offsets.clamp_(max=int(offsets[-1]) - 1)
+
+
 @each_sample_and_entry_point()
 def test_cuda_graph(sample, entry_point, cuda):
     """Capture would fail if the operator synchronised the host."""
@@ -90,7 +98,7 @@ def test_cuda_graph(sample, entry_point, cuda):
         assert_same_bits(results, sample.run(args, incoming, call, wanted)[0])
         args[operator.input].mul_(-2)
         if "cu_seqlens" in args:
-            args["cu_seqlens"].copy_(torch.tensor([0, 1000, 1033, 3000]))
+            move_offsets(args["cu_seqlens"])
 
 
 @each_sample(where=has_kernels)

@@ -60,7 +60,8 @@ def moved_to(page, tensor, at_end):
 
 def results_of(operator, args):
     if "state" in args:
-        return {"y": operator(**args), "state": args["state"]}
+        y = operator(**args)
+        return {"state": args["state"]} | ({} if y is None else {"y": y})
     return _testing.differentiate(operator, args)[0]
 
 

@@ -1,4 +1,4 @@
-"""A mixer's linear layers in a decoding step on the CPU."""
+"""A mixer's linear layers in a decoding step."""
 
 from typing import Any
 
