@@ -113,7 +113,11 @@ def call(layer, hidden, metadata):
 
 
 def exact_outputs(layer, hidden, ranks):
-    """The layer over a request's whole sequence, in float64, from its weights alone."""
+    """The layer over a request's whole sequence, in float64, from its weights alone.
+
+    The scan's inputs are rounded as the layer stores them. The norm magnifies that rounding at a
+    token whose terms cancel, whichever kernels run.
+    """
     weights = {name: each.data.cpu().double() for name, each in layer.named_parameters()}
 
     def linear(name, x):
@@ -124,7 +128,7 @@ def exact_outputs(layer, hidden, ranks):
         padded = torch.cat([x.new_zeros(taps.shape[1] - 1, x.shape[1]), x])
         return (padded.unfold(0, taps.shape[1], 1) * taps).sum(-1) + weights.get(f"{name}.bias", 0)
 
-    projected = linear("in_proj", hidden.cpu().double())
+    projected = linear("in_proj", hidden.cpu().double()).to(hidden.dtype).double()
     if isinstance(layer, short_conv.ShortConv):
         B, C, x = projected.chunk(3, 1)
         return ranks * linear("out_proj", C * convolution("conv", B * x))
@@ -132,7 +136,7 @@ def exact_outputs(layer, hidden, ranks):
     heads, length = HEADS // ranks, len(hidden)
     dim = heads * layer.head_dim
     z, xBC, dt = projected.tensor_split([dim, -heads], 1)
-    xBC = F.silu(convolution("conv1d", xBC))
+    xBC = F.silu(convolution("conv1d", xBC)).to(hidden.dtype).double()
     x = xBC[:, :dim].view(length, heads, layer.head_dim)
     B, C = xBC[:, dim:].view(length, 2, -1, layer.ssm_state_size).unbind(1)
     groups = B.shape[1]
