@@ -18,6 +18,7 @@ from ._ops.deferred_update import deferred_update, fold_ring
 from ._ops.gamma import gamma_matrix, gamma_scan, gamma_update
 from ._ops.linear_scan import linear_scan
 from ._ops.mamba2_step import mamba2_step
+from ._ops.mamba3 import mamba3_scan, mamba3_update
 from ._ops.rms_norm import rms_norm
 from ._ops.s5 import s5_scan, s5_update
 from ._ops.scan_updates import chunk_scan_update, selective_scan_update
@@ -62,6 +63,8 @@ __all__ = [
     "hybrid",
     "linear_scan",
     "mamba2_step",
+    "mamba3_scan",
+    "mamba3_update",
     "nn",
     "reference",
     "register_backend",

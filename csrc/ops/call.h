@@ -69,7 +69,7 @@ class Call : public Arguments {
   TensorView gradient(const char* name) { return view_of(gradient_tensor(name)); }
 
  private:
-  static constexpr int kMaxResults = 16;
+  static constexpr int kMaxResults = 20;
 
   explicit Call(const Schema& schema) : Arguments(schema.label.c_str()), schema_(schema) {}
 

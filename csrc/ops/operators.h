@@ -13,6 +13,7 @@
 #include "ops/hybrid_rows.h"
 #include "ops/linear_scan.h"
 #include "ops/mamba2_step.h"
+#include "ops/mamba3.h"
 #include "ops/mixer.h"
 #include "ops/prefills.h"
 #include "ops/rms_norm.h"
@@ -48,6 +49,7 @@ Registry& add_operators() {
   rms_norm::add_operators<Device>(registry);
   deferred_update::add_operators<Device>(registry);
   mamba2_step::add_operators<Device>(registry);
+  if constexpr (!Device::kIsCuda) mamba3::add_operators<Device>(registry);
   mixer::add_operators<Device>(registry);
   linear_scan::add_operators<Device>(registry);
   s5::add_operators<Device>(registry);

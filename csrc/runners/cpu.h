@@ -7,6 +7,7 @@
 #include "cpu/gamma/launch.h"
 #include "cpu/hybrid/launch.h"
 #include "cpu/linear_scan/launch.h"
+#include "cpu/mamba3/launch.h"
 #include "cpu/rms_norm/launch.h"
 #include "cpu/s5/launch.h"
 #include "cpu/selective_scan/launch.h"
@@ -25,6 +26,7 @@ using namespace cpu::gamma;
 using namespace cpu::hybrid;
 using namespace cpu::linear_scan;
 using namespace cpu::few_rows;
+using namespace cpu::mamba3;
 using namespace cpu::rms_norm;
 using namespace cpu::s5;
 using namespace cpu::selective_scan;

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from typing import Any, Literal, NoReturn, ParamSpec, Protocol, cast, overload
+from typing import Any, Literal, NoReturn, ParamSpec, Protocol, TypeVar, cast, overload
 
 import torch
 from torch import Tensor
@@ -266,9 +266,10 @@ class Operator:
 
 
 _Parameters = ParamSpec("_Parameters")
+_Results_co = TypeVar("_Results_co", covariant=True)
 
 
-class Scan(Protocol[_Parameters]):
+class Scan(Protocol[_Parameters, _Results_co]):
     """The type of a function whose result depends on `return_final_state`."""
 
     __name__: str
@@ -276,7 +277,7 @@ class Scan(Protocol[_Parameters]):
     @overload
     def __call__(  # type: ignore[overload-overlap]
         self, *args: Any, return_final_state: Literal[True], **options: Any
-    ) -> tuple[Tensor, Tensor]: ...
+    ) -> _Results_co: ...
     @overload
     def __call__(
         self, *args: Any, return_final_state: Literal[False], **options: Any
@@ -287,6 +288,13 @@ class Scan(Protocol[_Parameters]):
     def __call__(self, *args: _Parameters.args, **options: _Parameters.kwargs) -> Tensor: ...
 
 
-def scan_function(function: Callable[_Parameters, Any]) -> Scan[_Parameters]:
+def scan_function(function: Callable[_Parameters, Any]) -> Scan[_Parameters, tuple[Tensor, Tensor]]:
     """Gives a function that type. It changes nothing at run time."""
-    return cast(Scan[_Parameters], function)
+    return cast(Scan[_Parameters, tuple[Tensor, Tensor]], function)
+
+
+def scan_with_four_states(
+    function: Callable[_Parameters, Any],
+) -> Scan[_Parameters, tuple[Tensor, Tensor, Tensor, Tensor, Tensor]]:
+    """The same for Mamba-3."""
+    return cast(Scan[_Parameters, tuple[Tensor, Tensor, Tensor, Tensor, Tensor]], function)

@@ -10,6 +10,7 @@ from ._deferred_update import deferred_update, fold_ring
 from ._gamma import gamma_scan, gamma_update
 from ._linear_scan import linear_scan
 from ._mamba2_step import mamba2_step
+from ._mamba3 import mamba3_scan, mamba3_update
 from ._rms_norm import rms_norm
 from ._s5 import s5_scan, s5_update
 from ._scan_updates import chunk_scan_update, selective_scan_update
@@ -29,6 +30,8 @@ __all__ = [
     "gamma_update",
     "linear_scan",
     "mamba2_step",
+    "mamba3_scan",
+    "mamba3_update",
     "rms_norm",
     "s5_scan",
     "s5_update",
