@@ -14,9 +14,9 @@ from .._core.checkpointing import is_checkpointed
 from .._core.checks import Checker
 from .._ops.causal_conv1d import causal_conv1d
 from ._cache import InferenceParams, at_least_float32, narrowed, refuse_onnx_export
+from ._conv_mixer import depthwise
 from ._convolution import is_depthwise
 from ._initialization import reset_children
-from ._mixer import depthwise
 from ._mlp import gated, round_up
 from ._plain import call_linear
 

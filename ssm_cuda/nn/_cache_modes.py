@@ -72,7 +72,7 @@ class ContextParallel:
 
 
 class InPlace:
-    """They are in pools, the convolution's first. `rows` has the updates' indices and offsets."""
+    """They are in pools, a convolution's first. `rows` has the updates' indices and offsets."""
 
     def __init__(self, states: Sequence[Tensor], rows: dict[str, Any]) -> None:
         self.states = states
@@ -92,7 +92,7 @@ class InPlace:
 
     def scan(self, recurrence: Recurrence, *inputs: Any, **options: Any) -> Tensor:
         update = recurrence.step if is_step(inputs[0], self.rows) else recurrence.prefill
-        return update(self.states[1:], inputs, **options, **self.rows)
+        return update(self.states[-recurrence.state_count :], inputs, **options, **self.rows)
 
 
 class OnCopies:
@@ -137,8 +137,8 @@ class OnCopies:
         return before
 
     def scan(self, recurrence: Recurrence, *inputs: Any, **options: Any) -> Tensor:
-        y, after = recurrence.scan(self.states[1:], inputs, **options, **self.options)
-        self.states = [self.states[0], *after]
+        own = slice(-recurrence.state_count, None)
+        y, self.states[own] = recurrence.scan(self.states[own], inputs, **options, **self.options)
         return y
 
 

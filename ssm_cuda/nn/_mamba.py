@@ -12,9 +12,10 @@ from .._ops import few_rows
 from .._ops.products import dense_if_column
 from ._cache import InferenceParams, Output, narrowed, takes_steps
 from ._cache_modes import CacheMode
+from ._conv_mixer import ConvMixer, depthwise
 from ._convolution import is_depthwise
 from ._initialization import DtRange, empty_parameter, fill, keep_initialization, reset_children
-from ._mixer import NO_GROUP, Mixer, depthwise
+from ._mixer import NO_GROUP
 from ._plain import attributes, call_linear, is_plain, weight_and_bias
 from ._recurrences import SelectiveRecurrence
 
@@ -49,7 +50,7 @@ class Direction(NamedTuple):
 FORWARD = Direction()
 
 
-class Mamba(Mixer):
+class Mamba(ConvMixer):
     """The layer of Mamba-1.
 
     Args:

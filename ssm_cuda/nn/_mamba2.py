@@ -12,9 +12,10 @@ from torch import Tensor, nn
 from ..distributed._collectives import linear_of_whole, summed_output, whole_input
 from ._cache import InferenceParams, Output, Source, narrowed, takes_steps
 from ._cache_modes import CacheMode
+from ._conv_mixer import ConvMixer, depthwise
 from ._convolution import is_depthwise
 from ._initialization import DtRange, empty_parameter, fill, keep_initialization, reset
-from ._mixer import NO_GROUP, Mixer, depthwise
+from ._mixer import NO_GROUP, Mixer
 from ._norm import RMSNorm
 from ._plain import attributes, is_plain, weight_and_bias
 from ._recurrences import ChunkRecurrence
@@ -65,7 +66,7 @@ class _UniformWeight:
         nn.init.uniform_(module.weight, -self.bound, self.bound)
 
 
-class Mamba2(Mixer):
+class Mamba2(ConvMixer):
     """The layer of Mamba-2. Arguments that are not listed are those of `Mamba`.
 
     Args:

@@ -1,27 +1,20 @@
-"""What the layers of Mamba-1 and Mamba-2 share."""
+"""What the layers of Mamba-1, Mamba-2 and Mamba-3 share."""
 
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from .._core.torch_internals import own_children
-from ._cache import GivenStates, Source, Step, narrowed, widened
-from ._cache_modes import CacheMode, uncached_mode
-from ._convolution import Called, is_depthwise
+from ._cache import GivenStates, Source, Step
+from ._cache_modes import uncached_mode
 from ._mixer_cache import CachedMixer
 from ._padding import Padding, real_tokens, zero_padding
-from ._plain import attributes, call_linear, is_plain, project, weight_and_bias
+from ._plain import attributes, call_linear, is_plain, project
 
 # The default of `context_group`. An explicit None may be `dist.group.WORLD`, read too early.
 NO_GROUP: Any = type("NoGroup", (), {"__repr__": lambda self: "None"})()
-
-
-def depthwise(dim: int, width: int, bias: bool, factory: dict[str, Any]) -> nn.Conv1d:
-    return nn.Conv1d(dim, dim, width, padding=width - 1, groups=dim, bias=bias, **factory)
 
 
 class _Shared:
@@ -38,42 +31,14 @@ class _Shared:
         return self
 
 
-class _Act:
-    """mamba_ssm's `act`, for subclasses. It is no child, and gives way to one of its name."""
-
-    def __init__(self) -> None:
-        self.silu = nn.SiLU()
-
-    def __get__(self, layer: nn.Module | None, owner: Any = None) -> Any:
-        return self.silu if layer is None else own_children(layer).get("act", self.silu)
-
-
 class Mixer(CachedMixer):
-    """A convolution and a scan between two projections."""
+    """A scan between two projections."""
 
     in_proj: nn.Linear
     out_proj: nn.Linear
-    act = _Act()
+    d_inner: int
     _is_causal: ClassVar[bool] = True
     _context = _Shared(NO_GROUP)
-    _argument_names: ClassVar[dict[str, str]] = {
-        "x": "the input",
-        "weight": "conv1d.weight",
-        "bias": "conv1d.bias",
-        "A": "-exp(A_log)",
-        "group": "context_group",
-        "state": "the cache",
-    }
-
-    def __init__(
-        self, d_model: int, d_state: int, d_conv: int, expand: float, layer_idx: int | None
-    ) -> None:
-        super().__init__(d_model, layer_idx)
-        self.d_state, self.d_conv, self.expand = d_state, d_conv, expand
-        self.d_inner, self.activation = int(expand * d_model), "silu"
-        if min(d_model, d_state, d_conv, self.d_inner) < 1:
-            sizes = f"{d_model}, {d_state}, {d_conv} and {expand}"
-            raise self._invalid(f"d_model, d_state, d_conv and expand must be positive: {sizes}")
 
     @property
     def context_group(self) -> Any:
@@ -84,46 +49,19 @@ class Mixer(CachedMixer):
     def context_group(self, group: Any) -> None:
         self._context = _Shared(group)
 
-    def step(
+    def _step(
         self,
-        hidden_states: Tensor,
-        conv_state: Tensor,
-        ssm_state: Tensor,
-        *,
-        state_indices: Tensor | None = None,
-        dst_indices: Tensor | None = None,
-        cu_seqlens: Tensor | None = None,
-        has_initial_state: Tensor | None = None,
-        checkpoint_offsets: Tensor | None = None,
-        checkpoint_indices: Tensor | None = None,
-        attention_mask: Tensor | None = None,
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """Continues from the cached states with any number of tokens, and updates them in place.
-
-        `hidden_states` is `(batch, tokens, d_model)`, and the states come from
-        `allocate_inference_cache`. `attention_mask` is `(batch, tokens)`, as in `forward`. The
-        other keywords choose each row's slot in the states, as for `ssm_cuda.causal_conv1d_update`.
-
-        Returns:
-            `(output, conv_state, ssm_state)`.
-        """
-        keywords = {
-            "state_indices": state_indices,
-            "dst_indices": dst_indices,
-            "has_initial_state": has_initial_state,
-            "checkpoint_offsets": checkpoint_offsets,
-            "checkpoint_indices": checkpoint_indices,
-        }
-        slots = {name: value for name, value in keywords.items() if value is not None}
-        step = Step((conv_state, ssm_state), slots)
-        if self._steps_through_hooks():
-            y = self(
-                hidden_states, inference_params=step, cu_seqlens=cu_seqlens,
-                attention_mask=attention_mask,
-            )  # fmt: skip
-        else:
-            y = self._run(hidden_states, step, None, cu_seqlens, attention_mask)
-        return y, conv_state, ssm_state
+        x: Tensor,
+        states: Sequence[Tensor],
+        keywords: dict[str, Tensor | None],
+        cu_seqlens: Tensor | None,
+        attention_mask: Tensor | None,
+    ) -> Tensor:
+        """The output of `step`. `keywords` are those that choose slots."""
+        step = Step(states, {name: value for name, value in keywords.items() if value is not None})
+        if not self._steps_through_hooks():
+            return self._run(x, step, None, cu_seqlens, attention_mask)
+        return self(x, inference_params=step, cu_seqlens=cu_seqlens, attention_mask=attention_mask)
 
     def _run(
         self,
@@ -181,7 +119,7 @@ class Mixer(CachedMixer):
     ) -> Tensor:
         """The two projections, and the padding's moves around `_mix`."""
         self._check_input(x)
-        in_proj, out_proj = attributes(self, "in_proj", "out_proj")
+        in_proj, out_proj = self._projections(x)
         if attention_mask is None:
             if source is not None and not is_compiling():  # A decoding step saves the two calls.
                 y, _ = self._mix(project(in_proj, x), source, seq_idx, cu_seqlens, None)
@@ -199,6 +137,10 @@ class Mixer(CachedMixer):
         y, is_output = self._mix(projected, source, padding.seq_idx, padding.cu_seqlens, out_proj)
         y = padding.move_back(y)
         return zero_padding(y if is_output else call_linear(out_proj, y), padding.is_real)
+
+    def _projections(self, x: Tensor) -> Sequence[Any]:
+        """`in_proj` and `out_proj`, or functions that do their work for this input."""
+        return attributes(self, "in_proj", "out_proj")
 
     def _padding(
         self,
@@ -258,16 +200,8 @@ class Mixer(CachedMixer):
             return self._mix_with_cache(projected, source, seq_idx, cu_seqlens), False
 
         may_fuse = source is None and group is None
-        if may_fuse and (parameters := self._fused_parameters()) is not None:
-            fused = self._recurrence.fused
-            if out_proj is not None and torch.is_grad_enabled() and is_plain(out_proj, nn.Linear):
-                narrow = [narrowed(value, projected) for value in parameters]
-                weight, bias = weight_and_bias(out_proj)
-                y = fused.train(projected, narrow, weight, bias, seq_idx, cu_seqlens)
-                if y is not None:
-                    return y, True
-            if (y := fused.infer(projected, parameters, seq_idx, cu_seqlens)) is not None:
-                return y, False
+        if may_fuse and (result := self._fused_mix(projected, seq_idx, cu_seqlens, out_proj)):
+            return result
 
         options = {"seq_idx": seq_idx, "cu_seqlens": cu_seqlens}
         if source is None:
@@ -276,6 +210,16 @@ class Mixer(CachedMixer):
         y, after = self._mix_directions(projected, before, options, group)
         source.write(*after)
         return y, False
+
+    def _fused_mix(
+        self,
+        projected: Tensor,
+        seq_idx: Tensor | None,
+        cu_seqlens: Tensor | None,
+        out_proj: nn.Module | None,
+    ) -> tuple[Tensor, bool] | None:
+        """The result of `_mix` without states, if the model has one operator that can serve."""
+        return None
 
     def _mix_directions(
         self, projected: Tensor, states: Sequence[Any] | None, options: dict[str, Any], group: Any
@@ -287,17 +231,17 @@ class Mixer(CachedMixer):
     def _initial_states(
         self, given: GivenStates, projected: Tensor, cu_seqlens: Tensor | None
     ) -> list[Any]:
-        """A scan takes None for zeros. A convolution's state is made, since it gives its width."""
+        """The caller's states, once they are checked."""
         if cu_seqlens is not None and self.context_group is not None:
             self._checker().required(cu_seqlens=cu_seqlens)
             rows = cu_seqlens.numel() - 1
         else:
             rows = self._count_rows(projected, cu_seqlens)
         self._check_given(given, projected, rows)
-        states = given.read(projected)
-        for i, (name, _, sizes) in enumerate(self._state_shapes()):
-            if name.startswith("conv_state") and states[i] is None:
-                states[i] = projected.new_zeros(rows, *sizes)
+        return self._with_needed_zeros(given.read(projected), projected, rows)
+
+    def _with_needed_zeros(self, states: list[Any], x: Tensor, rows: int) -> list[Any]:
+        """A scan needs none, since it takes None for zeros."""
         return states
 
     def _checked_group(self) -> Any:
@@ -309,16 +253,3 @@ class Mixer(CachedMixer):
                 "argument out."
             )
         return context.group
-
-    def _A(self, x: Tensor, name: str = "A_log") -> Tensor:
-        A_log = widened(getattr(self, name), x)
-        # Offloading may have left it elsewhere, and the scan would refuse that too late.
-        if A_log.device != x.device:
-            raise self._invalid(f"{name} must be on {x.device} like the input, got {A_log.device}")
-        return -A_log.exp()
-
-    def _convolve(self, conv1d: nn.Conv1d, x: Tensor, mode: CacheMode) -> Tensor:
-        if is_depthwise(conv1d):
-            weight, bias = narrowed(conv1d.weight, x), narrowed(conv1d.bias, x)
-            return mode.convolve(x, weight.squeeze(1), bias)
-        return mode.call(Called(conv1d, self.d_conv, self._checker()), x)

@@ -1,7 +1,7 @@
 """Each model's recurrence, as a layer sees it.
 
 Activations have time on their second axis, for Mamba-1 too. `inputs` are a scan's arguments from
-`x` to `dt_softplus`, and `states` are the recurrence's part of a cache.
+`x` to `dt_softplus`, and `states` are the recurrence's part of a cache, which is its end.
 """
 
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ from ._cache import StateShape
 
 
 class Recurrence(Protocol):
-    fused: mixer.FusedMixer
+    state_count: int
 
     def state_shapes(self, *sizes: int) -> Sequence[StateShape]:
         """From the sizes that a layer of this model has."""
@@ -42,6 +42,10 @@ class Recurrence(Protocol):
         """A few tokens in place on pools."""
 
 
+class FusedRecurrence(Recurrence, Protocol):
+    fused: mixer.FusedMixer
+
+
 def _time_last(inputs: Sequence[Any]) -> tuple[Any, ...]:
     """Views in the selective scan's order of axes."""
     x, dt, A, B, C, D, z, *others = inputs
@@ -51,7 +55,7 @@ def _time_last(inputs: Sequence[Any]) -> tuple[Any, ...]:
 class SelectiveRecurrence:
     """The recurrence of Mamba-1."""
 
-    fused = mixer.MAMBA
+    fused, state_count = mixer.MAMBA, 1
 
     def state_shapes(self, *sizes: int) -> Sequence[StateShape]:
         return [StateShape("ssm_state", "dim, N", sizes)]
@@ -77,7 +81,7 @@ class SelectiveRecurrence:
 class ChunkRecurrence:
     """The recurrence of Mamba-2."""
 
-    fused = mixer.MAMBA2
+    fused, state_count = mixer.MAMBA2, 1
 
     def state_shapes(self, *sizes: int) -> Sequence[StateShape]:
         return [StateShape("ssm_state", "H, P, N", sizes)]
