@@ -9,6 +9,7 @@ from ._language_model import MambaLMHeadModel, MixerModel, create_block
 from ._linear_models import S5, Gamma
 from ._mamba import Mamba
 from ._mamba2 import Mamba2
+from ._mamba3 import Mamba3
 from ._mlp import GatedMLP
 from ._norm import RMSNorm
 from ._residual_norm import ResidualRMSNorm
@@ -23,6 +24,7 @@ __all__ = [
     "InferenceParams",
     "Mamba",
     "Mamba2",
+    "Mamba3",
     "MambaConfig",
     "MambaLMHeadModel",
     "MixerModel",

@@ -188,10 +188,10 @@ class Recurrent(nn.Module):
         is_sequence = isinstance(states, tuple | list)
         if not is_sequence or len(states) != len(names):
             got = f"{len(states)} items" if is_sequence else type(states).__name__
-            raise TypeError(
-                f"{type(self).__name__}: initial_state must be a tuple of {' and '.join(names)}, "
-                f"got {got}"
+            expected = "a tuple of " + " and ".join(
+                filter(None, [", ".join(names[:-1]), names[-1]])
             )
+            raise TypeError(f"{type(self).__name__}: initial_state must be {expected}, got {got}")
         given = GivenStates(states)
         y = self._run(x, given, *others)
         return (y, given.states) if return_final_state else y  # type: ignore[return-value]

@@ -19,7 +19,7 @@ CONFIG = "config.json"
 PICKLED_WEIGHTS = "pytorch_model.bin"
 SAFE_WEIGHTS = "model.safetensors"
 _INDEXES = f"{PICKLED_WEIGHTS}.index.json", f"{SAFE_WEIGHTS}.index.json"
-_TEXT_OPTIONS = ("layer", "dt_rank", "dt_init")
+_TEXT_OPTIONS = ("layer", "dt_rank", "dt_init", "A_activation")
 _MAX_LISTED = 3
 _LFS_POINTER = b"version https://git-lfs"
 

@@ -24,8 +24,8 @@ class MambaConfig:
         d_intermediate: The width of the `GatedMLP` in each block, or 0 for none.
         n_layer: The number of blocks.
         vocab_size: The number of tokens.
-        ssm_cfg: Arguments for the Mamba layers. Its key "layer" is "Mamba1", the default, or
-            "Mamba2".
+        ssm_cfg: Arguments for the Mamba layers. Its key "layer" is "Mamba1", the default,
+            "Mamba2" or "Mamba3".
         attn_layer_idx: The blocks that have an `MHA` in place of a Mamba layer.
         attn_cfg: Arguments for `MHA`, usually with `"causal": True`.
         rms_norm: Whether the norms are `ResidualRMSNorm`, and not `torch.nn.LayerNorm`.

@@ -23,12 +23,13 @@ from ._generation import GenerationMixin
 from ._initialization import keep_initialization, reset_children
 from ._mamba import Mamba
 from ._mamba2 import Mamba2
+from ._mamba3 import Mamba3
 from ._mlp import GatedMLP, round_up
 from ._model_initialization import Initializer, LikeEmbedding, SkipDraws
 from ._plain import call_linear
 from ._residual_norm import ResidualRMSNorm, add_and_norm
 
-_SSM_LAYERS: dict[str, type[nn.Module]] = {"Mamba1": Mamba, "Mamba2": Mamba2}
+_SSM_LAYERS: dict[str, type[nn.Module]] = {"Mamba1": Mamba, "Mamba2": Mamba2, "Mamba3": Mamba3}
 
 
 def _norm_class(rms_norm: bool, eps: float, factory: dict[str, Any]) -> Callable[..., nn.Module]:
@@ -58,7 +59,7 @@ def create_block(
         options = dict(ssm_cfg or {})
         name = options.pop("layer", "Mamba1")
         if name not in _SSM_LAYERS:
-            raise ValueError(f'ssm_cfg: layer must be "Mamba1" or "Mamba2", got {name!r}')
+            raise ValueError(f'ssm_cfg: layer must be "Mamba1", "Mamba2" or "Mamba3", got {name!r}')
         mixer = _SSM_LAYERS[name]
     mlp: Callable[..., nn.Module] = nn.Identity
     if d_intermediate != 0:

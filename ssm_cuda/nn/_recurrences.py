@@ -12,6 +12,7 @@ from torch import Tensor
 from .. import distributed
 from .._ops import mixer
 from .._ops.chunk_scan import chunk_scan
+from .._ops.mamba3 import mamba3_scan, mamba3_update
 from .._ops.scan_updates import chunk_scan_update, selective_scan_update
 from .._ops.selective_scan import selective_scan
 from .._ops.state_update import state_update
@@ -102,3 +103,44 @@ class ChunkRecurrence:
 
     def step(self, states: Sequence[Tensor], inputs: Sequence[Any], **options: Any) -> Tensor:
         return state_update(states[0], *inputs, **options)
+
+
+def _without_one_rank(states: Sequence[Any], options: dict[str, Any]) -> Sequence[Any]:
+    """A cache's `k_state` always has an axis of ranks, and that of a SISO call has none."""
+    phase, state, k, v = states
+    return states if k is None or "x_weight" in options else (phase, state, k.squeeze(1), v)
+
+
+class TrapezoidRecurrence:
+    """The recurrence of Mamba-3."""
+
+    state_count = 4
+
+    def state_shapes(self, *sizes: int) -> Sequence[StateShape]:
+        H, P, N, K, R = sizes
+        return [
+            StateShape("angle_state", "H, K", (H, K)),
+            StateShape("ssm_state", "H, P, N", (H, P, N)),
+            StateShape("k_state", "R, H, N", (R, H, N)),
+            StateShape("v_state", "H, P", (H, P)),
+        ]
+
+    def scan(
+        self, states: Sequence[Tensor] | None, inputs: Sequence[Any], **options: Any
+    ) -> tuple[Tensor, Sequence[Tensor]]:
+        if states is None:
+            return mamba3_scan(*inputs, **options), ()
+        phase, state, k, v = _without_one_rank(states, options)
+        y, phase, state, k, v = mamba3_scan(
+            *inputs, **options, initial_phase=phase, initial_state=state, initial_B=k, initial_x=v,
+            return_final_state=True,
+        )  # fmt: skip
+        return y, [phase, state, k if "x_weight" in options else k.unsqueeze(1), v]
+
+    def scan_over_ranks(self, inputs: Sequence[Any], **options: Any) -> Tensor:
+        raise NotImplementedError("Mamba-3 has no scan over ranks")
+
+    def prefill(self, states: Sequence[Tensor], inputs: Sequence[Any], **options: Any) -> Tensor:
+        return mamba3_update(*_without_one_rank(states, options), *inputs, **options)
+
+    step = prefill
