@@ -1,4 +1,5 @@
 import math
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
@@ -45,6 +46,41 @@ def _weighted(values: Tensor, weight: Tensor | None) -> Tensor:
     return values.unsqueeze(-3) if weight is None else values.unsqueeze(-3) * _by_rank(weight)
 
 
+def state_input(
+    decay: Tensor, late: Tensor, earlier_v: Tensor, earlier_k: Tensor, now: Tensor, v: Tensor,
+    k: Tensor,
+) -> Tensor:  # fmt: skip
+    """What a step adds to the decayed state. `late` and `now` are the weights of the two tokens."""
+
+    def outer(values: Tensor, keys: Tensor) -> Tensor:
+        return (values[..., None] * keys[..., None, :]).sum(-4)
+
+    return decay * (late * outer(earlier_v, earlier_k)) + now * outer(v, k)
+
+
+def read_out(h: Tensor, q: Tensor) -> Tensor:
+    return (h.unsqueeze(-4) * q[..., None, :]).sum(-1)
+
+
+class Loops:
+    """The scan's loops over time. Each returns its values at every step, and the final states."""
+
+    def __init__(self, seq_idx: Tensor | None, cu_seqlens: Tensor | None) -> None:
+        self.packing = seq_idx, cu_seqlens
+
+    def phases(self, advance: Tensor, first: Tensor) -> tuple[Tensor, Tensor]:
+        ones = torch.ones_like(advance)
+        return recurrence(ones, advance, first, *self.packing, False, 2 * math.pi)
+
+    def previous(self, values: Tensor, first: Tensor) -> tuple[Tensor, Tensor]:
+        return previous(values, first, *self.packing)
+
+    def outputs(self, q: Tensor, terms: Sequence[Tensor], first: Tensor) -> tuple[Tensor, Tensor]:
+        """`terms` are the arguments of `state_input`."""
+        h, final = recurrence(terms[0], state_input(*terms), first, *self.packing, False)
+        return read_out(h, q), final
+
+
 def mamba3_scan(
     x: Tensor,
     dt: Tensor,
@@ -75,6 +111,27 @@ def mamba3_scan(
     return_final_state: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """See `ssm_cuda.mamba3_scan`. It holds the state of every step in memory."""
+    return scan_with(
+        Loops, x, dt, A, B, C, trap, rate, D, z, dt_bias, dt_softplus,
+        A_form=A_form, A_floor=A_floor, B_bias=B_bias, C_bias=C_bias,
+        x_weight=x_weight, z_weight=z_weight, y_weight=y_weight, pairing=pairing,
+        initial_phase=initial_phase, initial_state=initial_state, initial_B=initial_B,
+        initial_x=initial_x, seq_idx=seq_idx, cu_seqlens=cu_seqlens,
+        return_final_state=return_final_state,
+    )  # fmt: skip
+
+
+def scan_with(
+    kind: type[Loops], x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, trap: Tensor,
+    rate: Tensor, D: Tensor | None, z: Tensor | None, dt_bias: Tensor | None, dt_softplus: bool, *,
+    A_form: str, A_floor: float, B_bias: Tensor | None, C_bias: Tensor | None,
+    x_weight: Tensor | None, z_weight: Tensor | None, y_weight: Tensor | None, pairing: str,
+    initial_phase: Tensor | None, initial_state: Tensor | None, initial_B: Tensor | None,
+    initial_x: Tensor | None, seq_idx: Tensor | None, cu_seqlens: Tensor | None,
+    return_final_state: bool,
+) -> Tensor | tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
+    """The scan with loops of this kind. An export to ONNX has its own."""
+    loops = kind(seq_idx, cu_seqlens)
     given = initial_phase, initial_state, initial_B, initial_x
     parameters = D, dt_bias, B_bias, C_bias, x_weight, z_weight, y_weight
     dtype = compute_dtype(x, dt, A, B, C, trap, rate, z, *parameters, *given)
@@ -91,30 +148,22 @@ def mamba3_scan(
 
     step = transform_dt(dt.to(dtype), dt_bias, dt_softplus, None)
     speed = math.pi * torch.tanh((rate if rate.dim() == 4 else rate[:, :, None]).to(dtype))
-    advance = speed * step[..., None]
-    phase, final_phase = recurrence(
-        torch.ones_like(advance), advance, first_phase, seq_idx, cu_seqlens, False, 2 * math.pi
-    )
+    phase, final_phase = loops.phases(speed * step[..., None], first_phase)
 
     def turned(projection: Tensor, bias: Tensor | None) -> Tensor:
         values = projection.to(dtype).repeat_interleave(H // G, dim=3)
         return turn(values if bias is None else values + _by_rank(bias), phase[:, :, None], pairing)
 
-    def added(share: Tensor, inputs: Tensor, keys: Tensor) -> Tensor:
-        outer = (_weighted(inputs, x_weight)[..., None] * keys[..., None, :]).sum(2)
-        return (step * share)[..., None, None] * outer
-
     k, q, u = turned(B, B_bias), turned(C, C_bias), x.to(dtype)
-    earlier_k, final_k = previous(k, first_k, seq_idx, cu_seqlens)
-    earlier_x, final_x = previous(u, first_x, seq_idx, cu_seqlens)
+    earlier_k, final_k = loops.previous(k, first_k)
+    earlier_x, final_x = loops.previous(u, first_x)
     decay = log_decay(A.to(dtype), step, A_form, A_floor).exp()[..., None, None]
-    late = added(torch.sigmoid(-trap.to(dtype)), earlier_x, earlier_k)
-    update = decay * late + added(torch.sigmoid(trap.to(dtype)), u, k)
-    h, final_h = recurrence(decay, update, first_h, seq_idx, cu_seqlens, False)
+    late, now = ((step * torch.sigmoid(t.to(dtype)))[..., None, None] for t in (-trap, trap))
+    v, earlier_v = _weighted(u, x_weight), _weighted(earlier_x, x_weight)
+    out, final_h = loops.outputs(q, [decay, late, earlier_v, earlier_k, now, v, k], first_h)
 
-    out = (h[:, :, None] * q[..., None, :]).sum(-1)
     if D is not None:
-        out = out + D[:, None] * _weighted(u, x_weight)
+        out = out + D[:, None] * v
     if z is not None:
         out = out * F.silu(_weighted(z.to(dtype), z_weight))
     if y_weight is not None:
