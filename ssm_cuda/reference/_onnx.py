@@ -1,10 +1,12 @@
 """The operators that have a loop over time, as they are exported to ONNX.
 
-Each becomes one Scan, whose body is a step. The references would be unrolled for one length, and
-most of them hold the state of every step. These functions are only ever traced.
+Each loop becomes one Scan, whose body is a step. The references would be unrolled for one length,
+and most of them hold the state of every step. These functions are only ever traced.
 """
 
+import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +15,7 @@ from torch import Tensor
 from .._core.dtypes import compute_dtype
 from .._core.formulas import transform_dt
 from .._core.torch_internals import traced_loop
+from . import _mamba3
 from . import _onnx_discretization as discretizations
 from ._chunk_scan import times_D
 from ._chunk_stages import at_chunks
@@ -25,6 +28,7 @@ __all__ = [
     "chunk_states",
     "gamma_scan",
     "linear_scan",
+    "mamba3_scan",
     "s5_scan",
     "selective_scan",
 ]
@@ -206,6 +210,35 @@ def chunk_states(
     before, state = _scan(_chunk_step, state, inputs)
     states, dA_cumsum = at_chunks(before.reshape(*x.shape, B.shape[3]), dt * A, chunk_size)
     return states, dA_cumsum, state.reshape(initial.shape)
+
+
+def _phase_step(phase: Tensor, advance: Tensor) -> tuple[Tensor, Tensor]:
+    phase = (phase + advance).remainder(2 * math.pi)
+    return phase, phase
+
+
+def _delay_step(earlier: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    return values, earlier
+
+
+def _trapezoid_step(h: Tensor, q: Tensor, decay: Tensor, *terms: Tensor) -> tuple[Tensor, Tensor]:
+    h = decay * h + _mamba3.state_input(decay, *terms)
+    return h, _mamba3.read_out(h, q)
+
+
+class _Mamba3Loops(_mamba3.Loops):
+    def phases(self, advance: Tensor, first: Tensor) -> tuple[Tensor, Tensor]:
+        return _scan(_phase_step, first, [advance], (), *self.packing)
+
+    def previous(self, values: Tensor, first: Tensor) -> tuple[Tensor, Tensor]:
+        return _scan(_delay_step, first, [values], (), *self.packing)
+
+    def outputs(self, q: Tensor, terms: Sequence[Tensor], first: Tensor) -> tuple[Tensor, Tensor]:
+        return _scan(_trapezoid_step, first, [q, *terms], (), *self.packing)
+
+
+def mamba3_scan(*args: Any, **options: Any) -> Any:
+    return _mamba3.scan_with(_Mamba3Loops, *args, **options)
 
 
 def _real_step(h: Tensor, b: Tensor, a: Tensor) -> tuple[Tensor, Tensor]:
