@@ -17,6 +17,7 @@ from .mamba_ssm import (
     layer_norm,
     layernorm,
     layernorm_gated,
+    mamba3,
     modules,
     selective_scan_interface,
     ssd_combined,
@@ -50,6 +51,13 @@ _KERNELS: dict[str, Names] = {
     "mamba_ssm.ops.triton.layer_norm": _exports(layer_norm),
     "mamba_ssm.ops.triton.layernorm": _exports(layernorm),
     "mamba_ssm.ops.triton.layernorm_gated": _exports(layernorm_gated),
+    "mamba_ssm.ops.triton.mamba3.mamba3_siso_combined": _exports(mamba3, "mamba3_siso_combined"),
+    "mamba_ssm.ops.triton.mamba3.mamba3_siso_step": _exports(mamba3, "mamba3_siso_step"),
+    "mamba_ssm.ops.triton.mamba3.mamba3_mimo_rotary_step": _exports(
+        mamba3, "apply_rotary_qk_inference_fwd"
+    ),
+    "mamba_ssm.ops.tilelang.mamba3.mamba3_mimo": _exports(mamba3, "mamba3_mimo"),
+    "mamba_ssm.ops.cute.mamba3.mamba3_step_fn": _exports(mamba3, "mamba3_step_fn"),
     "causal_conv1d.causal_conv1d_interface": _exports(causal_conv1d),
     "causal_conv1d.causal_conv1d_varlen": _exports(causal_conv1d),
     "causal_conv1d.cpp_functions": _exports(
@@ -79,6 +87,13 @@ LAYERS: dict[str, Names] = {
         **_STEPS,
     },
     "mamba_ssm.modules.mamba2_simple": _exports(modules, "Mamba2Simple"),
+    "mamba_ssm.modules.mamba3": {
+        **_exports(mamba_ssm, "Mamba3", "RMSNormGated"),
+        **_exports(
+            mamba3, "apply_rotary_qk_inference_fwd", "mamba3_siso_combined", "mamba3_step_fn"
+        ),
+        "mamba3_mimo_combined": mamba3.mamba3_mimo,
+    },
     "mamba_ssm.modules.block": _exports(nn, "Block") | _NORMS,
     "mamba_ssm.modules.mha": _exports(nn, "MHA"),
     "mamba_ssm.modules.mlp": _exports(nn, "GatedMLP"),
@@ -87,7 +102,7 @@ LAYERS: dict[str, Names] = {
     "mamba_ssm.distributed.tensor_parallel": _exports(tensor_parallel),
     "mamba_ssm.models.config_mamba": _exports(nn, "MambaConfig"),
     "mamba_ssm.models.mixer_seq_simple": {
-        **_exports(nn, "Block", "GatedMLP", "MHA", "Mamba", "Mamba2", "MambaConfig"),
+        **_exports(nn, "Block", "GatedMLP", "MHA", "Mamba", "Mamba2", "Mamba3", "MambaConfig"),
         **_exports(nn, "MambaLMHeadModel", "MixerModel", "create_block"),
         **_exports(generation, "GenerationMixin"),
         **_exports(hf),
@@ -97,7 +112,8 @@ LAYERS: dict[str, Names] = {
 }
 
 # Each is the start of the SHA-256 of a file in a release of mamba_ssm. Such a file holds no fork's
-# work, and ssm_cuda's layer does all that it does.
+# work, and ssm_cuda's layer does all that it does. No mamba3.py is listed, since its versions
+# differ in the function of A, and only the installed file knows which the user's weights need.
 RELEASED_LAYERS = {
     "64845f215c3a2ad5": "mamba_simple.py of 1.0",
     "5cf02d9ffa584aaf": "mamba_simple.py of 1.1",
@@ -126,6 +142,7 @@ SHORTCUTS = {
         **dict.fromkeys(mamba_ssm.__all__, mamba_ssm.__name__),
         "Mamba": "mamba_ssm.modules.mamba_simple",
         "Mamba2": "mamba_ssm.modules.mamba2",
+        "Mamba3": "mamba_ssm.modules.mamba3",
         "MambaLMHeadModel": "mamba_ssm.models.mixer_seq_simple",
     },
     "causal_conv1d": dict.fromkeys(causal_conv1d.__all__, causal_conv1d.__name__),
@@ -137,6 +154,8 @@ PACKAGES: dict[str, Names] = {
         f"mamba_ssm.{name}": {}
         for name in ("distributed", "models", "modules", "ops", "ops.triton", "utils")
     },
+    **{f"mamba_ssm.ops.{language}": {} for language in ("cute", "tilelang")},
+    **{f"mamba_ssm.ops.{language}.mamba3": {} for language in ("cute", "tilelang", "triton")},
 }
 
 # ssm_cuda has only a small part of these, so they stand in only where they are missing.

@@ -3,10 +3,17 @@
 It has two classes named RMSNorm. Here the gated one is RMSNormGated.
 """
 
-from ...nn import InferenceParams, Mamba, Mamba2
+from ...nn import InferenceParams, Mamba, Mamba2, Mamba3
 from .layer_norm import RMSNorm, layer_norm_fn, rms_norm_fn
 from .layernorm_gated import LayerNorm, layernorm_fn, rmsnorm_fn
 from .layernorm_gated import RMSNorm as RMSNormGated
+from .mamba3 import (
+    apply_rotary_qk_inference_fwd,
+    mamba3_mimo,
+    mamba3_siso_combined,
+    mamba3_siso_step,
+    mamba3_step_fn,
+)
 from .selective_scan_interface import (
     mamba_inner_fn,
     mamba_inner_ref,
@@ -27,10 +34,16 @@ __all__ = [
     "LayerNorm",
     "Mamba",
     "Mamba2",
+    "Mamba3",
     "RMSNorm",
     "RMSNormGated",
+    "apply_rotary_qk_inference_fwd",
     "layer_norm_fn",
     "layernorm_fn",
+    "mamba3_mimo",
+    "mamba3_siso_combined",
+    "mamba3_siso_step",
+    "mamba3_step_fn",
     "mamba_chunk_scan_combined",
     "mamba_inner_fn",
     "mamba_inner_ref",
