@@ -15,6 +15,7 @@ from .._ops.deferred_update import deferred_update, fold_ring
 from .._ops.gamma import gamma_scan, gamma_update
 from .._ops.linear_scan import linear_scan
 from .._ops.mamba2_step import mamba2_step
+from .._ops.mamba3 import mamba3_scan, mamba3_update
 from .._ops.rms_norm import rms_norm
 from .._ops.s5 import s5_scan, s5_update
 from .._ops.scan_updates import chunk_scan_update, selective_scan_update
@@ -100,6 +101,26 @@ def _mamba2_calls(make: Callable[..., _testing.Arguments]) -> Callable[..., Any]
     }
 
 
+def _mamba3_scan_calls(dtype: torch.dtype, device: torch.device) -> dict[str, _testing.Arguments]:
+    make = functools.partial(_testing.mamba3_scan_arguments, dtype=dtype, device=device)
+    offsets = torch.tensor([0, 5, 5, 70, 81], device=device)
+    return {
+        "SISO": make(1, 70, 4, 32, 32),
+        "MIMO": make(1, 40, 4, 16, 32, ranks=4),
+        "packed": make(1, 81, 6, 20, 9, 2, own_rates=True, state_rows=4) | {"cu_seqlens": offsets},
+    }
+
+
+def _mamba3_update_calls(dtype: torch.dtype, device: torch.device) -> dict[str, _testing.Arguments]:
+    make = functools.partial(_testing.mamba3_update_arguments, dtype=dtype, device=device)
+    slots = {"state_indices": torch.tensor([3, -1, 0], device=device)}
+    return {
+        "SISO step": make(2, 4),
+        "MIMO step, slots": make(3, 4, 20, 10, 2, ranks=4, slots=5, state_dtype=dtype) | slots,
+        "prefill, slots": make(3, 2, 16, 32, tokens=70, slots=5) | slots,
+    }
+
+
 def _linear_calls(dtype: torch.dtype, device: torch.device) -> dict[str, _testing.Arguments]:
     make = functools.partial(_testing.linear_scan_arguments, dtype=dtype, device=device)
     turning = make(2, 150, 20, fixed=True, dtype=torch.complex64)["a"]
@@ -160,6 +181,8 @@ _OPERATORS: list[tuple[Callable[..., Any], ...]] = [
     (selective_scan_update, reference.selective_scan_update, _in_a_pool(_selective_scan_calls)),
     (chunk_scan_update, reference.chunk_scan_update, _in_a_pool(_chunk_scan_calls)),
     (causal_conv1d_update, reference.causal_conv1d_update, _in_a_pool(_conv_calls)),
+    (mamba3_scan, reference.mamba3_scan, _mamba3_scan_calls),
+    (mamba3_update, reference.mamba3_update, _mamba3_update_calls),
     (linear_scan, reference.linear_scan, _linear_calls),
     (s5_scan, reference.s5_scan, _s5_calls(2, 150)),
     (s5_update, reference.s5_update, _in_place(_s5_calls(3))),

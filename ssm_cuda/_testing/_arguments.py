@@ -9,6 +9,14 @@ from torch import Tensor
 Arguments = dict[str, Any]
 
 ACTIVATIONS = ("x", "dt", "B", "C", "z")
+MAMBA3_ACTIVATIONS = (*ACTIVATIONS, "A", "trap", "rate")
+# The pool that takes the place of each initial state, in the order of Mamba-3's states.
+POOL_OF = {
+    "initial_phase": "phase_state",
+    "initial_state": "state",
+    "initial_B": "B_state",
+    "initial_x": "x_state",
+}
 
 
 def _random(device: torch.device | str, seed: int) -> tuple[torch.Generator, Callable[..., Tensor]]:
@@ -163,11 +171,77 @@ def mamba2_step_arguments(
     }  # fmt: skip
 
 
+def mamba3_scan_arguments(
+    batch: int,
+    length: int,
+    heads: int,
+    head_dim: int = 64,
+    states: int = 128,
+    groups: int = 1,
+    *,
+    ranks: int | None = None,
+    pairs: int | None = None,
+    pairing: str | None = None,
+    own_rates: bool = False,
+    each_rank: bool = False,
+    A_form: str = "heavy_tail",
+    **options: Any,
+) -> Arguments:
+    """Every floating argument, for MIMO if there are `ranks`. dt is near 0.02, and A near -1.
+
+    By default half of the states turn, and they pair as in the model. With `own_rates` each head
+    has its rates, and with `each_rank` there is no y_weight. The other options are those of
+    `chunk_scan_arguments`.
+    """
+    args = chunk_scan_arguments(batch, length, heads, head_dim, states, groups, **options)
+    dtype, rows = args["x"].dtype, len(args["initial_state"])
+    generator, normal = _random(args["x"].device, options.get("seed", 0) + 1)
+    R, K = () if ranks is None else (ranks,), states // 4 if pairs is None else pairs
+    A = normal(batch, length, heads)
+    if A_form in ("direct", "log_decay"):
+        A = -A.exp() * (0.02 if A_form == "log_decay" else 1)
+    turns = torch.rand(rows, heads, K, generator=generator, device=A.device)
+    args |= {
+        "A": A.to(dtype),
+        "B": normal(batch, length, *R, groups, states, dtype=dtype),
+        "C": normal(batch, length, *R, groups, states, dtype=dtype),
+        "trap": normal(batch, length, heads, dtype=dtype),
+        "rate": normal(batch, length, *[heads] * own_rates, K, dtype=dtype),
+        "A_form": A_form,
+        "B_bias": 0.5 * normal(heads, *R, states),
+        "C_bias": 0.5 * normal(heads, *R, states),
+        "pairing": pairing or ("halves" if R and states % 2 == 0 else "adjacent"),
+        "initial_phase": 2 * torch.pi * turns,
+        "initial_B": normal(rows, *R, heads, states),
+        "initial_x": normal(rows, heads, head_dim),
+    }
+    weights = ("x_weight", "z_weight", "y_weight")[: 3 - each_rank] if R else ()
+    return args | {name: normal(heads, *R, head_dim) for name in weights}
+
+
+def mamba3_update_arguments(
+    batch: int,
+    *sizes: int,
+    tokens: int | None = None,
+    slots: int | None = None,
+    state_dtype: torch.dtype = torch.float32,
+    **options: Any,
+) -> Arguments:
+    """The sizes are H, P, N and G. Without `tokens`, the activations have no axis of time."""
+    length = 1 if tokens is None else tokens
+    args = mamba3_scan_arguments(batch, length, *sizes, state_rows=slots, **options)
+    if tokens is None:
+        args |= {name: args[name][:, 0] for name in MAMBA3_ACTIVATIONS}
+    return for_pool(args, state_dtype)
+
+
 def for_pool(arguments: Arguments, state_dtype: torch.dtype = torch.float32) -> Arguments:
-    """The arguments of an operator's in-place form."""
-    others = {name: v for name, v in arguments.items() if name != "initial_state"}
-    state = arguments["initial_state"]
-    return {"state": state if state.is_complex() else state.to(state_dtype)} | others
+    """The arguments of an operator's in-place form. Phases and complex states keep their types."""
+    pools = {pool: arguments[name] for name, pool in POOL_OF.items() if name in arguments}
+    for name, pool in pools.items():
+        if name != "phase_state" and not pool.is_complex():
+            pools[name] = pool.to(state_dtype)
+    return pools | {name: v for name, v in arguments.items() if name not in POOL_OF}
 
 
 def input_of(arguments: Arguments) -> Tensor:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ._arguments import Arguments, input_of
+from ._arguments import POOL_OF, Arguments, input_of
 
 Results = dict[str, Tensor]
 
@@ -22,19 +22,27 @@ BOUNDS = {
     torch.float16: Bounds(1.5e-3, 5e-3),
     torch.bfloat16: Bounds(6e-3, 2e-2),
 }
-POOLS = ("state", "conv_state", "ring_x", "ring_B", "ring_dt")
-OUTPUTS = ("y", "final_state", "states", "dA_cumsum", "sum", *POOLS)
+POOLS = (*POOL_OF.values(), "conv_state", "ring_x", "ring_B", "ring_dt")
+MAMBA3_OUTPUTS = ("y", "final_phase", "final_state", "final_B", "final_x")
+OUTPUTS = (*MAMBA3_OUTPUTS, "states", "dA_cumsum", "sum", *POOLS)
+PHASES = ("final_phase", "phase_state")
 
 
 def operand_type(arguments: Arguments) -> torch.dtype:
-    """On a GPU, the chunk scan rounds the operands of its products to its activations' type."""
+    """On a GPU, the chunk scan rounds the operands of its products to its activations' type.
+
+    Mamba-3's scan does so only for bfloat16.
+    """
     x = input_of(arguments)
+    if "trap" in arguments and x.dtype == torch.float16:
+        return torch.float32
     types = {arguments[name].dtype for name in "xBCz" if arguments.get(name) is not None}
     in_chunks = x.dim() == 4 and "weight" not in arguments
     return x.dtype if x.is_cuda and in_chunks and len(types) == 1 else torch.float32
 
 
 def bound(name: str, result: Tensor, operands: torch.dtype = torch.float32) -> float:
+    operands = torch.float32 if name in PHASES else operands
     bounds = max(BOUNDS[result.dtype.to_real()], BOUNDS[operands])
     return bounds.output if name in OUTPUTS else bounds.gradient
 
@@ -51,6 +59,17 @@ def relative_error(result: Tensor, exact: Tensor) -> float:
     if difference == 0:
         return 0.0
     return float((difference / _widened(exact).norm()).nan_to_num(torch.inf, torch.inf))
+
+
+def on_the_circle(phase: Tensor) -> Tensor:
+    return torch.exp(1j * phase.double())
+
+
+def named_error(name: str, result: Tensor, exact: Tensor) -> float:
+    """The relative error of the result with this name. Phases are compared on the circle."""
+    if name in PHASES:
+        return relative_error(on_the_circle(result), on_the_circle(exact))
+    return relative_error(result, exact)
 
 
 def is_floating(value: object) -> bool:
@@ -75,8 +94,8 @@ def _outputs(operator: Callable[..., Any], arguments: Arguments) -> Results:
             if isinstance(results, tuple)
             else {"y": results}
         )
-    y, final_state = operator(**arguments, return_final_state=True)
-    return {"y": y, "final_state": final_state}
+    names = MAMBA3_OUTPUTS if "trap" in arguments else ("y", "final_state")
+    return dict(zip(names, operator(**arguments, return_final_state=True), strict=True))
 
 
 def random_incoming(outputs: Results, generator: torch.Generator) -> Results:
@@ -103,6 +122,15 @@ def differentiate(
     return results | {f"d{n}": g for n, g in zip(leaves, gradients, strict=True)}, incoming
 
 
+def _errors(
+    results: Results, exact: Results, operands: torch.dtype
+) -> dict[str, tuple[float, float]]:
+    return {
+        name: (named_error(name, result, exact[name]), bound(name, result, operands))
+        for name, result in results.items()
+    }
+
+
 def errors_against_float64(
     scan: Callable[..., Any],
     reference: Callable[..., Any],
@@ -112,10 +140,7 @@ def errors_against_float64(
     """The error and its bound for each output and gradient."""
     results, incoming = differentiate(scan, arguments, incoming)
     exact, _ = differentiate(reference, in_float64(arguments), incoming)
-    return {
-        name: (relative_error(result, exact[name]), bound(name, result, operand_type(arguments)))
-        for name, result in results.items()
-    }
+    return _errors(results, exact, operand_type(arguments))
 
 
 def update_errors(
@@ -127,10 +152,8 @@ def update_errors(
         ({} if y is None else {"y": y}) | {name: args[name] for name in POOLS if name in args}
         for y, args in ((update(**arguments), arguments), (reference(**wide), wide))
     )
-    operands = operand_type(arguments) if update.__name__ == "chunk_scan_update" else torch.float32
+    in_chunks = update.__name__ in ("chunk_scan_update", "mamba3_update")
+    operands = operand_type(arguments) if in_chunks else torch.float32
     if update.__name__ == "mamba2_step":  # It rounds the convolution's result to this type.
         operands = arguments["x"].dtype
-    return {
-        name: (relative_error(result, exact[name]), bound(name, result, operands))
-        for name, result in results.items()
-    }
+    return _errors(results, exact, operands)

@@ -3,13 +3,12 @@
 The CPU always gives that, and a GPU does after `set_batch_invariant(True)`.
 """
 
-import contextlib
 import itertools
 
 import pytest
 import torch
 from support import each_dtype, swap_inner_axes, with_time_contiguous
-from support.plans import CHUNK_PLANS, CUDA_PLANS, threads
+from support.plans import CHUNK_PLANS, CUDA_PLANS, batch_invariance, batch_invariance_on, threads
 
 import ssm_cuda
 from ssm_cuda import _testing
@@ -26,18 +25,9 @@ SCANS = {
 each_scan = pytest.mark.parametrize("name", SCANS)
 
 
-@contextlib.contextmanager
-def batch_invariance():
-    ssm_cuda.set_batch_invariant(True)
-    try:
-        yield
-    finally:
-        ssm_cuda.set_batch_invariant(False)
-
-
 @pytest.fixture
 def device(each_kernel):
-    with batch_invariance() if each_kernel == "cuda" else contextlib.nullcontext():
+    with batch_invariance_on(each_kernel):
         yield each_kernel
 
 

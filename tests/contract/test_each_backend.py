@@ -5,7 +5,7 @@ import torch
 from support.registry import each_sample
 
 import ssm_cuda
-from ssm_cuda._testing import bound, in_float64, relative_error
+from ssm_cuda._testing import bound, in_float64, named_error, relative_error
 
 
 @each_sample()
@@ -36,7 +36,7 @@ def test_float64_goes_to_the_reference(sample):
     for name, result in narrow.items():
         assert wide[name].dtype.to_real() == torch.float64 or name == "lse", name
         is_gradient = name[1:] in args and name not in sample.outputs
-        assert relative_error(result, wide[name]) < bound(name if is_gradient else "y", result)
+        assert named_error(name, result, wide[name]) < bound(name if is_gradient else "y", result)
     first = next(iter(narrow))
     assert relative_error(narrow[first], wide[first]) > 0
 

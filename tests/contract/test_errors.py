@@ -87,7 +87,14 @@ def test_tensor_on_another_device(sample, entry_point, cuda):
 
 @pytest.mark.parametrize(
     "name",
-    ["selective_scan", "chunk_scan", "causal_conv1d", "selective_scan_update", "chunk_scan_update"],
+    [
+        "selective_scan",
+        "chunk_scan",
+        "causal_conv1d",
+        "selective_scan_update",
+        "chunk_scan_update",
+        "mamba3_scan",
+    ],
 )
 def test_out_of_memory(name, device):
     """A pool stays as it was, and the next call works."""

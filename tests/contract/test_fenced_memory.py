@@ -61,7 +61,8 @@ def moved_to(page, tensor, at_end):
 def results_of(operator, args):
     if "state" in args:
         y = operator(**args)
-        return {"state": args["state"]} | ({} if y is None else {"y": y})
+        pools = {name: args[name] for name in args.keys() & _testing.POOLS}
+        return pools | ({} if y is None else {"y": y})
     return _testing.differentiate(operator, args)[0]
 
 

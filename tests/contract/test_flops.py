@@ -13,6 +13,11 @@ def of_mamba(args):
     return 3 * args["x"].numel() * args["state" if "state" in args else "A"].shape[-1]
 
 
+def of_mamba3(args):
+    ranks = args["x_weight"].shape[1] if "x_weight" in args else 1
+    return (1 + 2 * ranks) * args["x"].numel() * args["B"].shape[-1]
+
+
 def of_s5(args):
     (modes, features), D = args["B"].shape, args.get("D")
     of_D = D.numel() if D is not None and D.dim() == 2 else 0
@@ -45,6 +50,8 @@ MULTIPLY_ADDS = {
     "deferred_update": of_mamba,
     "fold_ring": lambda args: args["count"].numel() * args["state"][0].numel() * 16,
     "mamba2_step": lambda args: args["x"].numel() * 4 + 3 * args["z"].numel() * 32,
+    "mamba3_scan": of_mamba3,
+    "mamba3_update": of_mamba3,
     "causal_conv1d": lambda args: args["x"].numel() * args["weight"].shape[1],
     "causal_conv1d_update": lambda args: args["x"].numel() * args["weight"].shape[1],
     "linear_scan": of_linear_scan,

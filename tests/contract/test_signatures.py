@@ -18,7 +18,8 @@ def test_each_argument_reaches_the_operator_under_its_name(name, monkeypatch):
     assert list(parameters) == list(inspect.signature(getattr(ssm_cuda.reference, name)).parameters)
 
     # The function converts these before it passes them on.
-    converted = {"activation", "discretization"} | ({"dt"} if "gamma" in name else set())
+    converted = {"activation", "discretization", "A_form", "pairing"}
+    converted |= {"dt"} if "gamma" in name else set()
     given = {key: object() for key in schema.names if key not in converted}
     calls = []
     monkeypatch.setattr(Operator, "__call__", lambda self, *args, **keywords: calls.append(args))

@@ -98,6 +98,21 @@ def mamba2_steps(dtype):
     yield ssm_cuda.mamba2_step, _testing.mamba2_step_arguments(2, 2, 24, 32, state_dtype=dtype)
 
 
+def mamba3(dtype):
+    make = partial(_testing.mamba3_scan_arguments, dtype=dtype)
+    for states, ranks in itertools.product((64, 128, 256), (None, 4)):
+        args = make(1, 200 // (ranks or 1), 3, 64, states, ranks=ranks)
+        for mma_sync in (False, True):
+            plan = {"mma_sync": mma_sync, "head_tiles_per_block": 2, "splits": 2}
+            yield ssm_cuda.mamba3_scan, args | {"return_final_state": True}, {"chunk_scan": plan}
+    args = make(1, 70, 3, 8, 8, state_rows=3) | {"cu_seqlens": torch.tensor([0, 9, 9, 70])}
+    yield ssm_cuda.mamba3_scan, args | {"return_final_state": True}
+    yield ssm_cuda.mamba3_update, _testing.for_pool(args)
+    for states, ranks in itertools.product((5, 128), (None, 2, 4, 8)):
+        step = _testing.mamba3_update_arguments(2, 2, 24, states, ranks=ranks, state_dtype=dtype)
+        yield ssm_cuda.mamba3_update, step
+
+
 def few_rows(dtype):
     """The operator is private, and tests/nn/test_few_rows.py checks it."""
     for rows in (1, 2, 3):
@@ -166,6 +181,7 @@ GROUPS = (
     chunk_scan_parts,
     steps,
     mamba2_steps,
+    mamba3,
     layers,
     linear_models,
     hybrids,

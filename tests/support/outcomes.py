@@ -1,5 +1,6 @@
 """Runs a call and its backward pass, and compares what they gave with float64."""
 
+import functools
 from typing import NamedTuple
 
 import torch
@@ -14,7 +15,9 @@ from support.recipes import Call
 # Inputs whose signs say nothing about how large a result usually is.
 SIGNED = {"x", "u", "b", "v", "kv", "q", "input", "initial_state", "state", "states", "B", "C"}
 SIGNED |= {"k", "kpe", "residual", "weight", "attn_splitk_out"}
+SIGNED |= {"initial_B", "initial_x", "B_state", "x_state"}
 SIGN_DRAWS = 8
+OF_PHASES = (("d", "rate"), ("d", "initial_phase"))
 
 
 class Backward(NamedTuple):
@@ -92,7 +95,7 @@ def _exact(call, backward, flip_signs=False):
 def _operand_type(call):
     """The narrowest type that the operator may round to on the way, as the docs give it."""
     name = call.function.__name__
-    if name.startswith("chunk"):
+    if name.startswith(("chunk", "mamba3")):
         return _testing.operand_type(call.args)
     if name == "mamba2_step":
         return call.args["x"].dtype
@@ -162,6 +165,21 @@ def stray_writes(call, before, allowed=()):
     return names
 
 
+def _is_phase(call, key):
+    return key == "phase_state" or (key == 1 and call.function.__name__ == "mamba3_scan")
+
+
+def _with_a_state(call):
+    """Turning all of Mamba-3's phases alike changes no output unless a state comes in. So their
+    gradient may be zero as a sum of terms that cancel, and its usual size is that with a state."""
+    args = call.args
+    if "initial_state" in args:
+        return call
+    rows = len(args["cu_seqlens"]) - 1 if "cu_seqlens" in args else len(args["x"])
+    state = call.draw.normal(rows, *args["x"].shape[2:], args["B"].shape[-1])
+    return call._replace(args=args | {"initial_state": state / 30})
+
+
 def faults_of(call):
     """What is wrong with a call's results, in words.
 
@@ -172,7 +190,13 @@ def faults_of(call):
     with poisoned_allocations():
         results, backward = run(call)
     faults = [f"{name} was overwritten" for name in stray_writes(call, before, call.written)]
-    exact, others = _exact(before, backward), []
+    exact = _exact(before, backward)
+
+    @functools.cache
+    def with_random_signs(needs_state):
+        like = _with_a_state(before) if needs_state else before
+        return [_exact(like, backward, True) for _ in range(SIGN_DRAWS)]
+
     for key, result in results.items():
         if result.shape != exact[key].shape:
             faults.append(f"{key} has shape {tuple(result.shape)}")
@@ -180,13 +204,18 @@ def faults_of(call):
         is_gradient = isinstance(key, tuple)
         if is_gradient and result.dtype != call.args[key[1]].dtype:
             faults.append(f"{key} has type {result.dtype}")
+        if _is_phase(call, key):
+            error = _testing.named_error("final_phase", result.cpu(), exact[key])
+            if error > _testing.bound("final_phase", result):
+                faults.append(f"{key} is off by {error:.1e} on the circle")
+            continue
         bounds = max(_testing.BOUNDS[result.dtype.to_real()], _testing.BOUNDS[_operand_type(call)])
         error, size = _distance(result, exact[key]), _norm(exact[key])
         # Values below a type's normal range have fewer digits.
         limits = torch.finfo(result.dtype)
         error -= limits.tiny * limits.eps * result.numel() ** 0.5
         if error > bounds[is_gradient] * size:
-            others = others or [_exact(before, backward, True) for _ in range(SIGN_DRAWS)]
+            others = with_random_signs(key in OF_PHASES)
             usual = (sum(_norm(other[key]) ** 2 for other in others) / SIGN_DRAWS) ** 0.5
             if error > bounds[is_gradient] * usual:
                 faults.append(f"{key} is off by {error:.1e} of {size:.1e}, usually {usual:.1e}")

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import pytest
 import torch
 
+import ssm_cuda
 from ssm_cuda import _testing
 from ssm_cuda._core import library
 
@@ -75,6 +76,20 @@ def threads(count):
         yield
     finally:
         torch.set_num_threads(before)
+
+
+@contextlib.contextmanager
+def batch_invariance():
+    ssm_cuda.set_batch_invariant(True)
+    try:
+        yield
+    finally:
+        ssm_cuda.set_batch_invariant(False)
+
+
+def batch_invariance_on(device):
+    """The CPU has it without being asked."""
+    return batch_invariance() if device == "cuda" else contextlib.nullcontext()
 
 
 @contextlib.contextmanager

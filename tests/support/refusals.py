@@ -5,6 +5,7 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 import ssm_cuda
+from ssm_cuda._testing import POOLS
 from support.registry import tensors_in
 
 # The function with each backend, and `torch.ops` with real and with fake tensors.
@@ -24,9 +25,10 @@ def _call(operator, entry_point, args):
 
 
 def assert_refused(operator, entry_point, args, error, pattern):
-    """The message names the operator, and a state keeps its values and its version."""
-    state = args.get("state", torch.empty(0))
-    before, version = state.clone(), state._version
+    """The message names the operator, and each pool keeps its values and its version."""
+    pools = [value for name, value in tensors_in(args).items() if name in POOLS]
+    before = [(pool.clone(), pool._version) for pool in pools]
     with pytest.raises(error, match=f"{operator.name_in_errors}: {pattern}"):
         _call(operator, entry_point, args)
-    assert torch.equal(state, before) and state._version == version
+    for pool, (values, version) in zip(pools, before, strict=True):
+        assert torch.equal(pool, values) and pool._version == version

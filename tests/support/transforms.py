@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
-from ssm_cuda._testing import BOUNDS, bound, relative_error
+from ssm_cuda._testing import BOUNDS, bound, named_error
 from support.registry import floats_in, tensors_in
 
 
@@ -50,7 +50,7 @@ def assert_close_to(results, expected, args):
     narrowest = max(types, key=BOUNDS.get, default=torch.float32)
     beyond = {}
     for name, result in results.items():
-        error = relative_error(result.detach().cpu(), expected[name].detach().cpu())
+        error = named_error(name, result.detach().cpu(), expected[name].detach().cpu())
         rounded = result if result.dtype != torch.float64 else result.float()
         if not error <= bound(name, rounded, narrowest):
             beyond[name] = error
