@@ -126,6 +126,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.epilog = "It first trains a model, and takes the options of train_text.py."
     options = train_text.parse_arguments(["--steps", "150", *parser.parse_known_args()[1]])
+    if options.mamba3:
+        parser.error("--mamba3 cannot keep the shared prefix's state inside a prefill")
     model = train_text.new_model(options)
     data, _ = train_text.load_text(options.file, options.length, options.encoding)
     print(f"training for {options.steps} steps")

@@ -40,7 +40,9 @@ def parse_arguments(argv: Sequence[str] | None = None) -> argparse.Namespace:
     add("--width", type=positive, default=128, help="the layers' d_model; default: %(default)s")
     add("--layers", type=positive, default=2, help="default: %(default)s")
     add("--learning-rate", type=float, default=1e-2, help="default: %(default)s")
-    add("--mamba2", action="store_true", help="use Mamba-2 layers")
+    add_layer = parser.add_mutually_exclusive_group().add_argument
+    add_layer("--mamba2", action="store_true", help="use Mamba-2 layers")
+    add_layer("--mamba3", choices=["siso", "mimo"], help="use Mamba-3 layers of this variant")
     add("--bfloat16", action="store_true", help="train under autocast")
     add("--no-state", action="store_true", help="make the scan forget its state at every step")
     add("--prompt", default="The ", help="the text that the sample starts with")
@@ -96,7 +98,9 @@ def loss_of(model: MambaLMHeadModel, windows: Tensor, options: argparse.Namespac
 
 def new_model(options: argparse.Namespace) -> MambaLMHeadModel:
     torch.manual_seed(options.seed)
-    model = byte_mamba(options.width, options.layers, not options.no_state, options.mamba2)
+    model = byte_mamba(
+        options.width, options.layers, not options.no_state, options.mamba2, options.mamba3
+    )
     return model.to(options.device)
 
 

@@ -83,7 +83,7 @@ def test_each_batched_request_gets_its_own_text(device, flags):
 
 
 @pytest.mark.costly(1)
-@pytest.mark.parametrize("flags", [[], ["--mamba2"]], ids=["mamba1", "mamba2"])
+@pytest.mark.parametrize("flags", [[], ["--mamba2"], ["--mamba3=siso"], ["--mamba3=mimo"]], ids=str)
 def test_first_losses_match_the_reference_backend(device, flags):
     options = train_text.parse_arguments(["--device", device, *SMALL, *flags])
     data, _ = train_text.load_text(None, options.length)
@@ -106,10 +106,33 @@ def test_only_the_state_reaches_past_the_convolutions(carry_state, mamba2):
 
 
 @pytest.mark.parametrize("carry_state", [True, False])
-@pytest.mark.parametrize("mamba2", [False, True])
-def test_prefills_and_steps_in_a_pool_give_the_whole(device, carry_state, mamba2):
+@pytest.mark.parametrize("variant", ["siso", "mimo"])
+def test_mamba3_has_no_context_but_its_state(carry_state, variant):
+    """The phases still run on, and change how each token's own term is rounded."""
     torch.manual_seed(0)
-    model = byte_mamba(16, 2, carry_state, mamba2).to(device)
+    model, text = byte_mamba(16, 2, carry_state, mamba3=variant), torch.randint(256, (1, 20))
+    alone = model(text.T).logits.transpose(0, 1)
+    assert torch.allclose(model(text).logits, alone, atol=1e-5) != carry_state
+
+
+@pytest.mark.parametrize("variant", ["siso", "mimo"])
+@pytest.mark.costly(1)
+def test_mamba3_learns_a_text_and_continues_it(variant, tmp_path, device, capsys):
+    text, folder = tmp_path / "text.txt", tmp_path / "model"
+    text.write_text("The quick brown fox jumps over the lazy dog. " * 100)
+    options = "--output", folder, "--steps", "150", "--sample-bytes", "0", "--device", device
+    run_example("train_text", text, "--mamba3", variant, *options, *SMALL)
+    assert float(re.search(r"held-out loss: ([\d.]+)", capsys.readouterr().out)[1]) < 0.2
+    options = "--prompt", "the lazy dog. The", "--tokens", "12", "--temperature", "0"
+    run_example("generate", folder, *options, "--device", device)
+    assert capsys.readouterr().out.startswith("the lazy dog. The quick brown\n")
+
+
+@pytest.mark.parametrize("carry_state", [True, False])
+@pytest.mark.parametrize("layer", [{}, {"mamba2": True}, {"mamba3": "mimo"}], ids=str)
+def test_prefills_and_steps_in_a_pool_give_the_whole(device, carry_state, layer):
+    torch.manual_seed(0)
+    model = byte_mamba(16, 2, carry_state, **layer).to(device)
     text, pools = torch.randint(256, (2, 90), device=device), model.allocate_inference_cache(3, 0)
     slots = torch.tensor([2, 0], device=device)
     pieces = [
@@ -185,7 +208,9 @@ def test_another_encoding_is_named_as_the_cause(tmp_path, written):
         ("train_text --device cuda:99", "no device 'cuda:99' here"),
         ("train_text --learning-rate inf", "must be a finite number"),
         (f"train_text --seed {2**64}", "must fit in 64 bits"),
+        ("train_text --mamba2 --mamba3 siso", "not allowed with argument --mamba2"),
         ("continuous_batching --device gpu", "no device 'gpu' here"),
+        ("continuous_batching --mamba3 siso", "cannot keep the shared prefix"),
         ("fit_oscillator --device gpu", "no device 'gpu' here"),
         ("fit_oscillator --steps 0", "must be at least 1"),
         ("fit_oscillator --output fit.txt", "name ends in one of|needs matplotlib"),
