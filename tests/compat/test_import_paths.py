@@ -15,21 +15,27 @@ from ssm_cuda import compat, nn
 from ssm_cuda.compat import _import_paths, _install
 
 NAMES = {
-    "mamba_ssm": "Mamba Mamba2 MambaLMHeadModel selective_scan_fn mamba_inner_fn",
+    "mamba_ssm": "Mamba Mamba2 Mamba3 MambaLMHeadModel selective_scan_fn mamba_inner_fn",
     "mamba_ssm.distributed.distributed_utils": "all_gather all_reduce reduce_scatter",
     "mamba_ssm.distributed.tensor_parallel": "ColumnParallelLinear RowParallelLinear",
     "mamba_ssm.models.config_mamba": "MambaConfig",
     "mamba_ssm.models.mixer_seq_simple": "MambaLMHeadModel MixerModel create_block _init_weights",
     "mamba_ssm.modules.block": "Block",
     "mamba_ssm.modules.mamba2_simple": "Mamba2Simple",
+    "mamba_ssm.modules.mamba3": "Mamba3 RMSNormGated mamba3_mimo_combined",
     "mamba_ssm.modules.mamba_simple": "Mamba Block RMSNorm",
     "mamba_ssm.modules.mha": "MHA",
     "mamba_ssm.modules.mlp": "GatedMLP",
     "mamba_ssm.modules.ssd_minimal": "segsum segsum_unstable ssd_minimal_discrete",
+    "mamba_ssm.ops.cute.mamba3.mamba3_step_fn": "mamba3_step_fn",
+    "mamba_ssm.ops.tilelang.mamba3.mamba3_mimo": "mamba3_mimo",
     "mamba_ssm.ops.selective_scan_interface": "SelectiveScanFn MambaInnerFn rms_norm_forward",
     "mamba_ssm.ops.triton.layer_norm": "LayerNormFn LayerNormLinearFn layer_norm_linear_fn",
     "mamba_ssm.ops.triton.layernorm": "RMSNorm layer_norm_fn rms_norm_fn layer_norm_linear_fn",
     "mamba_ssm.ops.triton.layernorm_gated": "LayerNormFn",
+    "mamba_ssm.ops.triton.mamba3.mamba3_mimo_rotary_step": "apply_rotary_qk_inference_fwd",
+    "mamba_ssm.ops.triton.mamba3.mamba3_siso_combined": "mamba3_siso_combined",
+    "mamba_ssm.ops.triton.mamba3.mamba3_siso_step": "mamba3_siso_step",
     "mamba_ssm.ops.triton.ssd_combined": "mamba_chunk_scan ssd_selective_scan ensure_stride",
     "mamba_ssm.utils.generation": "GenerationMixin InferenceParams decode update_graph_cache",
     "mamba_ssm.utils.hf": "load_config_hf load_state_dict_hf",
@@ -137,16 +143,16 @@ def test_an_installed_package_keeps_its_version(on_path, tmp_path, monkeypatch):
 def test_a_name_that_nobody_has(files, on_path):
     on_path(files)
     for statement in (
-        "from mamba_ssm import Mamba3",
-        "import mamba_ssm.modules.mamba3",
+        "from mamba_ssm import Mamba4",
+        "import mamba_ssm.modules.mamba4",
         "from mamba_ssm.ops.triton.ssd_bmm import _bmm_chunk_fwd",
         "from mamba_ssm.ops.triton.layer_norm import _layer_norm_fwd",
         "from selective_scan_cuda import fwd_both_ways",
     ):
         with pytest.raises(ImportError, match="ssm_cuda"):
             exec(statement)
-    assert importlib.util.find_spec("mamba_ssm.modules.mamba3") is None
-    assert not hasattr(import_module("mamba_ssm"), "Mamba3")
+    assert importlib.util.find_spec("mamba_ssm.modules.mamba4") is None
+    assert not hasattr(import_module("mamba_ssm"), "Mamba4")
 
 
 def test_a_fork_keeps_its_layers_and_functions(on_path):
@@ -202,6 +208,19 @@ def test_a_released_layer_is_replaced(on_path, monkeypatch):
     digest = hashlib.sha256(FORK["mamba_ssm/modules/mamba_simple.py"].encode()).hexdigest()
     monkeypatch.setitem(_import_paths.RELEASED_LAYERS, digest[:16], "this one")
     assert import_module("mamba_ssm").Mamba is nn.Mamba
+
+
+def test_an_installed_mamba3_keeps_its_layer_and_gets_our_functions(on_path):
+    """Only that file knows which function of A the user's weights were trained with."""
+    path = "mamba_ssm.ops.tilelang.mamba3.mamba3_mimo"
+    on_path(
+        {
+            "mamba_ssm/modules/mamba3.py": f"from {path} import mamba3_mimo\nMamba3 = int",
+            "mamba_ssm/ops/tilelang/mamba3/mamba3_mimo.py": "import a_library_that_is_missing",
+        }
+    )
+    assert import_module("mamba_ssm").Mamba3 is int
+    assert import_module("mamba_ssm.modules.mamba3").mamba3_mimo is compat.mamba_ssm.mamba3_mimo
 
 
 def test_utilities_are_kept_if_they_can_be_imported(on_path):

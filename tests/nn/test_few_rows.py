@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 import ssm_cuda
 from ssm_cuda._ops import few_rows
-from ssm_cuda.nn import GatedMLP, Mamba, Mamba2
+from ssm_cuda.nn import GatedMLP, Mamba, Mamba2, Mamba3
 
 kernel = torch.ops.ssm_cuda._linear
 
@@ -204,7 +204,7 @@ def test_a_masked_step_in_parts_leaves_nothing_to_torch():
     assert torch_products(lambda: layer.step(x, *cache, attention_mask=mask)) == 0
 
 
-@pytest.mark.parametrize("kind", [Mamba, Mamba2])
+@pytest.mark.parametrize("kind", [Mamba, Mamba2, Mamba3])
 @each_dtype
 @torch.no_grad()
 def test_a_step_of_a_few_rows_has_the_bits_of_each_row_alone(kind, dtype):

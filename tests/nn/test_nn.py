@@ -7,7 +7,9 @@ import torch
 import torch.nn.functional as F
 from support.layers import (
     LAYERS,
+    MAIN_MIXERS,
     MAMBAS,
+    MIXERS,
     WIDTH,
     assert_near,
     by_hand,
@@ -22,8 +24,9 @@ import ssm_cuda
 from ssm_cuda import nn
 
 each_mamba = pytest.mark.parametrize("name", MAMBAS)
+each_mixer = pytest.mark.parametrize("name", MIXERS)
 each_layer = pytest.mark.parametrize("name", LAYERS)
-both_mambas = pytest.mark.parametrize("name", ["mamba", "mamba2"])
+main_mixers = pytest.mark.parametrize("name", MAIN_MIXERS)
 
 
 def saving_memory(name, saves):
@@ -37,7 +40,7 @@ def test_outputs_and_gradients(name, saves, device):
     assert_near(of_module(layer, x), exact_of_module(layer, x))
 
 
-@both_mambas
+@main_mixers
 @pytest.mark.parametrize("autocast", [True, False])
 def test_bfloat16(name, autocast, device):
     """Several operators round in turn, so the yardstick is the error of the plain maths."""
@@ -53,7 +56,8 @@ def test_bfloat16(name, autocast, device):
 
     results = of_module(layer, x, call)
     assert results[0].dtype == torch.bfloat16
-    assert any("mixer_backward" in op for op in operators_run(lambda: of_module(layer, x, call)))
+    backward = "mixer_backward" if name in MAMBAS else "scan_backward"
+    assert any(backward in op for op in operators_run(lambda: of_module(layer, x, call)))
     for key, result in results.items():
         errors = [
             (each.cpu() - exact[key]).norm() / exact[key].norm() for each in (result, plain[key])
@@ -61,7 +65,7 @@ def test_bfloat16(name, autocast, device):
         assert errors[0] < max(2 * errors[1], 2e-2), key
 
 
-@both_mambas
+@main_mixers
 def test_float64_and_the_reference_backend(name):
     layer, x = make(name), tokens(2, 9)
     exact = exact_of_module(layer, x)
@@ -71,9 +75,9 @@ def test_float64_and_the_reference_backend(name):
     torch.testing.assert_close(of_module(layer.double(), x.double()), exact, rtol=1e-10, atol=1e-10)
 
 
-@both_mambas
+@main_mixers
 def test_each_parameter_can_learn_alone(name):
-    layer, x = make(name, bias=True), tokens(2, 9)
+    layer, x = make(name, **{"bias": True} if name in MAMBAS else {}), tokens(2, 9)
     exact = exact_of_module(layer, x)
     for key, parameter in layer.requires_grad_(False).named_parameters():
         parameter.requires_grad_()
@@ -90,7 +94,7 @@ def test_least_inputs(name, shape):
     assert results[0].shape == x.shape and all(t.isfinite().all() for t in results.values())
 
 
-@each_mamba
+@each_mixer
 @pytest.mark.parametrize("forms", [["seq_idx"], ["cu_seqlens"], ["seq_idx", "cu_seqlens"]])
 def test_packed_sequences_are_apart(name, forms, device):
     layer, x, lengths = make(name, device), tokens(1, 40, device), [2, 0, 33, 5]
@@ -145,22 +149,23 @@ def test_a_cached_piece_has_the_gradient_of_its_own_tokens(name):
     assert_near(results, whole)
 
 
-@both_mambas
+@main_mixers
 @pytest.mark.parametrize("grad", [True, False])
 def test_packed_prefill_fills_a_row_for_each_sequence(name, grad, device):
     layer, x = make(name, device), tokens(1, 12, device)
     params, following = nn.InferenceParams(20, 2), tokens(2, 1, device, seed=3)
     with torch.set_grad_enabled(grad):
         layer(x, inference_params=params, cu_seqlens=torch.tensor([0, 2, 12], device=device))
-        y, conv_state, _ = layer.step(following, *params.key_value_memory_dict[0])
+        y, first_state, *_ = layer.step(following, *params.key_value_memory_dict[0])
     for row, piece in enumerate(x.split([2, 10], 1)):
         text = torch.cat([piece, following[row, None]], 1)
         assert_near(y[row], layer(text)[0, -1:])
-        raw = layer.in_proj(F.pad(text, (0, 0, 4, 0)))[0, -4:].T
-        assert_near(conv_state[row], raw[:32] if name == "mamba" else raw[32:-4])
+        if name in MAMBAS:
+            raw = layer.in_proj(F.pad(text, (0, 0, 4, 0)))[0, -4:].T
+            assert_near(first_state[row], raw[:32] if name == "mamba" else raw[32:-4])
 
 
-@both_mambas
+@main_mixers
 @torch.no_grad()
 def test_packed_prefill_may_have_padding_after_the_last_offset(name, device):
     layer, x = make(name, device), tokens(1, 16, device)
@@ -173,7 +178,7 @@ def test_packed_prefill_may_have_padding_after_the_last_offset(name, device):
         assert_near(state, expected)
 
 
-@both_mambas
+@main_mixers
 @torch.no_grad()
 def test_both_forms_of_packing_must_agree_with_a_cache(name, device):
     layer, x, params = make(name, device), tokens(1, 6, device), nn.InferenceParams(6, 2)
@@ -188,7 +193,7 @@ def test_both_forms_of_packing_must_agree_with_a_cache(name, device):
         assert layer(x, inference_params=params, **packing).isnan().all()
 
 
-@both_mambas
+@main_mixers
 @torch.no_grad()
 def test_cache_follows_the_last_sequence_of_seq_idx(name):
     layer, x, params = make(name), tokens(1, 9), nn.InferenceParams(20, 1)

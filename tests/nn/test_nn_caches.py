@@ -4,7 +4,15 @@ import functools
 
 import pytest
 import torch
-from support.layers import WIDTH, assert_near, make, of_module, tokens
+from support.layers import (
+    MAIN_LAYERS,
+    MAIN_MIXERS,
+    WIDTH,
+    assert_near,
+    make,
+    of_module,
+    tokens,
+)
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import (
     checkpoint,
@@ -14,8 +22,9 @@ from torch.utils.checkpoint import (
 
 from ssm_cuda import nn
 
-each_layer = pytest.mark.parametrize("name", ["mamba", "mamba2", "s5", "gamma"])
+each_layer = pytest.mark.parametrize("name", MAIN_LAYERS)
 both_mambas = pytest.mark.parametrize("name", ["mamba", "mamba2"])
+main_mixers = pytest.mark.parametrize("name", MAIN_MIXERS)
 each_grad_mode = pytest.mark.parametrize("grad_mode", [torch.no_grad, torch.enable_grad])
 each_kind = pytest.mark.parametrize("reentrant", [False, True])
 
@@ -80,10 +89,11 @@ def test_a_bad_state_changes_nothing(name, grad_mode, fault, device):
 
 
 BAD_CALLS = [
-    *((name, {"x": torch.ones(2, 3, WIDTH).int()}) for name in ("mamba", "mamba2", "s5", "gamma")),
-    *((name, {"seq_idx": torch.zeros(2, 4).int()}) for name in ("mamba", "mamba2", "s5")),
+    *((name, {"x": torch.ones(2, 3, WIDTH).int()}) for name in MAIN_LAYERS),
+    *((name, {"seq_idx": torch.zeros(2, 4).int()}) for name in (*MAIN_MIXERS, "s5")),
     ("mamba", {"cu_seqlens": torch.tensor([0, 3])}),
     ("mamba2", {"x": torch.ones(1, 3, WIDTH), "cu_seqlens": torch.tensor([0, 4, 3])}),
+    ("mamba3", {"x": torch.ones(1, 3, WIDTH), "cu_seqlens": torch.tensor([0, 4, 3])}),
     ("s5", {"gaps": torch.ones(3)}),
 ]
 
@@ -111,7 +121,7 @@ def test_slots_that_only_the_scan_would_refuse(name):
     assert_refused(lambda: layer.step(x, *smaller, state_indices=slots[0]), states, "3 slots")
 
 
-@both_mambas
+@main_mixers
 def test_gradients_that_only_the_scan_would_refuse(name):
     layer, x = make(name).requires_grad_(False), tokens(2, 1)
     states, slots = used_cache(layer), torch.tensor([1, 0])
@@ -214,7 +224,7 @@ def test_a_cache_that_is_made_inside_a_checkpoint(name):
     assert_near(found, of_module(layer, x, call))
 
 
-@both_mambas
+@main_mixers
 @pytest.mark.parametrize("mode", ["checkpoint", "reentrant", "compiled"])
 def test_a_frozen_layer_on_pools_inside_a_checkpoint(name, mode, device):
     layer, x = make(name, device).requires_grad_(False), tokens(2, 1, device)

@@ -7,7 +7,7 @@ import torch
 from support import children as changes
 from support import seq_idx_of
 from support.children import CHILDREN, bent, calling_each_child, changed, exact_results
-from support.layers import assert_near, make, of_module, tokens
+from support.layers import MAIN_LAYERS, MAIN_MIXERS, assert_near, make, of_module, tokens
 from torch.nn.modules.module import register_module_forward_hook
 from torch.nn.utils import prune
 
@@ -23,11 +23,11 @@ each_change = pytest.mark.parametrize(
         for name, children in CHILDREN.items()
         for change in CHANGES.split()
         for child in children
-        if (change, child) != ("lora", "norm")
+        if change != "lora" or not child.endswith("norm")
     ],
 )
-each_layer = pytest.mark.parametrize("name", ["mamba", "mamba2", "s5", "gamma"])
-both_mambas = pytest.mark.parametrize("name", ["mamba", "mamba2"])
+each_layer = pytest.mark.parametrize("name", MAIN_LAYERS)
+main_mixers = pytest.mark.parametrize("name", MAIN_MIXERS)
 
 
 def in_steps(layer, x, lengths=(1, 1, 5, 0, 1, 1)):
@@ -55,13 +55,14 @@ def in_pools(layer, x):
         x[:, :6].flatten(0, 1)[None], state_indices=[4, 1], cu_seqlens=[0, 6, 12],
         has_initial_state=[False, False],
     )  # fmt: skip
-    drafts = step(x[:, 6:8], state_indices=[4, 1], dst_indices=[[0, 2], [3, 5]])
+    kept = [2, 5] if isinstance(layer, nn.Mamba3) else [[0, 2], [3, 5]]
+    drafts = step(x[:, 6:8], state_indices=[4, 1], dst_indices=kept)
     last = step(x[[0, 0, 1], 8:], state_indices=[2, -1, 5])
     return torch.cat([first.view(2, 6, -1), drafts, last[[0, 2]]], 1)
 
 
 def assert_generates(layer, x, expected):
-    is_mamba = isinstance(layer, nn.Mamba | nn.Mamba2)
+    is_mamba = isinstance(layer, nn.Mamba | nn.Mamba2 | nn.Mamba3)
     with torch.no_grad():
         for mode in (in_steps, with_params, in_pools) if is_mamba else (in_steps, with_params):
             assert_near(mode(layer, x), expected)
@@ -91,7 +92,7 @@ def test_packed_sequences(name, change, child, device):
     assert_near(of_module(layer, x, lambda layer, x: layer(x, seq_idx=labels)), exact)
 
 
-@both_mambas
+@main_mixers
 def test_global_hooks(name, device):
     layer, x = make(name, device), tokens(2, 9, device)
     with register_module_forward_hook(lambda m, _, y: None if m is layer else bent(y)):
@@ -130,7 +131,7 @@ def test_forward_may_call_step():
     assert_near(layer(x, layer.allocate_inference_cache(2, 0)), 2 * expected)
 
 
-@both_mambas
+@main_mixers
 def test_a_hook_brings_a_gradient_into_a_frozen_layer(name):
     layer, x = make(name).requires_grad_(False), tokens(2, 9)
     shift = torch.zeros((), requires_grad=True)

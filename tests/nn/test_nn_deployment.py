@@ -5,7 +5,15 @@ import torch
 from support import run_python
 from support.deployment import Calling, Onnx, as_real, needs_trace, saved_trace
 from support.language_models import each_kind, tiny_model
-from support.layers import LAYERS, WIDTH, assert_near, make, tokens
+from support.layers import (
+    LAYERS,
+    MAIN_LAYERS,
+    MAIN_MIXERS,
+    WIDTH,
+    assert_near,
+    make,
+    tokens,
+)
 
 from ssm_cuda import nn
 
@@ -56,7 +64,7 @@ def test_onnx_from(source):
     assert_serves_any_size(exported, layer)
 
 
-@pytest.mark.parametrize("name", ["mamba", "mamba2", "s5", "gamma"])
+@pytest.mark.parametrize("name", MAIN_LAYERS)
 @pytest.mark.costly(0)
 def test_a_graph_for_a_fixed_length_does_not_grow_with_it(name):
     layer = make(name).eval()
@@ -81,7 +89,7 @@ class WithStates(torch.nn.Module):
         return self.layer(x, initial_state=states, return_final_state=True)
 
 
-@pytest.mark.parametrize("name", ["mamba2", "mamba", "s5", "gamma"])
+@pytest.mark.parametrize("name", MAIN_LAYERS)
 @pytest.mark.costly(1)
 def test_one_onnx_graph_serves_a_prompt_and_its_steps(name):
     layer, x = make(name).eval(), tokens(3, 13)
@@ -95,7 +103,7 @@ def test_one_onnx_graph_serves_a_prompt_and_its_steps(name):
     assert_near(torch.cat(outputs, 1), layer(x))
 
 
-@pytest.mark.parametrize("name", ["mamba2", "bimamba"])
+@pytest.mark.parametrize("name", ["mamba2", "mamba3", "bimamba"])
 @pytest.mark.costly(0)
 def test_onnx_with_a_mask(name):
     layer = (nn.BiMamba(WIDTH) if name == "bimamba" else make(name)).eval()
@@ -118,7 +126,7 @@ def test_onnx_of_a_language_model(kind):
         assert_near(exported(text)[0], model(text).logits)
 
 
-@pytest.mark.parametrize("name", ["mamba", "gamma"])
+@pytest.mark.parametrize("name", ["mamba", "mamba3", "gamma"])
 @pytest.mark.parametrize("trains", [True, False])
 @pytest.mark.costly(1)
 def test_onnx_refuses_a_cache(name, trains):
@@ -128,7 +136,7 @@ def test_onnx_refuses_a_cache(name, trains):
         Onnx(Calling(lambda x: layer.step(x, *cache)[0]).eval(), (tokens(2, 1),))
 
 
-@pytest.mark.parametrize("name", ["mamba", "mamba2"])
+@pytest.mark.parametrize("name", MAIN_MIXERS)
 @needs_trace
 def test_a_trace_with_a_mask_and_states(name):
     layer = make(name).requires_grad_(False)

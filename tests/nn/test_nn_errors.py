@@ -1,8 +1,10 @@
 """A layer's error names what its caller passed, and nothing of the operators inside it."""
 
+from functools import partial
+
 import pytest
 import torch
-from support.layers import WIDTH, in_parts, make, tokens
+from support.layers import MAMBA3S, WIDTH, in_parts, make, tokens
 
 from ssm_cuda import nn
 
@@ -11,6 +13,7 @@ BUILDERS = {
     "mamba in parts": lambda: in_parts("mamba", "cpu"),
     "mamba2": lambda: make("mamba2"),
     "mamba2 in parts": lambda: in_parts("mamba2", "cpu"),
+    **{name: partial(make, name) for name in MAMBA3S},
     "bimamba": lambda: nn.BiMamba(WIDTH),
     "s5": lambda: make("s5"),
     "gamma": lambda: make("gamma"),

@@ -6,12 +6,20 @@ import pickle
 import pytest
 import torch
 from support import sampling
-from support.layers import LAYERS, assert_near, make, of_module, tokens
+from support.layers import (
+    LAYERS,
+    MAIN_LAYERS,
+    MAIN_MIXERS,
+    assert_near,
+    make,
+    of_module,
+    tokens,
+)
 from torch.utils.checkpoint import checkpoint
 
 from ssm_cuda import nn
 
-both_mambas = pytest.mark.parametrize("name", ["mamba", "mamba2"])
+main_mixers = pytest.mark.parametrize("name", MAIN_MIXERS)
 
 
 @pytest.fixture(autouse=True)
@@ -48,7 +56,7 @@ def test_training_saves_little(kind, most, compiled):
 @pytest.mark.parametrize("name", LAYERS)
 def test_one_graph_for_all_lengths(name, device):
     layer = make(name, device)
-    backend = sampling.compiler() if name in ("mamba", "mamba2") else "aot_eager"
+    backend = sampling.compiler() if name in MAIN_MIXERS else "aot_eager"
     compiled = torch.compile(layer, backend=backend, fullgraph=True, dynamic=True)
     for length in (63, 64, 257):
         x = tokens(3, length, device)
@@ -56,7 +64,7 @@ def test_one_graph_for_all_lengths(name, device):
             assert_near(of_module(layer, x, lambda _, x: compiled(x)), of_module(layer, x))
 
 
-@both_mambas
+@main_mixers
 def test_compiled_with_packing_and_autocast(name, device):
     layer, x = make(name, device), tokens(1, 40, device)
     offsets = torch.tensor([0, 7, 40], device=device)
@@ -69,7 +77,7 @@ def test_compiled_with_packing_and_autocast(name, device):
     assert_near(of_module(layer, x, compiled), of_module(layer, x, call))
 
 
-@pytest.mark.parametrize("name", ["mamba", "mamba2", "s5", "gamma"])
+@pytest.mark.parametrize("name", MAIN_LAYERS)
 @pytest.mark.parametrize("grad", [False, True])
 def test_compiled_with_a_cache(name, grad, device):
     layer, x, params = make(name, device), tokens(2, 12, device), nn.InferenceParams(12, 2)
@@ -82,7 +90,7 @@ def test_compiled_with_a_cache(name, grad, device):
     assert_near(torch.cat(pieces, 1), layer(x))
 
 
-@both_mambas
+@main_mixers
 def test_export_has_public_operators_only(name):
     layer, x = make(name), tokens(2, 9)
     program = torch.export.export(layer, (x,), dynamic_shapes=[{1: torch.export.Dim.DYNAMIC}])
@@ -92,16 +100,16 @@ def test_export_has_public_operators_only(name):
     assert_near(of_module(program.module(), x), of_module(layer, x))
 
 
-@both_mambas
+@main_mixers
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_activation_checkpointing(name, reentrant):
     layer, x = make(name), tokens(2, 9).requires_grad_()
-    expected = torch.autograd.grad(layer(x).sum(), [x, layer.A_log])
+    expected = torch.autograd.grad(layer(x).sum(), [x, layer.D])
     checkpoint(layer, x, use_reentrant=reentrant).sum().backward()
-    assert torch.equal(x.grad, expected[0]) and torch.equal(layer.A_log.grad, expected[1])
+    assert torch.equal(x.grad, expected[0]) and torch.equal(layer.D.grad, expected[1])
 
 
-@both_mambas
+@main_mixers
 def test_output_may_be_changed_in_place(name):
     layer, x = make(name), tokens(2, 9)
     results = of_module(layer, x, lambda layer, x: layer(x).add_(x))
@@ -119,7 +127,7 @@ def test_copies_and_state_dicts(name):
         assert torch.equal(other(x), layer(x))
 
 
-@both_mambas
+@main_mixers
 @torch.no_grad()
 def test_step_in_a_graph(name, cuda):
     layer, x = make(name, cuda), tokens(2, 5, cuda)

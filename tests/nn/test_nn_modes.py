@@ -18,7 +18,7 @@ from ssm_cuda import nn
 
 pytestmark = pytest.mark.usefixtures("without_tf32")
 
-LAYERS = ("mamba", "mamba2", "s5", "gamma")
+LAYERS = (*CHILDREN, "s5", "gamma")
 CACHES = ("none", "cache", "view")
 BATCH, PREFIX, LENGTH = 2, 3, 5
 CASES_IN_A_GRAPH = 4 if sampling.is_full_run else 2

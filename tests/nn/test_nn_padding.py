@@ -3,13 +3,22 @@
 import pytest
 import torch
 from support.children import CHILDREN, changed, pre_hook, wrapper
-from support.layers import MAMBAS, assert_near, make, of_module, operators_run, tokens
+from support.layers import (
+    MAIN_MIXERS,
+    MIXERS,
+    assert_near,
+    make,
+    of_module,
+    operators_run,
+    tokens,
+)
 from torch.utils.checkpoint import checkpoint
 
 from ssm_cuda import nn
 
-each_mamba = pytest.mark.parametrize("name", MAMBAS)
+each_mamba = pytest.mark.parametrize("name", MIXERS)
 both_mambas = pytest.mark.parametrize("name", ["mamba", "mamba2"])
+main_mixers = pytest.mark.parametrize("name", MAIN_MIXERS)
 ROWS = ["111111111", "000011111", "111000000", "010110010", "000000000", "000000010"]
 MASK = torch.tensor([[int(digit) for digit in row] for row in ROWS])
 
@@ -71,7 +80,7 @@ def test_a_cache_gets_the_state_of_each_row_alone(name, grad_mode, offset, devic
     assert_near(dict(enumerate(states)), dict(enumerate(expected)))
 
 
-@both_mambas
+@main_mixers
 @pytest.mark.parametrize("length", [1, 9])
 @torch.no_grad()
 def test_a_step_on_pools(name, length, device):
@@ -87,7 +96,7 @@ def test_a_step_on_pools(name, length, device):
     assert_near(dict(enumerate(pools)), dict(enumerate(expected)))
 
 
-@both_mambas
+@main_mixers
 def test_given_states_and_their_gradients(name, device):
     layer, x, mask = make(name, device), tokens(*MASK.shape, device), MASK.to(device)
     layer.starts = torch.nn.ParameterList(random_cache(layer, 6))
@@ -113,7 +122,7 @@ def test_given_states_and_their_gradients(name, device):
     assert_near(of_module(layer, x, padded), of_module(layer, x, alone))
 
 
-@both_mambas
+@main_mixers
 @pytest.mark.parametrize("forms", [["seq_idx"], ["cu_seqlens"], ["seq_idx", "cu_seqlens"]])
 def test_packed_sequences(name, forms, device):
     layer, x = make(name, device), tokens(1, MASK.numel(), device)
@@ -136,7 +145,7 @@ def test_a_flat_batch():
     assert torch.equal(y, layer(x, attention_mask=MASK).flatten(0, 1))
 
 
-@both_mambas
+@main_mixers
 @pytest.mark.parametrize("shape", [(0, 5), (2, 0)])
 def test_empty_inputs(name, shape):
     layer, x = make(name), tokens(*shape)
@@ -145,7 +154,7 @@ def test_empty_inputs(name, shape):
     assert all(len(state) == shape[0] and not state.any() for state in states)
 
 
-@both_mambas
+@pytest.mark.parametrize("name", CHILDREN)
 @pytest.mark.parametrize("change", [pre_hook, wrapper])
 def test_changed_children(name, change):
     for child in CHILDREN[name]:
@@ -160,13 +169,13 @@ def test_the_projections_see_the_callers_order():
     assert all(torch.equal(a[MASK == 1], b[MASK == 1]) for a, b in zip(seen, (x, y), strict=True))
 
 
-@both_mambas
+@main_mixers
 def test_under_checkpointing(name):
     layer = make(name)
     assert_rows_are_alone(layer, call=lambda x, **k: checkpoint(layer, x, use_reentrant=False, **k))
 
 
-@both_mambas
+@main_mixers
 @pytest.mark.costly(1)
 def test_compiles_as_one_graph(name):
     torch.compiler.reset()
@@ -174,7 +183,7 @@ def test_compiles_as_one_graph(name):
     assert_rows_are_alone(layer, call=torch.compile(layer, backend="aot_eager", fullgraph=True))
 
 
-@both_mambas
+@main_mixers
 @torch.no_grad()
 def test_no_value_is_read(name):
     """A meta tensor has none."""
@@ -183,7 +192,7 @@ def test_no_value_is_read(name):
     assert y.shape == layer(x, attention_mask=mask).shape == x.shape
 
 
-@both_mambas
+@main_mixers
 @torch.no_grad()
 def test_in_a_cuda_graph(name, cuda):
     layer, x, mask = make(name, cuda), tokens(*MASK.shape, cuda), torch.ones_like(MASK).to(cuda)

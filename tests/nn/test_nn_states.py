@@ -3,14 +3,24 @@
 import pytest
 import torch
 from support.children import changed, pre_hook, wrapper
-from support.layers import LAYERS, WIDTH, assert_near, make, of_module, tokens
+from support.layers import (
+    LAYERS,
+    MAIN_LAYERS,
+    MAIN_MIXERS,
+    WIDTH,
+    assert_near,
+    make,
+    of_module,
+    tokens,
+)
 from torch.utils.checkpoint import checkpoint
 
 from ssm_cuda import nn
 
 each_layer = pytest.mark.parametrize("name", LAYERS)
-each_model = pytest.mark.parametrize("name", ["mamba", "mamba2", "s5", "gamma"])
+each_model = pytest.mark.parametrize("name", MAIN_LAYERS)
 both_mambas = pytest.mark.parametrize("name", ["mamba", "mamba2"])
+main_mixers = pytest.mark.parametrize("name", MAIN_MIXERS)
 
 
 def in_pieces(call, x, lengths=(1, 0, 2, 36, 1)):
@@ -69,19 +79,17 @@ def test_the_gradient_of_a_learnt_state(name):
     assert torch.autograd.gradcheck(call, torch.ones(len(directions)).double().requires_grad_())
 
 
-@both_mambas
+@main_mixers
 def test_none_stands_for_zeros(name):
     layer, x = make(name), tokens(2, 5)
     zeros = layer.allocate_inference_cache(2, 0)
-    conv_state, ssm_state = map(torch.randn_like, zeros)
-    for given, full in (
-        ((None, ssm_state), (zeros[0], ssm_state)),
-        ((conv_state, None), (conv_state, zeros[1])),
-    ):
+    states = [torch.randn_like(state) for state in zeros]
+    for i, zero in enumerate(zeros):
+        given, full = ([*states[:i], value, *states[i + 1 :]] for value in (None, zero))
         assert_near(layer(x, initial_state=given), layer(x, initial_state=full))
 
 
-@both_mambas
+@main_mixers
 def test_each_packed_sequence_has_its_own(name, device):
     layer, x = make(name, device), tokens(1, 9, device)
     given = [state.normal_() for state in layer.allocate_inference_cache(3, 0)]
@@ -158,7 +166,7 @@ def test_bad_states(name):
         layer(x, return_final_state="yes")
 
 
-@both_mambas
+@main_mixers
 def test_states_for_a_subclass(name):
     layer, x, params = make(name), tokens(2, 5), nn.InferenceParams(9, 2)
     states = layer._get_states_from_cache(params, 2)

@@ -4,7 +4,18 @@ import copy
 
 import pytest
 import torch
-from support.layers import LAYERS, MAMBAS, WIDTH, assert_near, in_parts, make, tokens
+from support.layers import (
+    LAYERS,
+    MAIN_LAYERS,
+    MAIN_MIXERS,
+    MAMBAS,
+    MIXERS,
+    WIDTH,
+    assert_near,
+    in_parts,
+    make,
+    tokens,
+)
 from support.transforms import calls_of, flops_of
 from torch.autograd import forward_ad
 from torch.func import functional_call, grad, jacfwd, jacrev, stack_module_state, vmap
@@ -39,14 +50,14 @@ def test_per_sample_gradients(name, packed, device):
         "seq_idx": torch.arange(9) // torch.tensor([2, 4, 9])[:, None, None],
         "cu_seqlens": torch.tensor([[0, 2, 9], [0, 0, 9], [0, 7, 9]]),
     }
-    packing = {packed: marks[packed].to(device)} if packed and name in MAMBAS else {}
+    packing = {packed: marks[packed].to(device)} if packed and name in MIXERS else {}
     found = vmap(grad(loss_of(layer)), (None, 0, 0))(dict(layer.named_parameters()), x, packing)
     for index in range(3):
         expected = gradients_by_autograd(layer, x[index], sample_of(packing, index))
         assert_near(sample_of(found, index), expected)
 
 
-@each_model
+@pytest.mark.parametrize("name", MAIN_MIXERS)
 def test_per_sample_gradients_under_autocast(name, device):
     layer, x = make(name, device), tokens(2, 9, device)[:, None]
     with torch.autocast(device, torch.bfloat16):
@@ -108,7 +119,7 @@ def test_forward_mode(name, trains, device):
     against_float64(compute, make(name, device), tokens(2, 5, device))
 
 
-@pytest.mark.parametrize("name", ["mamba", "mamba2", "s5", "gamma"])
+@pytest.mark.parametrize("name", MAIN_LAYERS)
 @pytest.mark.parametrize("outer", [jacfwd, jacrev])
 @pytest.mark.costly(2)
 def test_hessian(name, outer, device):

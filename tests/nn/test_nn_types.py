@@ -4,11 +4,18 @@ import copy
 
 import pytest
 import torch
-from support.layers import assert_near, make, of_module, operators_run, tokens
+from support.layers import (
+    MAIN_LAYERS,
+    assert_near,
+    make,
+    of_module,
+    operators_run,
+    tokens,
+)
 
 from ssm_cuda import _testing, nn
 
-each_layer = pytest.mark.parametrize("name", ["mamba", "mamba2", "s5", "gamma"])
+each_layer = pytest.mark.parametrize("name", MAIN_LAYERS)
 each_half = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 
 
@@ -82,7 +89,7 @@ def test_a_float64_parameter(name):
 @torch.no_grad()
 def test_a_float64_cache(name):
     layer, x = make(name), tokens(2, 9)
-    states = layer.allocate_inference_cache(2, 0, torch.float64)
+    states = layer.allocate_inference_cache(2, 0, dtype=torch.float64)
     assert any("scan" in op for op in operators_run(lambda: layer.step(x[:, :8], *states)))
     assert_near(layer.step(x[:, 8:], *states)[0], layer(x)[:, 8:])
 

@@ -10,6 +10,8 @@ from support.layers import by_hand, make, of_module
 CHILDREN = {
     "mamba": ("in_proj", "conv1d", "x_proj", "dt_proj", "out_proj"),
     "mamba2": ("in_proj", "conv1d", "norm", "out_proj"),
+    "mamba3": ("in_proj", "B_norm"),
+    "mamba3-mimo-norm": ("C_norm", "norm", "out_proj"),
 }
 
 

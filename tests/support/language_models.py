@@ -6,10 +6,14 @@ import torch
 from ssm_cuda.nn import MambaConfig, MambaLMHeadModel
 
 MAMBA2 = {"layer": "Mamba2", "d_state": 8, "headdim": 8}
+MAMBA3 = MAMBA2 | {"layer": "Mamba3"}
+MIMO = MAMBA3 | {"is_mimo": True, "mimo_rank": 2, "A_activation": "softplus"}
 ATTENTION = {"num_heads": 4, "num_heads_kv": 2, "head_dim": 8, "causal": True, "rotary_emb_dim": 4}
 KINDS = {
     "mamba1": {},
     "mamba2": {"ssm_cfg": MAMBA2},
+    "mamba3": {"ssm_cfg": MAMBA3},
+    "mimo": {"ssm_cfg": MIMO, "d_intermediate": 8},
     "hybrid": {
         "ssm_cfg": MAMBA2,
         "d_intermediate": 24,

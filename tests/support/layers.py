@@ -16,7 +16,19 @@ MAMBAS = {
     "mamba2-no-norm": (nn.Mamba2, SMALL2 | {"rmsnorm": False, "D_has_hdim": True, "d_conv": 1}),
     "mamba2-mlp": (nn.Mamba2, SMALL2 | {"d_ssm": 16, "dt_limit": (0.3, 0.6)}),
 }
-LAYERS = MAMBAS | {
+MAMBA3S = {
+    "mamba3": (nn.Mamba3, SMALL2),
+    "mamba3-mimo": (nn.Mamba3, SMALL2 | {"is_mimo": True, "ngroups": 2, "A_floor": 0.7}),
+    "mamba3-mimo-norm": (
+        nn.Mamba3,
+        SMALL2 | {"is_mimo": True, "mimo_rank": 3, "is_outproj_norm": True, "rope_fraction": 1},
+    ),
+}
+MIXERS = MAMBAS | MAMBA3S
+# These are the usual form of each model.
+MAIN_MIXERS = ["mamba", "mamba2", "mamba3", "mamba3-mimo"]
+MAIN_LAYERS = [*MAIN_MIXERS, "s5", "gamma"]
+LAYERS = MIXERS | {
     "s5": (nn.S5, {"d_state": 6, "discretization": "zoh"}),
     "gamma": (nn.Gamma, {"d_state": 6, "discretization": "bilinear", "learn_A": True}),
 }
@@ -95,7 +107,54 @@ def _mamba2_by_hand(m, u, calls_norm):
     return m.out_proj(torch.cat([F.silu(z0) * x0, y], -1))
 
 
+def _turned(values, angles, by_halves):
+    """Each pair is a complex number, and those past the angles keep their direction."""
+    axis = -2 if by_halves else -1
+    pairs = torch.complex(*values.unflatten(-1, (2, -1) if by_halves else (-1, 2)).unbind(axis))
+    pairs = pairs * torch.exp(1j * F.pad(angles, (0, pairs.shape[-1] - angles.shape[-1])))
+    return torch.stack([pairs.real, pairs.imag], axis).flatten(-2)
+
+
+def _mamba3_by_hand(m, u, calls_norm):
+    """The axes after the time are the head, the rank, and the channel or the state."""
+    H, R, G, dim, projected = m.nheads, m.mimo_rank, m.num_bc_heads, m.d_inner, m.in_proj(u)
+    sizes = [dim, dim, R * G * m.d_state, R * G * m.d_state, H, H, H, m.num_rope_angles]
+    z, x, B, C, dt, A, trap, rate = projected.split(sizes, -1)
+    dt, trap = F.softplus(dt + m.dt_bias), trap.sigmoid()
+    speed = F.softplus(A) if m.A_activation == "softplus" else A.relu() + 1 / (1 + (-A).relu())
+    decay = (-dt * speed.clamp(min=m.A_floor)).exp()
+    rate = rate.to(torch.promote_types(rate.dtype, torch.float32))
+    angles = (torch.pi * rate.tanh()[:, :, None] * dt[..., None]).cumsum(1)[..., None, :]
+
+    def key(values, norm, bias):
+        values = values.unflatten(2, (R, G, -1))
+        values = norm(values) if calls_norm else normalise(values) * norm.weight
+        values = values.transpose(2, 3).repeat_interleave(H // G, 2) + bias
+        return _turned(values.to(angles.dtype), angles, m.is_mimo)
+
+    k, q = key(B, m.B_norm, m.B_bias), key(C, m.C_norm, m.C_bias)
+    Wx, Wz, Wo = (m.mimo_x, m.mimo_z, m.mimo_o) if m.is_mimo else (1, 1, 1)
+    v, z = x.unflatten(2, (H, 1, -1)) * Wx, z.unflatten(2, (H, 1, -1)) * Wz
+    k, q, h, earlier, ys = k.to(v.dtype), q.to(v.dtype), 0, 0, []
+    for t in range(u.shape[1]):
+        a, step, share = (each[:, t, :, None, None] for each in (decay, dt, trap))
+        now = v[:, t].mT @ k[:, t]
+        h, earlier = a * h + step * (share * now + (1 - share) * a * earlier), now
+        ys.append(q[:, t] @ h.mT)
+    y = torch.stack(ys, 1) + m.D[:, None, None] * v
+    if not m.is_outproj_norm:
+        y = y * F.silu(z)
+    elif calls_norm:
+        y = m.norm(y.transpose(2, 3).flatten(3), z.transpose(2, 3).flatten(3))
+        y = y.unflatten(3, (H, -1)).transpose(2, 3)
+    else:
+        y = normalise(y) * m.norm.weight.view(H, 1, -1) * F.silu(z)
+    return m.out_proj((y * Wo).sum(3).flatten(2).to(projected.dtype))
+
+
 def by_hand(layer, u, calls_norm=False):
+    if isinstance(layer, nn.Mamba3):
+        return _mamba3_by_hand(layer, u, calls_norm)
     if isinstance(layer, nn.Mamba):
         return _mamba_by_hand(layer, u)
     return _mamba2_by_hand(layer, u, calls_norm)
