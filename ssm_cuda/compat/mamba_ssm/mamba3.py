@@ -137,7 +137,7 @@ def mamba3_mimo(
             f"for a head, got {rotary_dim_divisor} and {Angles.shape[-1]} with N = {Q.shape[-1]}"
         )
     inputs = check, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D
-    options = {
+    options: dict[str, Any] = {
         "x_weight": MIMO_V,
         "pairing": "halves",
         "cu_seqlens": cu_seqlens,
