@@ -2,12 +2,12 @@
 
 #include "cpu/causal_conv1d/launch.h"
 #include "cpu/chunk_scan/launch.h"
+#include "cpu/chunk_scan/mamba3/launch.h"
 #include "cpu/deferred_update/launch.h"
 #include "cpu/few_rows/launch.h"
 #include "cpu/gamma/launch.h"
 #include "cpu/hybrid/launch.h"
 #include "cpu/linear_scan/launch.h"
-#include "cpu/mamba3/launch.h"
 #include "cpu/rms_norm/launch.h"
 #include "cpu/s5/launch.h"
 #include "cpu/selective_scan/launch.h"

@@ -18,7 +18,6 @@ using namespace chunks;
 struct BackwardTask : GradientTask {
   const bool needs_decays = needs_decay_gradients();
   const bool needs_states = needs_decays || grad.z.present();
-  PerPair grad_CB;  // This is summed over the heads.
 
   using GradientTask::GradientTask;
 
@@ -33,8 +32,8 @@ struct BackwardTask : GradientTask {
       clear_grad_BC();
       for (int head = 0; head < heads; ++head) differentiate_head(head);
       if (!grad_BC_partials) return;
-      add_CB_terms();
-      save_grad_BC_partials();
+      add_CB_terms(grad_CB);  // It is summed over the heads.
+      save_grad_BC_partials(grad_B, grad_C);
     });
   }
 
@@ -108,64 +107,9 @@ struct BackwardTask : GradientTask {
 
   // Finds the head's share of dB and dC, and the gradients of dt, its bias and A.
   void differentiate_decays(VectorMatrix entering, VectorMatrix grad_state, int head) {
-    transpose_steps(x_transposed, x, shape.head_dim);
-    transpose_steps(dy_transposed, dy, shape.head_dim);
-    const PerStep from_start =
-        add_state_terms(grad_C, C, entering, dy_transposed, decays.since_start);
     PerStep direct{};
-    PerStep crossing = paths_within(direct);
-
-    float after = 0.0f;
-    for (int t = run.steps - 1; t >= 0; --t) {
-      after += decays.since_start[t] * from_start[t];
-      crossing[t] += after;
-    }
+    const PerStep crossing = paths_to_outputs(entering, direct);
     finish_decays(entering, grad_state, direct, crossing, head);
-  }
-
-  // Takes the paths from x_s to y_t inside the chunk. It adds those that start at each step,
-  // without its dt, to `direct`, and returns those that cross each step's decay.
-  PerStep paths_within(PerStep& direct) {
-    PerPair grad_scores;
-    const Product product{.left = dy,
-                          .right = x_transposed,
-                          .rows = run.steps,
-                          .depth = shape.head_dim,
-                          .columns = vectors};
-    product.for_each<kChunkVectors>(
-        [&](int64_t t, int64_t v, Vec sum) { grad_scores.at(t, v) = sum; });
-    Vec terms[kChunkSteps] = {};
-    for (int v = 0; v < vectors; ++v) {
-      const Vec s = steps_of(v), dt = decays.dt.vectors[v];
-      Vec ending_later{};
-      for (int t = run.steps - 1; t >= v * kLanes; --t) {
-        const float step = t;
-        const Vec decayed = grad_scores.at(t, v) * decays.between.at(t, v);
-        grad_CB.at(t, v) += s <= step ? decayed * dt : Vec{};
-        ending_later += s <= step ? decayed * CB.at(t, v) : Vec{};
-        terms[t] += s < step ? ending_later * dt : Vec{};
-      }
-      direct.vectors[v] = ending_later;
-    }
-    PerStep crossing{};
-    for (int v = 0; v < vectors; ++v) crossing.vectors[v] = lane_sums(terms + v * kLanes);
-    return crossing;
-  }
-
-  void add_CB_terms() {
-    PerPair transposed;
-    transpose_steps(transposed.matrix(), grad_CB.matrix(), vectors * kLanes);
-    const auto add = [&](VectorMatrix gradient, VectorMatrix other, PerPair& weights) {
-      const Product product{.left = other,
-                            .right = weights.matrix(),
-                            .rows = shape.states,
-                            .depth = run.steps,
-                            .columns = vectors};
-      product.for_each<kChunkVectors>(
-          [gradient](int64_t n, int64_t v, Vec sum) { gradient[n][v] += sum; });
-    };
-    add(grad_B, C, grad_CB);
-    add(grad_C, B, transposed);
   }
 };
 

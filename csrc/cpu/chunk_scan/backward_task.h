@@ -8,11 +8,8 @@
 namespace ssm::cpu::SSM_CPU_ISA::chunks {
 
 using chunk_scan::BackwardParams;
-using chunk_scan::chunk_count;
-using chunk_scan::kSumBlockSteps;
-using chunk_scan::sum_block_count;
 
-// These are the positions in a head's partial sums. D takes the last P of them.
+// These are the positions in a head's partial sums. D takes P of them.
 enum { kGradA, kGradBias, kGradD };
 
 inline float dot(const Vec* a, const Vec* b, int64_t count) {
@@ -29,12 +26,26 @@ inline float dot(const Vec* a, const Vec* b, int64_t count) {
 // Adds up what the tasks left of dB, dC and the parameters' gradients, in a fixed order.
 void reduce_gradients(const BackwardParams& params, const Plan& plan, const Buffers& buffers);
 
+// This does so for A, dt_bias and D alone.
+void reduce_parameters(const BackwardParams& params, const Plan& plan, const Buffers& buffers);
+
+// Adds up `count` neighbours in a head's partial sums, over the batch and the blocks.
+float sum_of_partials(const Shape& shape, const Plan& plan, const Buffers& buffers, int64_t head,
+                      int64_t first, int64_t count);
+
+// Adds up a chunk of dB (0) or dC (1) over the tasks of `row`, which is a batch row and a group.
+void sum_grad_B_or_C(Vec* sums, const Shape& shape, const Plan& plan, const Buffers& buffers,
+                     int64_t row, int64_t chunk, int which);
+
 struct GradientTask : Task {
   const BackwardParams& params;
   const ScanGradients& grad;
   const VectorMatrix dy, x_transposed, dy_transposed, grad_B, grad_C;
   const int64_t begin, end;  // These bound the task's split of the sequence.
+  const int64_t partial_floats;
   float *grad_BC_partials, *parameter_partials;
+  PerPair grad_scores;  // dy_t . x_s
+  PerPair grad_CB;
 
   GradientTask(const BackwardParams& params, const Plan& plan, const Buffers& buffers,
                int64_t index, int thread, int64_t split = 0)
@@ -48,15 +59,16 @@ struct GradientTask : Task {
         grad_C(with_time_last(scratch.grad_C)),
         begin(split * plan.split_steps),
         end(std::min(begin + plan.split_steps, shape.length)),
+        partial_floats(buffers.partial_floats),
         grad_BC_partials(buffers.grad_BC_partials),
         parameter_partials(buffers.parameter_partials +
-                           (batch * sum_block_count(shape) * shape.heads + first_head) *
-                               (kGradD + shape.head_dim)) {
+                           (batch * chunking.sum_blocks * shape.heads + first_head) *
+                               partial_floats) {
     if (grad_BC_partials) {
-      grad_BC_partials += index * chunk_count(shape) * 2 * shape.states * kChunkSteps;
+      grad_BC_partials += index * chunking.chunks * 2 * shape.states * kChunkSteps;
     }
-    for (int64_t step = begin; step < end; step += kSumBlockSteps) {
-      std::memset(partials_at(step, 0), 0, heads * (kGradD + shape.head_dim) * sizeof(float));
+    for (int64_t step = begin; step < end; step += chunking.sum_block_steps) {
+      std::memset(partials_at(step, 0), 0, heads * partial_floats * sizeof(float));
     }
   }
 
@@ -68,7 +80,7 @@ struct GradientTask : Task {
   // The chunks before the split all use the checkpoint of its first chunk.
   VectorMatrix checkpoint(int64_t step, int head) const {
     return state(scratch.checkpoints,
-                 std::max<int64_t>(step - begin, 0) / kChunkSteps * heads + head);
+                 std::max<int64_t>(step - begin, 0) / chunking.chunk_steps * heads + head);
   }
 
   // Queues the checkpoint that the reverse pass reads after this head's.
@@ -81,32 +93,17 @@ struct GradientTask : Task {
 
   float* partials_at(int64_t step, int head) const {
     return parameter_partials +
-           (step / kSumBlockSteps * shape.heads + head) * (kGradD + shape.head_dim);
+           (step / chunking.sum_block_steps * shape.heads + head) * partial_floats;
   }
   float* partials_of(int head) const { return partials_at(run.begin, head); }
 
   void add_grad_D(int head) const {
     for (int64_t c = 0; c < width; ++c) {
       Vec sum{};
-      for (int t = 0; t < run.steps; ++t) sum += dy[t][c] * x[t][c];
+      for (int t = 0; t < height; ++t) sum += dy[t][c] * x[t][c];
       const int64_t at = kGradD + c * kLanes;
       store_lanes(sum + load_lanes<Vec>(partials_of(head), at, 1, lanes(c)), partials_of(head), at,
                   1, lanes(c));
-    }
-  }
-
-  // Turns a (steps, count) matrix into a (count, steps) one.
-  void transpose_steps(VectorMatrix to, VectorMatrix from, int64_t count) const {
-    const TensorView floats{.data = from.data, .dtype = DType::kFloat32, .rank = 2};
-    const int64_t row = from.columns * kLanes;
-    for (int v = 0; v < vectors; ++v) {
-      const Panel steps{.tensor = floats,
-                        .offset = v * kLanes * row,
-                        .lane_stride = row,
-                        .vector_stride = 1,
-                        .lanes = lanes_of(run.steps - v * kLanes),
-                        .count = count};
-      steps.load_every(kChunkVectors, to[0] + v);
     }
   }
 
@@ -132,26 +129,94 @@ struct GradientTask : Task {
     return dots;
   }
 
-  // Takes the other paths that start at each step and that cross it, and adds those that end in the
-  // leaving state. That gives the head's share of dB, and the gradients of dt, its bias and A.
-  // It needs x_transposed.
-  void finish_decays(VectorMatrix entering, VectorMatrix grad_state, const PerStep& direct,
-                     PerStep crossing, int head) {
+  // Takes the paths that end in the chunk's outputs, as paths_within does, and those from the
+  // entering state too. It adds to grad_C and to grad_CB.
+  PerStep paths_to_outputs(VectorMatrix entering, PerStep& direct) {
+    transpose_steps(x_transposed, x, shape.head_dim);
+    transpose_steps(dy_transposed, dy, shape.head_dim);
+    const PerStep from_start =
+        add_state_terms(grad_C, C, entering, dy_transposed, decays.since_start);
+    PerStep crossing = paths_within(direct);
+
+    float after = 0.0f;
+    for (int t = height - 1; t >= 0; --t) {
+      after += decays.since_start[t] * from_start[t];
+      crossing[t] += after;
+    }
+    return crossing;
+  }
+
+  // Takes the paths from x_s to y_t inside the chunk. It adds those that start at each step,
+  // without its dt, to `direct`, and returns those that cross each step's decay.
+  PerStep paths_within(PerStep& direct) {
+    const Product product{.left = dy,
+                          .right = x_transposed,
+                          .rows = height,
+                          .depth = shape.head_dim,
+                          .columns = vectors};
+    product.for_each<kChunkVectors>(
+        [this](int64_t t, int64_t v, Vec sum) { grad_scores.at(t, v) = sum; });
+    Vec terms[kChunkSteps] = {};
+    for (int v = 0; v < vectors; ++v) {
+      const Vec s = steps_of(v), dt = decays.dt.vectors[v];
+      Vec ending_later{};
+      for (int t = height - 1; t >= v * kLanes; --t) {
+        const float step = t;
+        const Vec decayed = grad_scores.at(t, v) * decays.between.at(t, v);
+        grad_CB.at(t, v) += s <= step ? decayed * dt : Vec{};
+        ending_later += s <= step ? decayed * CB.at(t, v) : Vec{};
+        terms[t] += s < step ? ending_later * dt : Vec{};
+      }
+      direct.vectors[v] = ending_later;
+    }
+    PerStep crossing{};
+    for (int v = 0; v < vectors; ++v) crossing.vectors[v] = lane_sums(terms + v * kLanes);
+    return crossing;
+  }
+
+  // Adds to dB and dC what they get from a gradient of CB.
+  void add_CB_terms(PerPair& of_CB) {
+    PerPair transposed;
+    transpose_steps(transposed.matrix(), of_CB.matrix(), vectors * kLanes);
+    const auto add = [&](VectorMatrix gradient, VectorMatrix other, PerPair& weights) {
+      const Product product{.left = other,
+                            .right = weights.matrix(),
+                            .rows = shape.states,
+                            .depth = height,
+                            .columns = vectors};
+      product.for_each<kChunkVectors>(
+          [gradient](int64_t n, int64_t v, Vec sum) { gradient[n][v] += sum; });
+    };
+    add(grad_B, C, of_CB);
+    add(grad_C, B, transposed);
+  }
+
+  // Adds the paths that end in the leaving state to those that start at each step and that cross
+  // it, and their share to dB. It needs x_transposed.
+  void add_paths_to_end(VectorMatrix entering, VectorMatrix grad_state, PerStep& direct,
+                        PerStep& crossing) {
     const PerStep weights = input_weights();
     const PerStep to_end = add_state_terms(grad_B, B, grad_state, x_transposed, weights);
     float before = decays.whole * dot(entering.data, grad_state.data, shape.states * width);
-    for (int t = 0; t < run.steps; ++t) {
+    for (int t = 0; t < height; ++t) {
       crossing[t] += before;
       before += weights[t] * to_end[t];
     }
+    for (int v = 0; v < vectors; ++v)
+      direct.vectors[v] += decays.until_end.vectors[v] * to_end.vectors[v];
+  }
 
+  // Takes the paths that do not end in the leaving state, and finds the head's share of dB, and the
+  // gradients of dt, its bias and A.
+  void finish_decays(VectorMatrix entering, VectorMatrix grad_state, PerStep direct,
+                     PerStep crossing, int head) {
+    add_paths_to_end(entering, grad_state, direct, crossing);
     const float A = base2_A(head) * kLn2;
     Vec grad_A{}, grad_bias{};
     for (int v = 0; v < vectors; ++v) {
       const auto exists = steps_of(v) < static_cast<float>(run.steps);
-      const Vec through_input = direct.vectors[v] + decays.until_end.vectors[v] * to_end.vectors[v];
       const Vec grad_dt =
-          (through_input + A * crossing.vectors[v]) * decays.dt_derivative.vectors[v];
+          (direct.vectors[v] + A * crossing.vectors[v]) * decays.dt_derivative.vectors[v];
       grad_A += exists ? crossing.vectors[v] * decays.dt.vectors[v] : Vec{};
       grad_bias += exists ? grad_dt : Vec{};
       if (!grad.dt.present()) continue;
@@ -168,13 +233,14 @@ struct GradientTask : Task {
       std::memset(gradient.data, 0, shape.states * sizeof(PerStep));
   }
 
-  void save_grad_BC_partials() const {
-    float* to = grad_BC_partials + run.begin / kChunkSteps * 2 * shape.states * kChunkSteps +
-                run.begin % kChunkSteps;
-    for (VectorMatrix gradient : {grad_B, grad_C}) {
+  void save_grad_BC_partials(VectorMatrix of_B, VectorMatrix of_C) const {
+    float* to = grad_BC_partials +
+                run.begin / chunking.chunk_steps * 2 * shape.states * kChunkSteps +
+                run.begin % chunking.chunk_steps * chunking.ranks;
+    for (VectorMatrix gradient : {of_B, of_C}) {
       for (int64_t n = 0; n < shape.states; ++n, to += kChunkSteps) {
         for (int v = 0; v < vectors; ++v)
-          store_lanes(gradient[n][v], to, v * kLanes, 1, lanes_of(run.steps - v * kLanes));
+          store_lanes(gradient[n][v], to, v * kLanes, 1, lanes_of(height - v * kLanes));
       }
     }
   }

@@ -47,10 +47,10 @@ struct Decays {
   PerPair between;
   float whole;  // The entering state decays by this over the whole chunk.
 
-  // Works out all the decays from dt.
-  void compute(float base2_A, int steps, int vectors) {
+  // Works out all the decays. That of a step is 2^(exponents * scale).
+  void compute(const PerStep& exponents, float scale, int steps, int vectors) {
     PerStep step_decays{};
-    for (int v = 0; v < vectors; ++v) step_decays.vectors[v] = exp2(dt.vectors[v] * base2_A);
+    for (int v = 0; v < vectors; ++v) step_decays.vectors[v] = exp2(exponents.vectors[v] * scale);
     float product = 1.0f;
     since_start = {};
     for (int t = 0; t < steps; ++t) {
@@ -59,7 +59,7 @@ struct Decays {
     }
     // The state goes through this one for every chunk, so it is rounded once, not at each step.
     double exponent = 0;
-    for (int t = 0; t < steps; ++t) exponent += dt[t] * base2_A;
+    for (int t = 0; t < steps; ++t) exponent += exponents[t] * scale;
     whole = exp2(splat(static_cast<float>(exponent)))[0];
     for (int v = 0; v < vectors; ++v) {
       const Vec s = steps_of(v);

@@ -37,25 +37,28 @@ class Buffers {
  public:
   // The tasks leave partial sums here. These are null in the forward pass, or if nobody needs them.
   float* grad_BC_partials = nullptr;  // (tasks, chunks, 2, N, kChunkSteps)
-  // (batch, sum blocks, H, 2 + P): the gradients of A, dt_bias and D
+  // (batch, sum blocks, H, partial_floats): the gradients of A, dt_bias, D and any more parameters
   float* parameter_partials = nullptr;
+  int64_t partial_floats = 0;
 
   Buffers(const ForwardParams& p, const Plan& plan, Workspace& workspace) {
     take_scratch(p.shape, plan, workspace);
   }
 
-  Buffers(const BackwardParams& p, const Plan& plan, Workspace& workspace) {
+  Buffers(const BackwardParams& p, const Plan& plan, Workspace& workspace,
+          int64_t more_parameters = 0) {
     const Shape& s = p.shape;
     // chunk_readout has no dt and passes no state on. It keeps only the states that it is reading.
     const int64_t steps = p.in.dt.present() ? std::min(plan.split_steps, s.length) : 1;
-    checkpoint_count_ = ceil_div(steps, kChunkSteps);
+    checkpoint_count_ = ceil_div(steps, plan.chunking.chunk_steps);
     take_scratch(s, plan, workspace);
     if (p.grad.B.present() || p.grad.C.present()) {
-      const int64_t chunks = plan.tasks * chunk_count(s);
+      const int64_t chunks = plan.tasks * plan.chunking.chunks;
       grad_BC_partials = workspace.take<float>(chunks * 2 * s.states * kChunkSteps);
     }
+    partial_floats = 2 + s.head_dim + more_parameters;
     parameter_partials =
-        workspace.take<float>(s.batch * sum_block_count(s) * s.heads * (2 + s.head_dim));
+        workspace.take<float>(s.batch * plan.chunking.sum_blocks * s.heads * partial_floats);
   }
 
   Scratch scratch(const Shape& s, const Plan& plan, int thread) const {

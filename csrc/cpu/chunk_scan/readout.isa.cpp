@@ -60,7 +60,7 @@ struct BackwardTask : GradientTask {
         if (grad_BC_partials || stage.grad_chunks.dA_cumsum.present())
           differentiate_readout(stage, sums, subchunk, head);
       }
-      if (grad_BC_partials) save_grad_BC_partials();
+      if (grad_BC_partials) save_grad_BC_partials(grad_B, grad_C);
     });
   }
 

@@ -39,6 +39,7 @@ inline Panel BC_panel(const TensorView& t, int64_t batch, int64_t group, int64_t
 struct Staging {
   const Shape& shape;
   const ScanInputs& in;
+  const chunk_scan::Chunking chunking;
   const Scratch scratch;
   const int64_t first_channel, channels;  // These are the task's tile of P.
   const int64_t width;                    // So many vectors hold those channels.
@@ -47,13 +48,15 @@ struct Staging {
   int heads;
 
   Run run;
-  int vectors;  // So many vectors hold the run's steps.
+  int height;   // The run's steps make so many rows of the products.
+  int vectors;  // So many vectors hold a value for each of those rows.
   PrefetchQueue prefetches;
 
   Staging(const Shape& shape, const ScanInputs& in, const Plan& plan, const Buffers& buffers,
           int64_t index, int thread)
       : shape(shape),
         in(in),
+        chunking(plan.chunking),
         scratch(buffers.scratch(shape, plan, thread)),
         first_channel(index % plan.head_tiles * plan.task_channels),
         channels(std::min(plan.task_channels, shape.head_dim - first_channel)),
@@ -82,12 +85,13 @@ struct Staging {
 
   void start(const Run& next) {
     run = next;
-    vectors = ceil_div(run.steps, kLanes);
+    height = run.steps * chunking.ranks;
+    vectors = ceil_div(height, kLanes);
   }
 
   template <typename Body>
   void for_each_chunk(bool descending, Body body, TileOrigin origin = TileOrigin::kBatchRow) {
-    const RunCutter cutter(in.sequences, batch, shape.length, kChunkSteps, origin);
+    const RunCutter cutter(in.sequences, batch, shape.length, chunking.chunk_steps, origin);
     cutter.for_each(descending, [&](Run next) {
       start(next);
       body();
@@ -193,15 +197,36 @@ struct Staging {
     }
   }
 
+  // Gives a vector of rows for each of the first `count` columns of a matrix in scratch memory.
+  template <typename Move>
+  void each_panel_of_rows(VectorMatrix matrix, int64_t count, Move move) const {
+    const TensorView floats{.data = matrix.data, .dtype = DType::kFloat32, .rank = 2};
+    const int64_t row = matrix.columns * kLanes;
+    for (int v = 0; v < vectors; ++v) {
+      move(v, Panel{.tensor = floats,
+                    .offset = v * kLanes * row,
+                    .lane_stride = row,
+                    .vector_stride = 1,
+                    .lanes = lanes_of(height - v * kLanes),
+                    .count = count});
+    }
+  }
+
+  // Turns a (height, count) matrix into a (count, height) one.
+  void transpose_steps(VectorMatrix to, VectorMatrix from, int64_t count) const {
+    each_panel_of_rows(
+        from, count, [to](int v, const Panel& rows) { rows.load_every(kChunkVectors, to[0] + v); });
+  }
+
   // Queues what the head after this one will touch of these activations.
   void queue_prefetches(int head, bool descending, std::initializer_list<const TensorView*> all) {
     prefetches.restart();
     int64_t begin = run.begin, end = begin + run.steps;
     if (++head == heads) {
       head = 0;
-      const int64_t next_chunk = descending ? begin - kChunkSteps : end;
+      const int64_t next_chunk = descending ? begin - chunking.chunk_steps : end;
       begin = std::max<int64_t>(next_chunk, 0);
-      end = std::min(next_chunk + kChunkSteps, shape.length);
+      end = std::min(next_chunk + chunking.chunk_steps, shape.length);
     }
     for (const TensorView* t : all) {
       if (!has_rows(*t)) continue;

@@ -65,7 +65,7 @@ struct BackwardTask : GradientTask {
       stage_B_or_C(B, in.B);
       clear_grad_BC();
       for (int head = 0; head < heads; ++head) differentiate_head(subchunk, head);
-      if (grad_BC_partials) save_grad_BC_partials();
+      if (grad_BC_partials) save_grad_BC_partials(grad_B, grad_C);
     });
   }
 

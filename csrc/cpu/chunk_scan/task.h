@@ -25,9 +25,13 @@ struct Task : Staging {
   void stage_BC() {
     stage_B_or_C(B, in.B);
     stage_B_or_C(C, in.C);
+    multiply_CB();
+  }
+
+  void multiply_CB() {
     const Product product{.left = ScalarMatrix(C).transposed(),
                           .right = B,
-                          .rows = run.steps,
+                          .rows = height,
                           .depth = shape.states,
                           .columns = vectors};
     product.for_each<kChunkVectors>([this](int64_t t, int64_t v, Vec sum) { CB.at(t, v) = sum; });
@@ -48,7 +52,7 @@ struct Task : Staging {
       decays.dt.vectors[v] = dt.value;
       decays.dt_derivative.vectors[v] = dt.derivative;
     }
-    decays.compute(base2_A(head), run.steps, vectors);
+    decays.compute(decays.dt, base2_A(head), height, vectors);
   }
 
   void mask_scores() {
@@ -56,10 +60,10 @@ struct Task : Staging {
       const Vec s = steps_of(v), dt = decays.dt.vectors[v];
       const auto term = [&](int t) { return CB.at(t, v) * decays.between.at(t, v) * dt; };
       int t = v * kLanes;
-      for (const int end = std::min(t + kLanes, run.steps); t < end; ++t) {
+      for (const int end = std::min(t + kLanes, height); t < end; ++t) {
         scores.at(t, v) = s <= static_cast<float>(t) ? term(t) : Vec{};
       }
-      for (const int end = run.steps; t < end; ++t) scores.at(t, v) = term(t);
+      for (const int end = height; t < end; ++t) scores.at(t, v) = term(t);
     }
   }
 
@@ -68,7 +72,7 @@ struct Task : Staging {
     const bool has_D = in.D.present();
     for (int64_t c = 0; c < width; ++c) {
       const Vec D = load_D(head, c);
-      for (int t = 0; t < run.steps; ++t) to[t][c] = has_D ? D * from[t][c] : Vec{};
+      for (int t = 0; t < height; ++t) to[t][c] = has_D ? D * from[t][c] : Vec{};
     }
   }
 
@@ -76,7 +80,7 @@ struct Task : Staging {
   void add_from_state(const PerStep& weights, VectorMatrix B_or_C, VectorMatrix state) const {
     const Product product{.left = ScalarMatrix(B_or_C).transposed(),
                           .right = state,
-                          .rows = run.steps,
+                          .rows = height,
                           .depth = shape.states,
                           .columns = width};
     product.for_each(
@@ -90,7 +94,7 @@ struct Task : Staging {
                int head) {
     Vec* const D = in.D.present() ? temporary.data : nullptr;
     for (int64_t c = 0; D && c < width; ++c) D[c] = load_D(head, c);
-    const auto body = [=, &weights, y = y, pairs = scores.rows, steps = run.steps,
+    const auto body = [=, &weights, y = y, pairs = scores.rows, steps = height,
                        states = shape.states](auto block) SSM_ALWAYS {
       const ScalarMatrix lower = with_time_last(pairs);
       const VectorMatrix right{values.data, y.columns};
@@ -103,7 +107,7 @@ struct Task : Staging {
         block.each([&](int64_t t, int64_t c, Vec& sum) SSM_ALWAYS { sum += D[c] * right[t][c]; });
       block.each([&](int64_t t, int64_t c, Vec sum) SSM_ALWAYS { y[t][c] = sum; });
     };
-    for_each_block(run.steps, width, body);
+    for_each_block(height, width, body);
   }
 
   // Leaves in y the output before the gate.
@@ -116,7 +120,7 @@ struct Task : Staging {
   void pass_state(VectorMatrix to, VectorMatrix from, VectorMatrix B_or_C, const PerStep& weights,
                   VectorMatrix values) {
     const VectorMatrix right = temporary;
-    const int steps = run.steps;
+    const int steps = height;
     for (int t = 0; t < steps; ++t) {
       const float weight = weights[t];
       for (int64_t c = 0; c < right.columns; ++c) right[t][c] = weight * values[t][c];

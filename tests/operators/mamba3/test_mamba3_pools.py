@@ -150,7 +150,7 @@ BAD_SLOTS = [
 def test_bad_slots_raise_on_the_cpu(tokens, lists):
     args = make("cpu", tokens=tokens)
     before = copies(args)
-    with pytest.raises(ValueError, match="mamba3_update: .*(slot|indices)"):
+    with pytest.raises(ValueError, match=r"mamba3_update: .*(slot|indices)"):
         update(**args, **indices("cpu", **lists))
     assert_same_bits(copies(args), before)
 
