@@ -119,7 +119,7 @@ def test_truncated_files_are_named(folder, name):
         ({"rms_norm": "false"}, "rms_norm must be a bool, got 'false'"),
         ({"attn_layer_idx": "1"}, "attn_layer_idx must be a list of ints"),
         ({"ssm_cfg": []}, "ssm_cfg must be a dict"),
-        ({"ssm_cfg": {"layer": "Mamba3"}}, "json describes no model: .* got 'Mamba3'"),
+        ({"ssm_cfg": {"layer": "Mamba4"}}, "json describes no model: .* got 'Mamba4'"),
         ({"ssm_cfg": {"states": 4}}, "json describes no model: .*'states'"),
         ({"attn_cfg": {"causal": "false"}}, "json: causal of attn_cfg must not be text"),
         ({"n_layers": 2}, r"json has keys that MambaConfig does not: \['n_layers'\]"),
