@@ -209,8 +209,11 @@ def test_saving_again_keeps_permissions_and_other_files(folder):
 
 
 # mamba_ssm 2.3.2 wrote these, and gave the logits with its Triton kernels under the interpreter.
+# Those of Mamba-3 are from its commit e9594ce, in float32, with its reference as the MIMO kernel.
 OF_MAMBA_SSM = ROOT / "tests" / "stored" / "mamba_ssm"
-each_original = pytest.mark.parametrize("name", ["mamba1", "mamba2", "attention", "mlp"])
+each_original = pytest.mark.parametrize(
+    "name", ["mamba1", "mamba2", "attention", "mlp", "mamba3", "mamba3-mimo"]
+)
 
 
 @each_original
