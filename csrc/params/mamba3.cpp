@@ -195,6 +195,12 @@ BackwardParams read_backward(const Arguments& args) {
   return params;
 }
 
+TensorView read_result(const Arguments& args, const Shape& shape, const char* name) {
+  const Axes axes(args);
+  const Operand y = shape_of_y(shape, axes)(args.floating(name));
+  return axes.of_y(y.has_type_of(args.floating("x")).is_writable());
+}
+
 UpdateParams read_update(const Arguments& args) {
   const Axes axes(args);
   UpdateParams update{};
@@ -207,9 +213,7 @@ UpdateParams read_update(const Arguments& args) {
   update.pools =
       axes.of_states(read_states(pools, {"slots", state.size(0)}, update.scan.shape, axes));
   for (const Operand& pool : pools) pool.is_exclusive();
-  shape_of_y(update.scan.shape, axes)(args.floating("out"))
-      .has_type_of(args.floating("x"))
-      .is_writable();
+  read_result(args, update.scan.shape, "out");
   update.mapping = {read_slots(args, update.pools.S, update.rows(), Targets::kLast),
                     update.pools.S};
   return update;

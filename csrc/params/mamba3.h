@@ -151,4 +151,7 @@ ForwardParams read(const Arguments& args);
 BackwardParams read_backward(const Arguments& args);
 UpdateParams read_update(const Arguments& args);
 
+// Checks a tensor that the caller gives for y, and adds its missing axes.
+TensorView read_result(const Arguments& args, const Shape& shape, const char* name);
+
 }  // namespace ssm::mamba3
