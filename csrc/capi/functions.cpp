@@ -48,6 +48,8 @@ void run_on_device(const Params& params, const Arena& arena, bool dry,
     static const int processors = std::thread::hardware_concurrency();
     const int threads = std::max(std::min(context.threads, processors), 1);
     runners::Cpu(arena, threads, dry).run(params);
+  } else if constexpr (std::is_same_v<Params, mamba3::UpdateParams>) {
+    throw Failure(SSM_CUDA_UNSUPPORTED, "mamba3_update: this build has no CUDA kernel for it");
   } else if constexpr (kHasCuda) {
     runners::Overrides overrides;
     overrides.batch_invariant = context.batch_invariant != 0;
@@ -151,6 +153,7 @@ SSM_EXPORT(causal_conv1d_update, ssm_cuda_conv_args)
 SSM_EXPORT(deferred_update, ssm_cuda_deferred_args)
 SSM_EXPORT(fold_ring, ssm_cuda_fold_args)
 SSM_EXPORT(mamba2_step, ssm_cuda_mamba2_step_args)
+SSM_EXPORT(mamba3_update, ssm_cuda_mamba3_args)
 SSM_EXPORT(s5_update, ssm_cuda_s5_args)
 SSM_EXPORT(chunk_readout, ssm_cuda_readout_args)
 SSM_EXPORT(rms_norm, ssm_cuda_norm_args)

@@ -6,6 +6,7 @@
 #include "params/chunk_stages.h"
 #include "params/deferred_update.h"
 #include "params/mamba2_step.h"
+#include "params/mamba3.h"
 #include "params/rms_norm.h"
 #include "params/s5.h"
 #include "params/scan_update.h"
@@ -30,12 +31,18 @@ void add_slots(Call& call, const Args& a) {
                      {"num_accepted", a.num_accepted}});
 }
 
-// These are all of a recurrence's arguments but B and C.
+// Every recurrence of Mamba has these arguments.
 template <typename Args>
-void add_step(Call& call, const Args& a) {
+void add_basics(Call& call, const Args& a) {
   call.add_required({{"state", a.state}, {"x", a.x}, {"dt", a.dt}, {"A", a.A}, {"y", a.y}});
   call.add_optional({{"D", a.D}, {"z", a.z}, {"dt_bias", a.dt_bias}});
   call.add_integer("dt_softplus", a.dt_softplus);
+}
+
+// These are all of a recurrence's arguments but B and C.
+template <typename Args>
+void add_step(Call& call, const Args& a) {
+  add_basics(call, a);
   if (a.dt_limit) call.add_numbers("dt_limit", {a.dt_limit[0], a.dt_limit[1]});
 }
 
@@ -130,6 +137,29 @@ inline mamba2_step::Params mamba2_step(Call& call, const ssm_cuda_mamba2_step_ar
                            : unsqueeze(y.has_shape("(batch, H * P)", {batch, params.dim()}), 1);
   y.is_exclusive();
   return params;
+}
+
+inline mamba3::UpdateParams mamba3_update(Call& call, const ssm_cuda_mamba3_args& a) {
+  add_basics(call, a);
+  add_sources(call, a);
+  call.add_required(
+      {{"phase_state", a.phase_state}, {"B_state", a.B_state}, {"x_state", a.x_state}});
+  call.add_required({{"B", a.B}, {"C", a.C}, {"trap", a.trap}, {"rate", a.rate}});
+  call.add_optional({{"B_bias", a.B_bias},
+                     {"C_bias", a.C_bias},
+                     {"x_weight", a.x_weight},
+                     {"z_weight", a.z_weight},
+                     {"y_weight", a.y_weight},
+                     {"dst_indices", a.dst_indices},
+                     {"cu_seqlens", a.cu_seqlens},
+                     {"has_initial_state", a.has_initial_state}});
+  call.add_integer("A_form", a.A_form);
+  call.add_numbers("A_floor", {a.A_floor});
+  call.add_integer("pairing", a.pairing);
+  mamba3::UpdateParams update = mamba3::read_update(call);
+  update.scan.y = mamba3::read_result(call, update.scan.shape, "y");
+  call.floating("y").is_exclusive();
+  return update;
 }
 
 inline s5::UpdateParams s5_update(Call& call, const ssm_cuda_s5_args& a) {

@@ -40,6 +40,15 @@ enum { SSM_CUDA_NO_ACTIVATION = 0, SSM_CUDA_SILU = 1 };
 
 enum { SSM_CUDA_BILINEAR = 0, SSM_CUDA_ZOH = 1, SSM_CUDA_DIRAC = 2 };
 
+/* Mamba-3's A_form and pairing. */
+enum {
+  SSM_CUDA_DIRECT = 0,
+  SSM_CUDA_LOG_DECAY = 1,
+  SSM_CUDA_HEAVY_TAIL = 2,
+  SSM_CUDA_SOFTPLUS = 3
+};
+enum { SSM_CUDA_ADJACENT = 0, SSM_CUDA_HALVES = 1 };
+
 /* Only `data` is on the context's device. Nothing is kept after a call returns. */
 typedef struct ssm_cuda_tensor {
   size_t struct_size;
@@ -126,6 +135,25 @@ typedef struct ssm_cuda_mamba2_step_args {
   const int64_t* pad_index;                           /* Optional. Default: -1. */
 } ssm_cuda_mamba2_step_args;
 
+/* For both the prefill and the step. */
+typedef struct ssm_cuda_mamba3_args {
+  size_t struct_size;
+  const ssm_cuda_tensor *phase_state, *state, *B_state, *x_state; /* Written. */
+  /* Written. It is like x, but has an axis of ranks if there is an x_weight and no y_weight. */
+  const ssm_cuda_tensor* y;
+  const ssm_cuda_tensor *x, *dt, *A, *B, *C, *trap, *rate;
+  const ssm_cuda_tensor *D, *z, *dt_bias; /* Optional. */
+  int64_t dt_softplus;
+  int64_t A_form;
+  double A_floor;
+  const ssm_cuda_tensor *B_bias, *C_bias;                /* Optional. */
+  const ssm_cuda_tensor *x_weight, *z_weight, *y_weight; /* Only for MIMO. y_weight is optional. */
+  int64_t pairing;
+  const ssm_cuda_tensor *state_indices, *dst_indices;    /* Optional. */
+  const int64_t* pad_index;                              /* Optional. Default: -1. */
+  const ssm_cuda_tensor *cu_seqlens, *has_initial_state; /* Optional. */
+} ssm_cuda_mamba3_args;
+
 typedef struct ssm_cuda_s5_args {
   size_t struct_size;
   const ssm_cuda_tensor *state, *y; /* Written. y has the shape and type of x. */
@@ -195,6 +223,12 @@ SSM_CUDA_API ssm_cuda_status ssm_cuda_mamba2_step_workspace(const ssm_cuda_conte
                                                             size_t* bytes);
 SSM_CUDA_API ssm_cuda_status ssm_cuda_mamba2_step(const ssm_cuda_context* context,
                                                   const ssm_cuda_mamba2_step_args* args);
+
+SSM_CUDA_API ssm_cuda_status ssm_cuda_mamba3_update_workspace(const ssm_cuda_context* context,
+                                                              const ssm_cuda_mamba3_args* args,
+                                                              size_t* bytes);
+SSM_CUDA_API ssm_cuda_status ssm_cuda_mamba3_update(const ssm_cuda_context* context,
+                                                    const ssm_cuda_mamba3_args* args);
 
 SSM_CUDA_API ssm_cuda_status ssm_cuda_s5_update_workspace(const ssm_cuda_context* context,
                                                           const ssm_cuda_s5_args* args,

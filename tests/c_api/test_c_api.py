@@ -49,6 +49,9 @@ def _calls(**place):
     def of_mamba2(make, batch=3, **options):
         return make(batch, 4, 8, 16, groups=2, slots=SLOTS, **options, **place)
 
+    def mamba3(batch=3, **options):
+        return of_mamba2(_testing.mamba3_update_arguments, batch, **options)
+
     drafts = indices(cu_seqlens=[0, 2, 3], num_accepted=[2, 1])
     ring = indices(ring_start=[15, 0, 3, 0, 0], ring_count=[13, 2, 0, 0, 0], cu_seqlens=[0, 2, 3])
 
@@ -93,6 +96,13 @@ def _calls(**place):
         "mamba2_step-tokens": lambda: (
             of_mamba2(_testing.mamba2_step_arguments, tokens=2) | {"eps": 1e-5}
         ),
+        "mamba3_update-step": lambda: (
+            mamba3(A_form="softplus") | slot_mapping(device) | {"A_floor": 0.7}
+        ),
+        "mamba3_update-packed": lambda: mamba3(1, tokens=140, ranks=4) | slot_mapping(device, True),
+        "mamba3_update-each_rank": lambda: mamba3(
+            tokens=2, ranks=3, each_rank=True, A_form="log_decay"
+        ),
         "s5_update-zoh": lambda: s5("zoh", True),
         "s5_update-bilinear": lambda: s5("bilinear", False),
         "chunk_readout-short": lambda: _testing.chunk_readout_arguments(
@@ -117,6 +127,8 @@ def arguments(case, device="cpu", dtype=torch.float32):
     args = _calls(device=device, dtype=dtype)[case]()
     likes = {"y": "z" if "conv_state" in args else "x", "sum": "residual"}
     results = {name: args[like] for name, like in likes.items() if like in args}
+    if case.endswith("each_rank"):
+        results["y"] = torch.stack([args["x"]] * args["B"].shape[2], 2)
     return case.split("-")[0], args, {k: torch.full_like(v, torch.nan) for k, v in results.items()}
 
 
@@ -142,7 +154,7 @@ def make_call(library, case, device="cpu", **changes):
 
 
 def test_every_operator_has_a_case():
-    assert {case.split("-")[0] for case in CASES} == set(ARGS_OF) and len(ARGS_OF) == 10
+    assert {case.split("-")[0] for case in CASES} == set(ARGS_OF) and len(ARGS_OF) == 11
 
 
 @each_case
@@ -160,7 +172,7 @@ def test_same_results_as_torch(case, layout, dtype, library, place):
     for key, value in (expected | {k: args[k] for k in args.keys() & _testing.POOLS}).items():
         if layout == "contiguous":
             assert torch.equal(own[key], value), key
-        assert _testing.relative_error(own[key], value) <= _testing.bound(key, value, dtype), key
+        assert _testing.named_error(key, own[key], value) <= _testing.bound(key, value, dtype), key
 
 
 @each_case
@@ -210,6 +222,9 @@ def test_every_tensor_is_checked(case, library):
         ("chunk_scan_update-packed", "state_indices", lambda t: t + 9),
         ("causal_conv1d_update-packed", "cu_seqlens", lambda t: t.flip(0)),
         ("causal_conv1d_update-step", "state_indices", lambda t: t - 4),
+        ("mamba3_update-step", "A_floor", lambda floor: -floor),
+        ("mamba3_update-packed", "B_state", lambda t: t[:, 0]),
+        ("mamba3_update-packed", "state_indices", lambda t: t + 9),
         ("s5_update-zoh", "C", lambda t: t.T),
         ("chunk_readout-short", "states", lambda t: t[:, :2]),
         ("rms_norm-residual", "group_size", lambda size: 5),
@@ -259,6 +274,7 @@ def test_missing_arguments(case, library):
     optional = {"D", "z", "dt_bias", "deltaA", "bias", "residual", *slot_mapping("cpu", True)}
     optional |= {"checkpoint_offsets", "checkpoint_indices", "num_accepted", "conv_bias"}
     optional |= {"norm_weight", "positions", "flush", "ring_start", "ring_count", "start"}
+    optional |= {"B_bias", "C_bias", "x_weight", "z_weight", "y_weight"}
     for key in make_call(library, case)[0].tensors.keys() - optional:
         call, _ = make_call(library, case)
         setattr(call.args, key, None)
