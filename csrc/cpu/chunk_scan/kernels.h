@@ -33,6 +33,22 @@ struct Scratch {
   }
 };
 
+// It holds the same cuts of a workspace for each thread.
+class ThreadMemory {
+ public:
+  ThreadMemory() = default;
+
+  template <typename Cut>
+  ThreadMemory(int threads, Workspace& workspace, Cut cut)
+      : bytes_(Workspace::measure(cut)), first_(workspace.take<char>(threads * bytes_)) {}
+
+  Workspace of(int thread) const { return Workspace(first_ + thread * bytes_); }
+
+ private:
+  int64_t bytes_ = 0;
+  char* first_ = nullptr;
+};
+
 class Buffers {
  public:
   // The tasks leave partial sums here. These are null in the forward pass, or if nobody needs them.
@@ -62,20 +78,18 @@ class Buffers {
   }
 
   Scratch scratch(const Shape& s, const Plan& plan, int thread) const {
-    Workspace workspace(threads_ + thread * thread_bytes_);
+    Workspace workspace = memory_.of(thread);
     return Scratch(s, plan, checkpoint_count_, workspace);
   }
 
  private:
   void take_scratch(const Shape& s, const Plan& plan, Workspace& workspace) {
-    thread_bytes_ =
-        Workspace::measure([&](Workspace& w) { Scratch(s, plan, checkpoint_count_, w); });
-    threads_ = workspace.take<char>(plan.threads * thread_bytes_);
+    memory_ = {plan.threads, workspace,
+               [&](Workspace& w) { Scratch(s, plan, checkpoint_count_, w); }};
   }
 
   int64_t checkpoint_count_ = 0;
-  int64_t thread_bytes_;
-  char* threads_;
+  ThreadMemory memory_;
 };
 
 template <typename Params>

@@ -7,6 +7,7 @@
 namespace ssm::cpu::mamba3 {
 
 using chunk_scan::kChunkSteps;
+using chunk_scan::ThreadMemory;
 
 // These are the sizes P, N and K, padded to whole vectors.
 struct Padded {
@@ -79,20 +80,6 @@ struct StepScratch {
     states = w.take<float>(kMaxLanes * padded.N);
     for (float** m : {&cos, &sin}) *m = w.take<float>(padded.K);
   }
-};
-
-// It holds the same cuts of a workspace for each thread.
-class ThreadMemory {
- public:
-  template <typename Cut>
-  ThreadMemory(int threads, Workspace& workspace, Cut cut)
-      : bytes_(Workspace::measure(cut)), first_(workspace.take<char>(threads * bytes_)) {}
-
-  Workspace of(int thread) const { return Workspace(first_ + thread * bytes_); }
-
- private:
-  int64_t bytes_;
-  char* first_;
 };
 
 class StepBuffers {
