@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from support import LAYOUTS, each_dtype, in_layout, seq_idx_of
+from support import LAYOUTS, each_dtype, in_layout, poisoned_allocations, seq_idx_of
 from support.mamba3 import (
     FINAL,
     INITIAL,
@@ -110,6 +110,20 @@ def test_forms_of_A_and_dt(each_chunk_plan, A_form, floor, dt_softplus):
 )
 def test_each_option_left_out(each_chunk_plan, ranks, absent):
     assert_right(each_chunk_plan(without(arguments(2, 70, 6, 8, 8, ranks=ranks), *absent.split())))
+
+
+@pytest.mark.costly(2)
+@pytest.mark.parametrize("ranks", [None, 3])
+def test_each_gradient_alone(each_chunk_plan, ranks):
+    """The heads share the rate here, unlike in the contract suite."""
+    args = each_chunk_plan(arguments(1, chunk_tokens(ranks) + 3, 6, 8, 8, 2, ranks=ranks))
+    everything, incoming = _testing.differentiate(ssm_cuda.mamba3_scan, args)
+    for name in filter(lambda name: _testing.is_floating(args[name]), args):
+        leaf = args[name].detach().requires_grad_()
+        with poisoned_allocations():
+            outputs = list(scan(**args | {name: leaf}).values())
+            (alone,) = torch.autograd.grad(outputs, leaf, list(incoming.values()))
+        assert _testing.relative_error(alone, everything[f"d{name}"]) <= 1e-6, name
 
 
 @each_variant

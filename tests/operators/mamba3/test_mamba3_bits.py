@@ -25,11 +25,11 @@ LENGTHS = [5, 70, 1, 0, 33, 131, 32]
 SUMS_OVER_HEADS = ("dB", "dC", "drate")
 
 
-def assert_same_for_any_threads(args):
+def assert_same_for_any_threads(args, incoming=None):
     results = []
     for count in (1, 2, 5, 16):
         with threads(count), poisoned_allocations():
-            found = _testing.differentiate(ssm_cuda.mamba3_scan, args)[0]
+            found = _testing.differentiate(ssm_cuda.mamba3_scan, args, incoming)[0]
         results.append(without(found, *SUMS_OVER_HEADS))
         assert_same_bits(results[-1], results[0])
 
@@ -55,9 +55,11 @@ def test_splits_of_the_backward_pass(each_kernel, ranks, packing):
         args[packing] = offsets_of(lengths)
     if packing == "seq_idx":
         args[packing] = seq_idx_of(sum(lengths), [edge - 1, 3 * edge + 1], "cpu")[None]
-    assert_same_for_any_threads(args)
-    with threads(5):
-        assert_right(args)
+    # A gradient of any other final state keeps time in one piece.
+    incoming = {"y": args["z"].flip(1), "final_x": args["initial_x"].flip(1)}
+    assert_same_for_any_threads(args, incoming)
+    with threads(8):
+        assert_right(args, incoming)
 
 
 @on_each_instruction_set

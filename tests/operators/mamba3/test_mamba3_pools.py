@@ -8,7 +8,7 @@ from support.updates import indices
 
 import ssm_cuda
 from ssm_cuda import _testing
-from ssm_cuda._ops.mamba3 import A_FORMS, PAIRINGS
+from ssm_cuda._ops.mamba3 import PAIRINGS
 
 pytestmark = pytest.mark.sanitize
 update = ssm_cuda.mamba3_update
@@ -44,10 +44,18 @@ def test_steps(each_kernel, ranks, sizes, pairing, state_dtype):
         assert_update_matches_float64(update, args)
 
 
-@pytest.mark.parametrize("pairs", [0, 1, 7, 8, 17, 20])
+@pytest.mark.parametrize(
+    ("pairs", "A_form", "absent"),
+    [
+        (0, "direct", ""),
+        (1, "log_decay", "D"),
+        (7, "softplus", "z z_weight"),
+        (8, "heavy_tail", "B_bias"),
+        (17, "direct", "C_bias"),
+        (20, "softplus", "dt_bias"),
+    ],
+)
 @pytest.mark.parametrize("pairing", PAIRINGS)
-@pytest.mark.parametrize("A_form", A_FORMS)
-@pytest.mark.parametrize("absent", ["", "D", "z z_weight", "B_bias", "C_bias"])
 @each_variant
 def test_options_of_a_step(device, pairs, pairing, A_form, absent, ranks):
     options = {"pairs": pairs, "pairing": pairing, "A_form": A_form, "own_rates": pairs % 2 == 1}

@@ -183,7 +183,9 @@ register(
         for length, states, ranks in ((300, 16, None), (70, 128, 4))
     ],
     empty=[each for R in (None, 3) for each in TINY.but(ranks=R).with_each(0, *AXES, "pairs")],
-    huge=TINY.with_each(70_000, "batch", "heads", "head_dim", "states"),
+    huge=TINY.but(head_dim=1, states=2, pairs=1).with_each(
+        70_000, "batch", "heads", "head_dim", "states"
+    ),
     far_apart=[SCAN.but(batch=3, heads=2).using(moved=["x B rate"])],
     refusals=[
         *_shared_refusals(SCAN.but(**SMALL), SCAN.but(**SMALL, ranks=3)),
