@@ -107,6 +107,13 @@ class CudaLauncher : protected Runner<Memory> {
                                   selective_scan::BackwardParams>) {
       const ScanGradients& g = p.grad;
       fill_if_offsets_are_bad(p, g.x, g.dt, g.A, g.B, g.C, g.D, g.z, g.dt_bias, g.initial_state);
+    } else if constexpr (kIsOneOf<Params, mamba3::ForwardParams>) {
+      fill_if_offsets_are_bad(p, p.y, p.final.phase, p.final.S, p.final.B, p.final.x);
+    } else if constexpr (kIsOneOf<Params, mamba3::BackwardParams>) {
+      const mamba3::Tensors& g = p.grad;
+      fill_if_offsets_are_bad(p, g.x, g.dt, g.A, g.B, g.C, g.trap, g.rate, g.D, g.z);
+      fill_if_offsets_are_bad(p, g.dt_bias, g.B_bias, g.C_bias, g.x_weight, g.z_weight, g.y_weight);
+      fill_if_offsets_are_bad(p, g.initial.phase, g.initial.S, g.initial.B, g.initial.x);
     }
   }
 

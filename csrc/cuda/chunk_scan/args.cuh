@@ -1,6 +1,7 @@
 // The arguments of the three tile kernels: forward, state passing and backward.
 #pragma once
 
+#include "cuda/chunk_scan/mamba3/args.cuh"
 #include "cuda/chunk_scan/steps.cuh"
 #include "cuda/common/tiles/amax.cuh"
 #include "cuda/common/tiles/global_matrix.cuh"
@@ -221,6 +222,7 @@ struct ForwardArgs : CommonArgs {
   States initial, final;
   SplitStates starts;
   PartialSums sums;
+  mamba3::Args mamba3;
 };
 
 // One direction of state passing: the state forward in time, or its gradient in reverse.
@@ -235,6 +237,7 @@ struct StatePassingArgs : CommonArgs {
   Direction direction[2];
   int directions, splits;
   bool summary;  // Whether this is the summary pass, which writes only SplitStates.
+  mamba3::Args mamba3;
 };
 
 // Where the head blocks of a launch write dB or dC, as (head blocks, batch, length, groups, N).
@@ -277,6 +280,7 @@ struct BackwardArgs : CommonArgs {
   float* grad_steps;  // (batch, all_head_tiles, kStepGradients, length)
   BcGradient grad_bc[2];
   PartialSums sums;
+  mamba3::Args mamba3;
 };
 
 struct ForwardKernels {

@@ -29,6 +29,7 @@ struct Barriers {
   ptx::MBarrier grad_cb_ready, grad_cb_read;  // Only the backward kernel has these.
   Scaling grad_cb_scaling;
   AmaxSlots amax[kMaxConsumers];
+  ptx::MBarrier grad_cb_free;  // Only Mamba-3's backward kernel has this.
 };
 
 static_assert(sizeof(Barriers) <= kBarriersBytes);
@@ -42,6 +43,7 @@ __device__ __forceinline__ Barriers& block_barriers(const CommonArgs& args) {
 struct Arrivals {
   int ready = 1, read = 1, empty = 1;
   int idle_issuers = 0;  // These copy nothing, and so never arrive at `full`.
+  int builders = 0;      // These warps arrive at `full` beside the issuers.
 };
 
 // The whole block must call it.
@@ -49,7 +51,7 @@ template <typename Mma>
 __device__ __forceinline__ void init_barriers(const CommonArgs& args, const Arrivals& warps) {
   if (threadIdx.x < args.pipeline.stages) {
     StageBarriers& barriers = block_barriers(args).stage[threadIdx.x];
-    barriers.full.init(Mma::Copier::kArrivals - warps.idle_issuers);
+    barriers.full.init(Mma::Copier::kArrivals - warps.idle_issuers + warps.builders * kWarpSize);
     barriers.ready.init(warps.ready * kWarpSize);
     barriers.read.init(warps.read * kWarpSize);
     barriers.empty.init(warps.empty * kWarpSize);
@@ -116,6 +118,12 @@ struct ScanBlock {
     head_tiles = args.head_tiles.count_in(head_block);
   }
 };
+
+// Returns false if x and dy are built from MIMO's tensors.
+template <typename Recurrence, typename Args>
+__device__ __forceinline__ bool copies_activations(const Args& args) {
+  return !Recurrence::kBuildsTiles || !args.mamba3.is_mimo();
+}
 
 template <typename Copier>
 __device__ __forceinline__ void load_steps(Copier& copier, Step* to, const CommonArgs& args,

@@ -13,6 +13,7 @@ struct ListArgs {
   ChunkTable table;
   Boundaries boundaries;
   int* starts;
+  int rank_shift;  // The boundaries count tokens, each of which has 1 << rank_shift steps.
 };
 
 // Returns `total` plus the counts of the threads before this one, and then adds the counts of all
@@ -53,7 +54,7 @@ __global__ void __launch_bounds__(kThreads)
     uint32_t bits =
         boundaries.of_tile(blockIdx.x, tile, tile < boundaries.tiles).starts | (tile == 0);
     for (int at = reserve(__popc(bits), sequences); bits; bits &= bits - 1) {
-      starts[at++] = tile * kWarpSize + __ffs(bits) - 1;
+      starts[at++] = (tile * kWarpSize + __ffs(bits) - 1) << args.rank_shift;
     }
   }
   if (threadIdx.x == 0) starts[sequences] = table.length;
@@ -65,7 +66,7 @@ __global__ void __launch_bounds__(kThreads)
     const int sequence = first + threadIdx.x;
     const int begin = starts[min(sequence, sequences)];
     const int end = starts[min(sequence + 1, sequences)];
-    const int row = boundaries.rows && begin < end ? boundaries.rows[begin] : 0;
+    const int row = boundaries.rows && begin < end ? boundaries.rows[begin >> args.rank_shift] : 0;
     list_sequence(list + reserve(count_chunks(begin, end), chunks), begin, end, row);
   }
   if (threadIdx.x == 0) table.counts[blockIdx.x] = chunks;
@@ -137,7 +138,7 @@ int64_t expected_chunks(const Problem& p) {
 }
 
 Chunking::Chunking(const Problem& p, Workspace& workspace)
-    : batch_(p.shape.batch), sequences_(p.in.sequences) {
+    : batch_(p.shape.batch), rank_shift_(p.rank_shift), sequences_(p.in.sequences) {
   const Shape& s = p.shape;
   if (std::max({s.batch, s.length, s.groups * tiles_per_group(s), s.head_dim, s.states}) >
       INT_MAX - 1024) {
@@ -153,22 +154,24 @@ Chunking::Chunking(const Problem& p, Workspace& workspace)
   // Even with bad offsets, the row of a step is never below that of the step before. So there is at
   // most one sequence for each row, and two more that have no row.
   table_.outer_rows = sequences_.seq_idx.present();
-  table_.capacity =
-      table_.outer_rows ? s.length : s.length / kChunkSteps + stateful_sequences(p) + 2;
+  table_.capacity = table_.outer_rows ? s.length >> rank_shift_
+                                      : s.length / kChunkSteps + stateful_sequences(p) + 2;
   table_.list = workspace.take<Chunk>(s.batch * table_.capacity);
   table_.counts = workspace.take<int>(s.batch);
   if (p.pool.present()) {
     table_.second_segments = static_cast<int>(s.state_rows);
     return;
   }
-  boundaries_ = Boundaries(sequences_, batch_, s.length, workspace);
+  boundaries_ = Boundaries(sequences_, batch_, s.length >> rank_shift_, workspace);
   starts_ = workspace.take<int>(s.batch * (table_.capacity + 1));
 }
 
 void Chunking::fill(StreamHandle stream) const {
   if (table_.capacity == 0) return;
-  find_boundaries(boundaries_, sequences_, batch_, table_.length, /*reverse=*/false, stream);
-  launch(list_chunks_kernel, {batch_, kThreads}, stream, ListArgs{table_, boundaries_, starts_});
+  find_boundaries(boundaries_, sequences_, batch_, table_.length >> rank_shift_, /*reverse=*/false,
+                  stream);
+  launch(list_chunks_kernel, {batch_, kThreads}, stream,
+         ListArgs{table_, boundaries_, starts_, rank_shift_});
 }
 
 void Chunking::fill_and_route(const Routes& routes, int splits, StreamHandle stream) const {

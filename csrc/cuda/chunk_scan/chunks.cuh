@@ -133,6 +133,7 @@ class Chunking {
 
  private:
   int64_t batch_;
+  int rank_shift_;
   Sequences sequences_;
   Boundaries boundaries_;
   ChunkTable table_;

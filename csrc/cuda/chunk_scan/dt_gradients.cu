@@ -234,7 +234,8 @@ int64_t row_runs(const Shape& s) { return ceil_div(s.length, kRunSteps); }
 DtGradients::DtGradients(const Problem& problem, Workspace& workspace) : problem_(problem) {
   const Shape& s = problem.shape;
   panels_ = s.batch * ceil_div(s.length, kChunkSteps);
-  steps_ = workspace.take<float>(s.batch * s.heads * tiles_per_head(s) * kStepGradients * s.length);
+  const int count = problem.mamba3 ? kMamba3StepGradients : kStepGradients;
+  steps_ = workspace.take<float>(s.batch * s.heads * tiles_per_head(s) * count * s.length);
   head_terms_ = workspace.take<float>(kParameters * s.heads * panels_);
   if (problem.grad.D.rank == 2) {
     channel_terms_ = workspace.take<float>(s.heads * s.head_dim * s.batch * row_runs(s));

@@ -11,7 +11,7 @@ template <typename Recurrence, typename Mma, int kTilesN>
 ForwardKernels forward_kernels() {
   ForwardKernels kernels;
   kernels.plain = forward_kernel<Recurrence, Mma, kTilesN, /*kRecomputesPrefix=*/false>;
-  if constexpr (Recurrence::kUpdatesState) {
+  if constexpr (Recurrence::kUpdatesState && !Recurrence::kBuildsTiles) {
     kernels.with_prefix = forward_kernel<Recurrence, Mma, kTilesN, /*kRecomputesPrefix=*/true>;
   }
   return kernels;
@@ -21,11 +21,12 @@ template <typename Recurrence, typename Mma, int kTilesN>
 Kernels kernels_of_width() {
   Kernels kernels;
   kernels.forward = forward_kernels<Recurrence, Mma, kTilesN>();
-  if constexpr (Mma::kWgmma && kTilesN == 2) {
+  if constexpr (Mma::kWgmma && kTilesN == 2 && !Recurrence::kBuildsTiles) {
     kernels.forward_of_two_state_tiles = forward_kernels<Recurrence, Mma, 2 * kTilesN>();
   }
   kernels.state_passing = state_passing_kernel<Recurrence, Mma, kTilesN>;
-  if constexpr (!Recurrence::kNarrowStates) {
+  constexpr bool kLacksRegisters = Recurrence::kBuildsTiles && !Mma::kWgmma && kTilesN == 2;
+  if constexpr (!Recurrence::kNarrowStates && !kLacksRegisters) {
     kernels.backward = backward_kernel<Recurrence, Mma, kTilesN>;
   }
   return kernels;

@@ -9,11 +9,6 @@ namespace {
 
 using namespace ssm::chunk_scan;
 
-// Gives a state the axis that it lacks: the batch under cu_seqlens, and otherwise the sequence.
-TensorView with_rows(const TensorView& state, const Inputs& in) {
-  return unsqueeze(state, in.sequences.cu_seqlens.present() ? 0 : 1);
-}
-
 template <typename Params>
 Problem inputs_of(const Params& params) {
   Problem p;
@@ -24,9 +19,9 @@ Problem inputs_of(const Params& params) {
 
 Problem problem_of(const ForwardParams& params) {
   Problem p = inputs_of(params);
-  p.in.initial_state = with_rows(params.in.initial_state, params.in);
+  p.in.initial_state = with_rows(params.in.initial_state, params.in.sequences);
   p.y = params.y;
-  p.final_state = with_rows(params.final_state, params.in);
+  p.final_state = with_rows(params.final_state, params.in.sequences);
   return p;
 }
 
@@ -42,12 +37,12 @@ Problem problem_of(const BackwardParams& params) {
   Problem p = inputs_of(params);
   // The initial state's own gradient does not depend on it.
   p.in.initial_state = params.grad.any_but_initial_state()
-                           ? with_rows(params.in.initial_state, params.in)
+                           ? with_rows(params.in.initial_state, params.in.sequences)
                            : TensorView{};
   p.grad_y = params.grad_y;
-  p.grad_final_state = with_rows(params.grad_final_state, params.in);
+  p.grad_final_state = with_rows(params.grad_final_state, params.in.sequences);
   p.grad = params.grad;
-  p.grad.initial_state = with_rows(params.grad.initial_state, params.in);
+  p.grad.initial_state = with_rows(params.grad.initial_state, params.in.sequences);
   return p;
 }
 

@@ -15,7 +15,7 @@ bool needs_backward_kernel(const Problem& p) {
        {&grad.x, &grad.dt, &grad.A, &grad.B, &grad.C, &grad.D, &grad.dt_bias}) {
     if (view->present()) return true;
   }
-  return p.readout() && p.grad_dA_cumsum.present();
+  return p.mamba3 || (p.readout() && p.grad_dA_cumsum.present());
 }
 
 // Counts the backward kernel's head blocks over all the rounds of a group.
@@ -60,7 +60,7 @@ ForwardPass::ForwardPass(const Problem& p, const Plan& plan, Workspace& workspac
       y_(scan_.stage(p.y, workspace)),
       final_state_(p.final_state, DType::kFloat32, workspace),
       sums_(scan_.take_sums(y_.view(), plan.forward_launches(), /*vacant=*/true, workspace)),
-      splits_(scan_.take_splits(p.y.present() ? plan.forward : plan.state_passing,
+      splits_(scan_.take_splits(p.has_output() ? plan.forward : plan.state_passing,
                                 scan_.everything(), workspace)) {}
 
 void ForwardPass::run(StreamHandle stream) const {
@@ -73,7 +73,7 @@ void ForwardPass::run(StreamHandle stream) const {
   }
   if (!scan_.empty()) {
     scan_.prepare({&z_}, stream);
-    p.y.present() ? compute_y(stream) : compute_final_states(stream);
+    p.has_output() ? compute_y(stream) : compute_final_states(stream);
   }
   copy_out({&y_, &final_state_}, stream);
   if (scan_.router()) scan_.router()->finish(p.y, stream);
@@ -116,7 +116,7 @@ BackwardPass::BackwardPass(const Problem& p, const Plan& plan, Workspace& worksp
                           !Staged::copies(grad_B_.unpadded(), plan.type) &&
                           !Staged::copies(grad_C_.unpadded(), plan.type)) {
   const Shape& s = p.shape;
-  if (p.grad.z.present()) {
+  if (repeats_forward()) {
     // dz is complete before dx begins, so their partial sums can share memory.
     const bool shares = grad_x_sums_.present() && plan.forward_launches() > 1;
     grad_z_sums_ = shares ? grad_x_sums_
@@ -156,14 +156,23 @@ Checkpoints BackwardPass::take_checkpoints(const TensorView& edge_states,
   return out;
 }
 
-void BackwardPass::run(StreamHandle stream) const {
+bool BackwardPass::repeats_forward() const {
+  const Problem& p = problem_;
+  return p.grad.z.present() || p.final_state.present() || p.differentiates_mixing;
+}
+
+void BackwardPass::start(StreamHandle stream) const {
   const Problem& p = problem_;
   copy_empty_sequences(grad_initial_state_.view(), p.grad_final_state, p.in.sequences,
                        p.shape.length, stream);
-  if (!scan_.empty()) {
-    scan_.prepare({&z_, &grad_y_, &grad_final_state_}, stream);
-    if (gated_.present()) run_gate(stream);
-  }
+  if (scan_.empty()) return;
+  scan_.prepare({&z_, &grad_y_, &grad_final_state_}, stream);
+  if (gated_.present()) run_gate(stream);
+  if (repeats_forward()) repeat_forward(stream);
+}
+
+void BackwardPass::finish(StreamHandle stream) const {
+  const Problem& p = problem_;
   if (needs_backward_kernel_ || p.grad.initial_state.present()) {
     for (int state_tile = 0; state_tile < plan_.state_tiles; ++state_tile) {
       for (int64_t group = 0; group < p.shape.groups; group += plan_.round_groups) {
@@ -171,7 +180,8 @@ void BackwardPass::run(StreamHandle stream) const {
       }
     }
   }
-  if (needs_backward_kernel_) grad_steps_.finish(grad_y(), scan_.gate_scales(), stream);
+  if (needs_backward_kernel_ && !p.mamba3)
+    grad_steps_.finish(grad_y(), scan_.gate_scales(), stream);
   copy_out({&grad_x_, &grad_z_, &grad_B_, &grad_C_, &grad_initial_state_}, stream);
 }
 
@@ -186,11 +196,13 @@ void BackwardPass::run_gate(StreamHandle stream) const {
   gate.time_major = plan_.time_major;
   gate.scales = scan_.gate_scales();
   gate_backward(gate, scan_.chunks(), expected_chunks(problem_), stream);
-  if (!gate.factor.present()) return;
+}
+
+void BackwardPass::repeat_forward(StreamHandle stream) const {
   Output out;
-  out.y = gate.factor;
+  out.y = out.gate = grad_z_.view();
+  out.final_state = problem_.final_state;
   out.sums = grad_z_sums_;
-  out.gate = gate.factor;
   out.silu = false;
   scan_.forward(out, forward_splits_, stream);
 }
@@ -246,11 +258,16 @@ void BackwardPass::run_round(int state_tile, const Round& round, const TensorVie
   }
   // The readout's x does not enter its state, but the gradient of D needs it.
   if (p.readout()) args.operands[kForward].activation = scan_.tiled(scan_.x());
-  if (state_tile == plan_.state_tiles - 1) args.grad_x = scan_.tiled(grad_x_.view());
+  args.mamba3 = scan_.mamba3_args();
+  if (state_tile == plan_.state_tiles - 1) {
+    args.grad_x = scan_.tiled(grad_x_.view());
+  } else {
+    args.mamba3.mixing.drop_results();
+  }
   args.D = scan_.D(state_tile);
   args.channels = p.shape.head_dim;
   args.all_head_tiles = p.shape.groups * tiles_per_group(p.shape);
-  args.grid_chunks = expected_chunks(p);
+  args.grid_chunks = plan_.backward_grid_chunks;
   args.grad_steps = grad_steps_.data();
   args.sums = scan_.partial_sums(grad_x_sums_, state_tile);
 

@@ -34,14 +34,27 @@ class ForwardPass {
 class BackwardPass {
  public:
   BackwardPass(const Problem& problem, const Plan& plan, Workspace& workspace);
-  void run(StreamHandle stream) const;
+
+  void run(StreamHandle stream) const {
+    start(stream);
+    finish(stream);
+  }
+
+  // Mamba-3 has launches of its own between these two, and in place of the last step above. `start`
+  // ends with the forward kernel, which also writes the problem's final state if it has one.
+  void start(StreamHandle stream) const;
+  void finish(StreamHandle stream) const;
+  const ChunkTable& chunks() const { return scan_.chunks(); }
+  const float* grad_steps() const { return grad_steps_.data(); }
 
  private:
+  bool repeats_forward() const;
   // Returns the gradient of y before the gate.
   const TensorView& grad_y() const { return gated_.present() ? gated_ : grad_y_.view(); }
 
   Checkpoints take_checkpoints(const TensorView& edge_states, Workspace& workspace) const;
   void run_gate(StreamHandle stream) const;
+  void repeat_forward(StreamHandle stream) const;
   void run_groups(int state_tile, int64_t first_group, StreamHandle stream) const;
   void run_round(int state_tile, const Round& round, const TensorView (&grad_bc)[2],
                  StreamHandle stream) const;

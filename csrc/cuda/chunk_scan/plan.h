@@ -27,6 +27,9 @@ constexpr int max_forward_consumers(bool wgmma, int tiles_n) {
   return wgmma && tiles_n <= 2 ? kMaxConsumers : 2;
 }
 
+// Under Mamba-3 a block that scans along time has one consumer, and up to this many builders.
+inline constexpr int kMaxBuilders = 2;
+
 // A backward block has a producer, a dx warpgroup, and a dB/dC warpgroup for each tile along N.
 constexpr int backward_warpgroups(int tiles_n) { return 2 + tiles_n; }
 
@@ -65,6 +68,8 @@ struct Workload {
   int64_t sequences = 1;            // Those of a batch row. Only a prefill counts them.
   bool keeps_checkpoints = false;   // A prefix may then have short chunks, so none is recomputed.
   bool batch_invariant = false;     // Time is then not split, since the batch would decide where.
+  bool builds_tiles = false;        // It is true for Mamba-3.
+  bool is_backward = false;         // Only Mamba-3 says so.
 };
 
 // The launch of a kernel that scans along time, which is the forward or the state passing kernel.
@@ -100,8 +105,14 @@ struct Plan {
   int64_t round_groups;
   int64_t round_head_tiles;     // Those of each group.
   int64_t backward_head_tiles;  // Those that one block of the backward kernel loops over.
+  int64_t
+      backward_grid_chunks;  // A batch row has so many blocks along time. They loop over the rest.
   Pipeline backward;
 
+  // Mamba-3's builders take turns. Without wgmma a block has no registers for a second one.
+  int builders(const Pipeline& pipeline) const {
+    return wgmma && pipeline.stages % kMaxBuilders == 0 ? kMaxBuilders : 1;
+  }
   int forward_launches() const { return state_tiles / forward.state_tiles; }
   int state_tile_size() const { return tiles_n * kTileStates; }
   int head_tile_bytes(int states) const {

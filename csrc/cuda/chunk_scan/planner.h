@@ -23,7 +23,9 @@ class Planner {
     plan_.type = work.type;
     plan_.wgmma = device.hopper && !forced.mma_sync && !floats;
     plan_.time_major = plan_.wgmma && work.prefers_time_major;
-    plan_.tiles_n = !floats && work.shape.states > kTileStates ? 2 : 1;
+    // Mamba-3's backward kernel has the registers for two tiles only with wgmma.
+    const bool is_narrow = floats || (work.builds_tiles && work.is_backward && !plan_.wgmma);
+    plan_.tiles_n = !is_narrow && work.shape.states > kTileStates ? 2 : 1;
     plan_.state_tiles =
         static_cast<int>(at_least_1(ceil_div(work.shape.states, plan_.state_tile_size())));
     plan_.round_groups = work.shape.groups;
@@ -41,6 +43,7 @@ class Planner {
     plan_backward_pipeline();
     plan_rounds();
     plan_.backward_head_tiles = backward_head_tiles();
+    plan_.backward_grid_chunks = backward_grid_chunks();
     plan_.state_passing = plan_scan(Pass::kStatePassing, /*directions=*/2);
     return plan_;
   }
@@ -54,6 +57,7 @@ class Planner {
   static constexpr double kSplitCycles = 10000;  // The two further launches that splits need.
   static constexpr double kLoadCycles = 2000;    // A load that the pipeline does not hide.
   static constexpr double kStartCycles = 10000;  // The splits' states go out to memory and back.
+  static constexpr double kBuildCycles = 600;    // What Mamba-3's builders add to a chunk.
 
   static int64_t at_least_1(int64_t count) { return std::max<int64_t>(count, 1); }
 
@@ -66,11 +70,15 @@ class Planner {
   // Returns the pipeline with as many stages as fit, which may be none.
   Pipeline deepest(const Footprint& bytes, int max_stages = kMaxStages) const {
     const int room = block_bytes_ - Pipeline(bytes, 0).shared_bytes;
-    return {bytes, std::clamp(room / (bytes.stage + bytes.side), 0, max_stages)};
+    const int stages = std::clamp(room / (bytes.stage + bytes.side), 0, max_stages);
+    const bool takes_turns = work_.builds_tiles && plan_.wgmma && stages > kMaxBuilders;
+    return {bytes, takes_turns ? stages - stages % kMaxBuilders : stages};
   }
 
   int state_tiles_at_once(Pass pass) const {
-    return pass == Pass::kForward && plan_.wgmma && plan_.state_tiles == 2 ? 2 : 1;
+    return pass == Pass::kForward && plan_.wgmma && !work_.builds_tiles && plan_.state_tiles == 2
+               ? 2
+               : 1;
   }
 
   int tiles_n(Pass pass) const { return state_tiles_at_once(pass) * plan_.tiles_n; }
@@ -99,7 +107,8 @@ class Planner {
       slowness *= 1.5;
     }
     const int fixed = forward ? 1000 : pass == Pass::kStatePassing ? 800 : 500;
-    const double cycles = slowness * (fixed + (forward ? 1000 : 500) * head_tiles);
+    const double cycles = slowness * (fixed + (forward ? 1000 : 500) * head_tiles) +
+                          work_.builds_tiles * kBuildCycles;
     const int stages = scan_pipeline(pass, head_tiles).stages;
     if (stages > (forward ? 2 : 1)) return cycles;
     return cycles + kLoadCycles * (stages == 1 && forward ? 2 : 1);
@@ -131,7 +140,7 @@ class Planner {
   Candidate best_split(Pass pass, int head_tiles, int directions) const {
     const int64_t scans = at_least_1(directions * work_.shape.batch * plan_.round_groups);
     Candidate best = with_summary(pass, head_tiles, scans);
-    if (pass != Pass::kForward || work_.keeps_checkpoints) return best;
+    if (pass != Pass::kForward || work_.keeps_checkpoints || work_.builds_tiles) return best;
     if (forced_.splits) {
       best.recomputes_prefix = forced_.recomputes_prefix;
       return best;
@@ -182,8 +191,9 @@ class Planner {
   }
 
   ScanPlan plan_scan(Pass pass, int directions) const {
-    const int max_head_tiles =
+    const int max_consumers =
         pass == Pass::kForward ? max_forward_consumers(plan_.wgmma, tiles_n(pass)) : kMaxConsumers;
+    const int max_head_tiles = work_.builds_tiles ? 1 : max_consumers;
     ScanPlan best;
     best.state_tiles = state_tiles_at_once(pass);
     double best_cycles = HUGE_VAL;
@@ -210,9 +220,12 @@ class Planner {
   // across the partner would need a new scale.
   void plan_backward_pipeline() {
     const auto pipeline = [&](bool paired) {
-      return deepest(BackwardLayout::footprint({plan_.tile_bytes()}, plan_.tiles_n, paired));
+      const TileOffset first{plan_.tile_bytes()};
+      return deepest(work_.builds_tiles ? BackwardLayout::with_own_bc(first, plan_.tiles_n)
+                                        : BackwardLayout::footprint(first, plan_.tiles_n, paired));
     };
-    const bool paired = plan_.wgmma && work_.type == DType::kBFloat16 && pipeline(true).stages >= 2;
+    const bool paired = plan_.wgmma && !work_.builds_tiles && work_.type == DType::kBFloat16 &&
+                        pipeline(true).stages >= 2;
     plan_.checkpoint_chunks = paired ? 2 : 1;
     plan_.backward = pipeline(paired);
     require_room(plan_.backward);
@@ -265,6 +278,15 @@ class Planner {
       best_cost = cost;
     }
     return best;
+  }
+
+  // Under Mamba-3 each block has partial sums for the biases, so a block takes all the chunks that
+  // its multiprocessor would get.
+  int64_t backward_grid_chunks() const {
+    if (!work_.builds_tiles) return work_.chunks;
+    const int64_t head_blocks = ceil_div(plan_.round_head_tiles, plan_.backward_head_tiles);
+    const int64_t blocks = work_.shape.batch * work_.chunks * plan_.round_groups * head_blocks;
+    return ceil_div(work_.chunks, at_least_1(ceil_div(blocks, multiprocessors_)));
   }
 
   Workload work_;

@@ -1,21 +1,13 @@
 #include <algorithm>
 
 #include "cuda/chunk_scan/carry.cuh"
+#include "cuda/chunk_scan/mamba3/steps.cuh"
 #include "cuda/chunk_scan/recurrences.cuh"
 #include "cuda/chunk_scan/scan.cuh"
 #include "cuda/common/tiles/mma_policies.cuh"
 
 namespace ssm::cuda::chunk_scan {
 namespace {
-
-// `scans` counts the splits and directions that each head block has.
-LaunchShape scan_shape(const CommonArgs& args, int64_t scans) {
-  LaunchShape shape;
-  shape.blocks = scans * args.batch * args.head_tiles.groups * args.head_tiles.head_blocks;
-  shape.threads = (1 + args.head_tiles.per_block) * tiles::kWarpgroupThreads;
-  shape.shared_bytes = args.pipeline.shared_bytes;
-  return shape;
-}
 
 template <typename Recurrence, typename T>
 Kernels kernels_of_16_bits(const Plan& plan) {
@@ -31,10 +23,13 @@ template <typename Recurrence>
 Kernels kernels_for(const Plan& plan) {
   switch (plan.type) {
     case DType::kFloat32: return kernels_of<Recurrence, tiles::MmaSyncPolicy<float>>(plan.tiles_n);
-    case DType::kFloat16: return kernels_of_16_bits<Recurrence, __half>(plan);
     case DType::kBFloat16: return kernels_of_16_bits<Recurrence, __nv_bfloat16>(plan);
-    default: throw std::logic_error("ssm_cuda: chunk_scan has no kernels for this type");
+    default: break;
   }
+  if constexpr (!Recurrence::kBuildsTiles) {
+    if (plan.type == DType::kFloat16) return kernels_of_16_bits<Recurrence, __half>(plan);
+  }
+  throw std::logic_error("ssm_cuda: chunk_scan has no kernels for this type");
 }
 
 }  // namespace
@@ -70,6 +65,7 @@ Round Scan::everything() const {
 }
 
 Kernels Scan::kernels() const {
+  if (problem_.mamba3) return kernels_for<Mamba3>(plan_);
   if (problem_.has_narrow_states()) return kernels_for<Mamba2OnNarrowPool>(plan_);
   return problem_.readout() ? kernels_for<Readout>(plan_) : kernels_for<Mamba2>(plan_);
 }
@@ -82,7 +78,9 @@ void Scan::route(StreamHandle stream) const {
 void Scan::prepare(Staged::List others, StreamHandle stream) const {
   Staged::copy_all({{&x_, &B_, &C_, &initial_state_}, others}, /*inward=*/true, stream);
   if (!router_) chunking_.fill(stream);
-  prepare_steps(steps_, problem_, chunking_.table(), plan_.type, stream);
+  if (problem_.mamba3)
+    return mamba3::prepare_steps(steps_, *problem_.mamba3, problem_, chunks(), stream);
+  prepare_steps(steps_, problem_, chunks(), plan_.type, stream);
 }
 
 // Chunking's constructor has checked that these sizes fit an int.
@@ -104,6 +102,10 @@ void Scan::fill(CommonArgs& args, int state_tile, const Round& round, int64_t he
   args.first_state = state_tile * plan_.state_tile_size();
   args.pipeline = pipeline;
   args.gate_scales = gate_scales_;
+}
+
+mamba3::Args Scan::mamba3_args() const {
+  return problem_.mamba3 ? problem_.mamba3->args : mamba3::Args{};
 }
 
 States Scan::states(const TensorView& staged, int state_tile) const {
@@ -162,6 +164,11 @@ SplitStates Scan::split_states(const SplitBuffers& buffers, int state_tile) cons
 TensorView Scan::take_sums(const TensorView& result, int launches, bool vacant,
                            Workspace& workspace) const {
   if (launches == 1) return {};
+  if (problem_.mixes_ranks) {
+    const Shape& s = problem_.shape;
+    const TensorView rows{nullptr, DType::kFloat32, 4, {s.batch, s.length, s.heads, s.head_dim}};
+    return take_padded(rows, DType::kFloat32, workspace);
+  }
   return vacant && plan_.type == DType::kFloat32 ? result
                                                  : take_padded(result, DType::kFloat32, workspace);
 }
@@ -177,6 +184,15 @@ SplitBuffers Scan::take_splits(const ScanPlan& scan, const Round& round,
       {nullptr, DType::kFloat32, 5, {batch, scan.splits, head_tiles, kHeadTileChannels, width}});
   buffers.decays = workspace.take<float>(batch * scan.splits * head_tiles);
   return buffers;
+}
+
+LaunchShape Scan::scan_shape(const CommonArgs& args, int64_t scans) const {
+  const int builders = problem_.mamba3 ? plan_.builders(args.pipeline) : 0;
+  LaunchShape shape;
+  shape.blocks = scans * args.batch * args.head_tiles.groups * args.head_tiles.head_blocks;
+  shape.threads = (1 + args.head_tiles.per_block + builders) * tiles::kWarpgroupThreads;
+  shape.shared_bytes = args.pipeline.shared_bytes;
+  return shape;
 }
 
 void Scan::summarize(StatePassingArgs args, const ScanPlan& scan, StreamHandle stream) const {
@@ -200,6 +216,7 @@ void Scan::pass_states(int state_tile, const Round& round, const Direction* dire
   const ScanPlan& scan = plan_.state_passing;
   StatePassingArgs args{};
   fill(args, state_tile, round, scan.head_tiles_per_block, scan.pipeline);
+  args.mamba3 = mamba3_args();
   args.directions = count;
   args.splits = scan.splits;
   for (int d = 0; d < count; ++d) {
@@ -222,6 +239,7 @@ void Scan::forward(const Output& out, const SplitBuffers& buffers, StreamHandle 
       fill(summary, state_tile + i, everything(), scan.head_tiles_per_block, scan.summary);
       summary.direction[0] = forward_direction(state_tile + i);
       summary.direction[0].splits = split_states(buffers, i);
+      summary.mamba3 = mamba3_args();
       summary.directions = 1;
       summary.splits = scan.splits;
       summarize(summary, scan, stream);
@@ -233,9 +251,12 @@ void Scan::forward(const Output& out, const SplitBuffers& buffers, StreamHandle 
     args.x = tiled(x_.view());
     args.B = tiled(B_.view());
     args.C = tiled(C_.view());
+    args.mamba3 = mamba3_args();
     if (state_tile + scan.state_tiles == plan_.state_tiles) {
       args.z = tiled(out.gate);
       args.y = tiled(out.y);
+    } else {
+      args.mamba3.mixing.drop_results();
     }
     args.D = D(state_tile);
     args.channels = problem_.shape.head_dim;

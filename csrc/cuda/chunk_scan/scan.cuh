@@ -62,6 +62,7 @@ class Scan {
   tiles::TiledTensor tiled(const TensorView& staged) const {
     return {staged, plan_.wgmma, plan_.time_major};
   }
+  mamba3::Args mamba3_args() const;
   States states(const TensorView& staged, int state_tile) const;
   DeviceView<2> D(int state_tile) const;
   PartialSums partial_sums(const TensorView& sums, int state_tile) const;
@@ -81,6 +82,9 @@ class Scan {
   void forward(const Output& out, const SplitBuffers& buffers, StreamHandle stream) const;
 
  private:
+  // `scans` counts the splits and directions that each head block has.
+  LaunchShape scan_shape(const CommonArgs& args, int64_t scans) const;
+
   // These two in turn leave in the buffers the state at which each split starts.
   void summarize(StatePassingArgs args, const ScanPlan& scan, StreamHandle stream) const;
   void find_starts(const SplitBuffers& buffers, const Round& round, StreamHandle stream) const;

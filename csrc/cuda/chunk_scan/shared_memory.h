@@ -136,7 +136,8 @@ struct alignas(16) BackwardScalars {
 // Stage:      | S | dS | x | dy | (the partner's x or dy) | (the partner's steps) | steps |
 // Side data:  | BackwardScalars |
 //
-// The parts in brackets exist only if chunks are paired.
+// The parts in brackets exist only if chunks are paired. Under Mamba-3 nothing is resident, and B
+// and C take the place of the partner's tile in each stage.
 struct BackwardLayout {
   static constexpr int kPartner = 2;  // The partner's place among B and C, and among x and dy.
 
@@ -156,6 +157,13 @@ struct BackwardLayout {
   // spares a kernel knowing whether chunks are paired.
   static constexpr int kOwnSteps = kChunkSteps;
   static constexpr int kPartnerSteps = 2 * kChunkSteps;
+
+  static Footprint with_own_bc(TileOffset first, int tiles_n) {
+    Footprint bytes = footprint(first, tiles_n, /*paired=*/false);
+    bytes.stage += bytes.resident;
+    bytes.resident = 0;
+    return bytes;
+  }
 
   static Footprint footprint(TileOffset first, int tiles_n, bool paired) {
     Footprint bytes;

@@ -12,6 +12,8 @@
 //   warpgroup 0      producer   only loads
 //   warpgroups 1-3   consumers  each keeps one head tile's state in its accumulators
 //
+// Under Mamba-3 there is one consumer, and the others are builders (mamba3/builder.cuh).
+//
 // Registers. A thread has up to 128. A consumer's state takes 32 for each tile along N.
 //
 // Shared memory (StatePassingLayout). A stage holds one chunk:
@@ -30,6 +32,7 @@
 
 #include "cuda/chunk_scan/block.cuh"
 #include "cuda/chunk_scan/carry.cuh"
+#include "cuda/chunk_scan/mamba3/builder.cuh"
 
 namespace ssm::cuda::chunk_scan {
 
@@ -65,6 +68,7 @@ class StatePassingBlock {
                                   where.group, where.head_block, where.split};
     Arrivals warps;
     warps.empty = where.head_tiles * kWarpgroupWarps;
+    warps.builders = Recurrence::kBuildsTiles ? kWarpgroupWarps : 0;
     init_barriers<Mma>(args, warps);
 
     const int role = warpgroup();
@@ -73,6 +77,10 @@ class StatePassingBlock {
       if (Copier::is_elected()) block.produce(issuer, where.head_tiles);
     } else if (role <= where.head_tiles) {
       block.consume(role - 1);
+    } else if constexpr (Recurrence::kBuildsTiles) {
+      mamba3::build_state_passing<Mma, kTilesN>(
+          args, range, where.group, args.head_tiles.at(where.group, where.head_block, 0),
+          [&](const PipelineState& pipe) { return block.stage(pipe, 0); });
     }
   }
 
@@ -104,7 +112,7 @@ class StatePassingBlock {
         pipe.barriers().empty.wait(pipe.phase ^ 1);
       }
       Copier copier(pipe.barriers().full);
-      if (issuer == Copier::kIssuers - 1) {
+      if (issuer == Copier::kIssuers - 1 && !Recurrence::kBuildsTiles) {
         unrolled<kTilesN>([&](int k) {
           copier.load(stage(pipe, 0).bc[k], direction.bc,
                       args.bc_box(range.batch, chunk, group, k));
@@ -112,8 +120,10 @@ class StatePassingBlock {
       }
       each_own_head_tile<Copier>(issuer, head_tiles, [&](int i) {
         const HeadTile tile = args.head_tiles.at(group, head_block, i);
-        copier.load(stage(pipe, i).activation, direction.activation,
-                    args.activation_box(range.batch, chunk, tile));
+        if (copies_activations<Recurrence>(args)) {
+          copier.load(stage(pipe, i).activation, direction.activation,
+                      args.activation_box(range.batch, chunk, tile));
+        }
         load_steps(copier, stage(pipe, i).steps, args, range.batch, chunk, tile);
       });
       copier.commit();

@@ -1,6 +1,5 @@
 #include "cuda/chunk_scan/carry.cuh"
-#include "cuda/chunk_scan/dt.cuh"
-#include "cuda/chunk_scan/steps.cuh"
+#include "cuda/chunk_scan/write_steps.cuh"
 #include "cuda/common/divisor.cuh"
 
 namespace ssm::cuda::chunk_scan {
@@ -16,39 +15,6 @@ struct PrepareArgs {
   Divisor by_heads, by_chunks;  // These take a block's index apart.
   bool counts_from_start;
 };
-
-// A warp writes a chunk's steps, of which a lane has `lane` and `lane + 32`.
-template <typename Sum>
-__device__ __forceinline__ void write_steps(Step* out, const float (&dt)[2], float A, int count,
-                                            bool counts_from_start) {
-  constexpr bool kPrecise = std::is_same_v<Sum, double>;
-  constexpr auto kToBase2 = static_cast<Sum>(1.4426950408889634);
-  const int lane = tiles::lane();
-  Sum sum[2];
-  for (int i = 0; i < 2; ++i) {
-    const int step = lane + i * kWarpSize;
-    const Sum exponent = step < count ? Sum{dt[i]} * A * kToBase2 : Sum{0};
-    sum[i] = scan_warp(exponent < kMinLog2Decay ? Sum{kMinLog2Decay} : exponent);
-  }
-  sum[1] += __shfl_sync(kAllLanes, sum[0], kWarpSize - 1);
-  const Sum total = __shfl_sync(kAllLanes, sum[1], kWarpSize - 1);
-  for (int i = 0; i < 2; ++i) {
-    const Sum cumsum = counts_from_start ? sum[i] : sum[i] - total;
-    const auto rounded = static_cast<float>(cumsum);
-    Step step{};
-    step.cumsum = rounded;
-    step.dt = dt[i];
-    if constexpr (kPrecise) {
-      // The hardware's exp2 has a bias, which would add up over the chunks of a slow decay.
-      step.from_start = static_cast<float>(exp2(sum[i]));
-      step.extra = static_cast<float>(cumsum - rounded);
-    } else {
-      step.from_start = ptx::exp2(sum[i]);
-      step.extra = dt[i] * ptx::exp2(total - sum[i]);
-    }
-    if (lane + i * kWarpSize < count) out[lane + i * kWarpSize] = step;
-  }
-}
 
 // A warp has one head's chunk. It gathers dt straight from memory, where the block's other warps
 // share its sectors. Staging would cost instructions, and a short scan waits for this kernel's
@@ -69,8 +35,10 @@ __global__ void __launch_bounds__(kThreads)
     float dt[2], slope[2];
     args.decays.load<kWarpSize>(dt, slope, batch, head, chunk.start + tiles::lane(),
                                 chunk.sequence_end);
-    write_steps<Sum>(row + chunk.start, dt, args.decays.A.widen(A), chunk.steps(),
-                     args.counts_from_start);
+    const float rate = args.decays.A.widen(A);
+    write_steps<Sum>(
+        row + chunk.start, dt, [&](int i) { return Sum{dt[i]} * rate; }, chunk.steps(),
+        args.counts_from_start);
   }
 }
 
@@ -139,7 +107,6 @@ void prepare_readout(Step* steps, const Problem& p, StreamHandle stream) {
 void prepare_steps(Step* steps, const Problem& p, const ChunkTable& chunks, DType type,
                    StreamHandle stream) {
   if (p.readout()) return prepare_readout(steps, p, stream);
-  constexpr int64_t kEnoughBlocks = 4096;  // Beyond these, warps loop over several chunks.
   const int64_t head_blocks = ceil_div(p.shape.heads, kWarps);
   const int64_t chunk_blocks = p.shape.batch * head_blocks;
   PrepareArgs args;
@@ -147,8 +114,7 @@ void prepare_steps(Step* steps, const Problem& p, const ChunkTable& chunks, DTyp
   args.decays = Decays(p.in);
   args.chunks = chunks;
   args.heads = p.shape.heads;
-  args.grid_chunks =
-      std::min(expected_chunks(p), ceil_div(kEnoughBlocks, std::max<int64_t>(chunk_blocks, 1)));
+  args.grid_chunks = step_blocks(p, kWarps);
   args.by_heads = Divisor(head_blocks);
   args.by_chunks = Divisor(args.grid_chunks);
   args.counts_from_start = p.y.present();

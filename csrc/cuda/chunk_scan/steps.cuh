@@ -45,6 +45,11 @@ enum StepGradient {
   kGradLogDecay,  // The gradient of dt A, or in the readout that of log(from_start).
   kGradD,         // x . dy, which is a term of the gradient of D.
   kStepGradients,
+
+  // Mamba-3 has two more. Its kGradDt leaves out the rows of the same token.
+  kGradNow = kStepGradients,  // The gradient of the weight between the rows of one token.
+  kGradAdvance,               // The gradient of the token's dt through the phases.
+  kMamba3StepGradients,
 };
 
 // Fills `steps`, which is (batch, H, length). The readout's steps have only from_start, and so add

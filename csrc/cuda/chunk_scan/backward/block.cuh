@@ -46,8 +46,15 @@ struct BackwardBlock {
     }
     __device__ __forceinline__ ScoreSums& score_sums() const {
       static_assert(sizeof(ScoreSums) <= TensorTile::kBytes);
-      return *reinterpret_cast<ScoreSums*>(S.data);
+      return *reinterpret_cast<ScoreSums*>(Recurrence::kBuildsTiles ? x[kReverse].data : S.data);
     }
+    // Returns the B or C that this head tile uses.
+    __device__ __forceinline__ TensorTile bc(int which) const {
+      if constexpr (!Recurrence::kBuildsTiles) return BackwardBlock::bc(which);
+      return BackwardLayout::matrix(partner_activation(), which, kTilesN);
+    }
+    // Under Mamba-3 each head tile has its own dCB^T.
+    __device__ __forceinline__ Tile<T> own_grad_cb() const { return {S.data}; }
     // These two return the factors that give S or dS, and dy, their true size.
     __device__ __forceinline__ float state_scale(int direction) const {
       return kNeedsScale<T> ? scalars.checkpoint_scale[direction] : 1.0f;
@@ -69,8 +76,8 @@ struct BackwardBlock {
     head_tiles = args.head_tiles.count_in(head_block);
   }
 
-  // Calls body(chunk, phase), with the phase of dCB's barriers. A block has more than one chunk
-  // only if packed sequences have more chunks than the host expected.
+  // Calls body(chunk, phase), with the phase of dCB's barriers. Except under Mamba-3, a block has
+  // more than one chunk only if packed sequences have more chunks than the host expected.
   template <typename Body>
   __device__ __forceinline__ void each_chunk(Body body) const {
     int phase = 0;
@@ -81,7 +88,8 @@ struct BackwardBlock {
   }
 
   __device__ __forceinline__ Partner partner_of(const Chunk& chunk) const {
-    constexpr bool kMayPair = Recurrence::kUpdatesState && Mma::kWgmma && !kNeedsScale<T>;
+    constexpr bool kMayPair =
+        Recurrence::kUpdatesState && !Recurrence::kBuildsTiles && Mma::kWgmma && !kNeedsScale<T>;
     const Checkpoints& checkpoints = args.checkpoints[kForward];
     const int carries = checkpoints.opens_interval(chunk, false) ? kReverse : kForward;
     const bool exists = kMayPair && !checkpoints.opens_interval(chunk, carries);

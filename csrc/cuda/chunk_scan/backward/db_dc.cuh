@@ -45,14 +45,18 @@ class DbDcWarpgroup {
       // Besides saving work, this run-time branch roughly halves what ptxas spills here.
       const bool wanted = args.grad_bc[kForward].data || args.grad_bc[kReverse].data;
       if (Recurrence::kUpdatesState && wanted) {
-        unrolled<2>([&](int i) { add_cb_term(sum[i], block, output(i)); });
+        unrolled<2>([&](int i) {
+          const auto [side, k] = output(i);
+          add_cb_term(sum[i], block.grad_cb(), Block::bc(1 - side)[k], side,
+                      block_barriers(args).grad_cb_scaling);
+        });
       }
       block_barriers(args).grad_cb_read.arrive();
       unrolled<2>([&](int i) { store(sum[i], block, chunk, output(i)); });
     });
   }
 
- private:
+ protected:
   // One tile of dB or of dC.
   struct Output {
     int side;  // kForward for dB, or kReverse for dC.
@@ -93,7 +97,7 @@ class DbDcWarpgroup {
       weight[half] = in.steps[own_row(half)].template weight<T>(out.side) * scale;
     });
     Mma::wait(product);
-    const Fragment<T> bc = Block::bc(out.side)[out.tile_n].load();
+    const Fragment<T> bc = in.bc(out.side)[out.tile_n].load();
     unrolled<kThreadValues>([&](int i) {
       sum[i] = fmaf(product[i], weight[half_of(i)], sum[i]);
       dots[half_of(i)] = fmaf(product[i], bc[i], dots[half_of(i)]);
@@ -105,13 +109,13 @@ class DbDcWarpgroup {
   }
 
   // Computes dB += dCB^T C or dC += dCB B. The tile in shared memory holds dCB^T.
-  static __device__ __forceinline__ void add_cb_term(Accumulator& sum, const Block& block,
-                                                     const Output& out) {
-    Fragment<T> grad_cb =
-        out.side == kForward ? block.grad_cb().load() : block.grad_cb().t().load();
-    const Scaling scaling = kNeedsScale<T> ? block_barriers(block.args).grad_cb_scaling : Scaling{};
+  static __device__ __forceinline__ void add_cb_term(Accumulator& sum, Tile<T> tile,
+                                                     typename Mma::TensorTile other, int side,
+                                                     const Scaling& of_tile) {
+    Fragment<T> grad_cb = side == kForward ? tile.load() : tile.t().load();
+    const Scaling scaling = kNeedsScale<T> ? of_tile : Scaling{};
     sum *= scaling.scale;
-    Mma::multiply(sum, grad_cb, Block::bc(1 - out.side)[out.tile_n], true);
+    Mma::multiply(sum, grad_cb, other, true);
     Mma::wait(sum);
     sum *= scaling.inverse;
   }

@@ -19,13 +19,10 @@ class DxWarpgroup {
     TileAmax<T> amax(block_barriers(args).amax[0]);
     PipelineState pipe(args);
     block.each_chunk([&](const Chunk& chunk, int) {
-      Accumulator cb, grad_cb;
+      Accumulator grad_cb;
       grad_cb.clear();
       pipe.barriers().full.wait(pipe.phase);  // B and C have landed, with the chunk's first stage.
-      unrolled<kTilesN>([&](int k) {
-        Mma::multiply(cb, Block::bc(kForward)[k], Block::bc(kReverse)[k].t(), k > 0);
-      });
-      Mma::wait(cb);
+      const Accumulator cb = compute_cb(block.stage(pipe));
       const float cb_diagonal = diagonal_of(cb);
 
       for (int i = 0; i < block.head_tiles; ++i, pipe.advance()) {
@@ -59,7 +56,7 @@ class DxWarpgroup {
         if (args.sums.data) args.sums.accumulate<false>(grad_x, partial_sums());
         barriers.read.wait(pipe.phase);  // No warp reads x or S any more.
         Mma::store(in.activation(kForward), Fragment<T>(grad_x));
-        sums.store(in.score_sums(), cb_diagonal);
+        sums.store(in.score_sums(), sums.x_dot_dy * cb_diagonal);
         Mma::fence_async_proxy();
         barriers.empty.arrive();
       }
@@ -74,38 +71,70 @@ class DxWarpgroup {
     });
   }
 
- private:
+ protected:
+  // Mamba-3's tokens have several rows, which all reach one another with one weight.
+  struct OwnToken {
+    int rank, rows;  // The rank of the thread's two rows, and the rows of a token.
+    float now[2];
+  };
+
   // A thread's share of ScoreSums: the columns 2 lane and 2 lane + 1, and one row.
   struct ThreadSums {
     float2 columns;
     float row, x_dot_dy;
+    float same_token;  // Under Mamba-3, this is K summed over the token's own rows.
 
-    __device__ __forceinline__ void store(ScoreSums& to, float cb_diagonal) const {
+    __device__ __forceinline__ void store(ScoreSums& to, float diagonal) const {
       reinterpret_cast<float2*>(to.columns[warp_in_warpgroup()])[lane()] = columns;
       if (lane() % 4 >= 2) return;
       const int s = own_row(lane() % 2);
       to.rows[s] = row;
-      to.diagonal[s] = x_dot_dy * cb_diagonal;
+      to.diagonal[s] = diagonal;
       to.x_dot_dy[s] = x_dot_dy;
     }
   };
 
-  // Returns M^T. On the way it adds this head tile's term to dCB^T, and fills `sums`.
-  static __device__ __forceinline__ Accumulator compute_scores(const Stage& in,
-                                                               const Accumulator& cb,
-                                                               float gate_scale,
-                                                               Accumulator& grad_cb,
-                                                               ThreadSums& sums) {
+  // Returns CB^T.
+  static __device__ __forceinline__ Accumulator compute_cb(const Stage& in) {
+    Accumulator cb;
+    unrolled<kTilesN>(
+        [&](int k) { Mma::multiply(cb, in.bc(kForward)[k], in.bc(kReverse)[k].t(), k > 0); });
+    Mma::wait(cb);
+    return cb;
+  }
+
+  // Returns M^T. On the way it fills `sums`, and adds this head tile's term to dCB^T. Under Mamba-3
+  // that term is all of dCB^T.
+  static __device__ __forceinline__ Accumulator
+  compute_scores(const Stage& in, const Accumulator& cb, float gate_scale, Accumulator& grad_cb,
+                 ThreadSums& sums, const OwnToken& token = {}) {
     Accumulator values;  // This holds x dy^T, until M^T replaces it value by value.
     Mma::multiply(values, in.activation(kForward), in.activation(kReverse).t(), false);
     const Step earlier[] = {in.steps[own_row(0)], in.steps[own_row(1)]};
-    float rows[2] = {}, columns[kThreadValues / 2] = {};
+    float rows[2] = {}, same_token[2] = {}, columns[kThreadValues / 2] = {};
     Mma::wait(values);
     const float x_dot_dy = diagonal_of(values);
     unrolled<kThreadValues>([&](int i) {
       const int half = half_of(i);
       const int column = i / 4 * 2 + i % 2;
       const float unmasked = in.steps[column_of(i)].template decay_from<T>(earlier[half]);
+      if constexpr (Recurrence::kBuildsTiles) {
+        const int after_first_row = above_diagonal(i) + token.rank;
+        const bool is_later = after_first_row >= token.rows;
+        const bool is_same = after_first_row >= 0 && !is_later;
+        const float weight = is_later  ? unmasked * earlier[half].dt
+                             : is_same ? token.now[half]
+                                       : 0.0f;
+        const float path = values[i] * cb[i];
+        if (is_same) same_token[half] += path;
+        if (is_later) {
+          rows[half] = fmaf(path, unmasked, rows[half]);
+          columns[column] = fmaf(path, weight, columns[column]);
+        }
+        grad_cb[i] = values[i] * weight;
+        values[i] = cb[i] * weight;
+        return;
+      }
       const float decay = above_diagonal(i) < 0 ? 0.0f : unmasked;
       const float score = cb[i] * (decay * earlier[half].dt);
       if (above_diagonal(i) > 0) {
@@ -122,6 +151,7 @@ class DxWarpgroup {
     sums.columns = make_float2(columns[0] * gate_scale, columns[1] * gate_scale);
     sums.row = sum_rows(rows) * gate_scale;
     sums.x_dot_dy = x_dot_dy * gate_scale;
+    if constexpr (Recurrence::kBuildsTiles) sums.same_token = sum_rows(same_token);
     return values;
   }
 
@@ -132,9 +162,8 @@ class DxWarpgroup {
                                                                      const RowScaling& scaling,
                                                                      float gate_scale) {
     Accumulator sum;
-    unrolled<kTilesN>([&](int k) {
-      Mma::multiply(sum, Block::bc(kForward)[k], in.state(kReverse)[k].t(), k > 0);
-    });
+    unrolled<kTilesN>(
+        [&](int k) { Mma::multiply(sum, in.bc(kForward)[k], in.state(kReverse)[k].t(), k > 0); });
     float weight[2];
     unrolled<2>([&](int half) {
       weight[half] = in.steps[own_row(half)].template weight<T>(false) * in.state_scale(kReverse) *

@@ -51,11 +51,14 @@
 //   dx        write dCB -> grad_cb_ready
 //   dB/dC     grad_cb_ready: dCB^T C, dCB B -> grad_cb_read, store dB and dC
 //   producer  grad_cb_read: go on to the block's next chunk, if there is one
+//
+// Under Mamba-3 the two computing roles take these steps in another order: see mamba3/backward.cuh.
 #pragma once
 
 #include "cuda/chunk_scan/backward/db_dc.cuh"
 #include "cuda/chunk_scan/backward/dx.cuh"
 #include "cuda/chunk_scan/backward/producer.cuh"
+#include "cuda/chunk_scan/mamba3/backward.cuh"
 
 namespace ssm::cuda::chunk_scan {
 
@@ -64,16 +67,22 @@ __global__ void __launch_bounds__(backward_warpgroups(kTilesN) * kWarpgroupThrea
     backward_kernel(const __grid_constant__ BackwardArgs args) {
   if constexpr (Mma::kIsSupported) {
     constexpr bool kReallocates = Mma::kWgmma && kTilesN == 2;
+    constexpr bool kBuilds = Recurrence::kBuildsTiles;
+    using Dx = std::conditional_t<kBuilds, mamba3::DxRole<Mma, kTilesN>,
+                                  DxWarpgroup<Recurrence, Mma, kTilesN>>;
+    using DbDc = std::conditional_t<kBuilds, mamba3::DbDcRole<Mma, kTilesN>,
+                                    DbDcWarpgroup<Recurrence, Mma, kTilesN>>;
     constexpr int kDbDcWarps = kTilesN * kWarpgroupWarps;
     const BackwardBlock<Recurrence, Mma, kTilesN> block(args);
     if (threadIdx.x == 0) {
       block_barriers(args).grad_cb_ready.init(kWarpgroupThreads);
       block_barriers(args).grad_cb_read.init(kDbDcWarps * kWarpSize);
+      if (kBuilds) block_barriers(args).grad_cb_free.init(kDbDcWarps * kWarpSize);
     }
     Arrivals warps;
-    warps.ready = kDbDcWarps + kWarpgroupWarps;
+    warps.ready = (kBuilds ? kWarpgroupWarps : kDbDcWarps) + kWarpgroupWarps;
     warps.read = kDbDcWarps + kWarpgroupWarps;
-    warps.empty = kWarpgroupWarps;
+    warps.empty = (kBuilds ? kDbDcWarps : 0) + kWarpgroupWarps;
     init_barriers<Mma>(args, warps);
 
     const int role = warpgroup();
@@ -81,11 +90,11 @@ __global__ void __launch_bounds__(backward_warpgroups(kTilesN) * kWarpgroupThrea
       if constexpr (kReallocates) ptx::dealloc_registers<56>();
       BackwardProducer<Recurrence, Mma, kTilesN>::run(block);
     } else if (role == 1) {
-      if constexpr (kReallocates) ptx::alloc_registers<152>();
-      DxWarpgroup<Recurrence, Mma, kTilesN>::run(block);
+      if constexpr (kReallocates) ptx::alloc_registers<kBuilds ? 120 : 152>();
+      Dx::run(block);
     } else {
-      if constexpr (kReallocates) ptx::alloc_registers<152>();
-      DbDcWarpgroup<Recurrence, Mma, kTilesN>::run(block, role - 2);
+      if constexpr (kReallocates) ptx::alloc_registers<kBuilds ? 168 : 152>();
+      DbDc::run(block, role - 2);
     }
   }
 }

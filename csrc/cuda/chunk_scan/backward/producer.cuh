@@ -9,6 +9,7 @@
 #pragma once
 
 #include "cuda/chunk_scan/backward/block.cuh"
+#include "cuda/chunk_scan/mamba3/backward_sums.cuh"
 
 namespace ssm::cuda::chunk_scan {
 
@@ -44,7 +45,8 @@ class BackwardProducer {
       }
       if (Copier::is_elected()) Copier::finish_stores();  // TMA has read the last dx.
       __syncwarp();
-      block_barriers(block.args).grad_cb_read.wait(phase);  // No warp reads B, C or dCB any more.
+      // Wait until no warp reads the resident B and C, or dCB, any more.
+      if (!Recurrence::kBuildsTiles) block_barriers(block.args).grad_cb_read.wait(phase);
     });
   }
 
@@ -72,7 +74,7 @@ class BackwardProducer {
     const Stage to = block_.stage(pipe);
     Copier copier(pipe.barriers().full);
     const Box box = args_.activation_box(batch, chunk_, tile);
-    if (has(kBAndC) && first) load_bc(copier);
+    if (has(kBAndC) && first && !Recurrence::kBuildsTiles) load_bc(copier);
     if (has(kStatesAndSteps)) {
       unrolled<2>([&](int d) {
         const Checkpoints& from = args_.checkpoints[d];
@@ -86,7 +88,7 @@ class BackwardProducer {
                   args_.activation_box(batch, partner_.chunk, tile));
       load_steps(copier, to.partner_steps, args_, batch, partner_.chunk, tile);
     }
-    if (has(kActivations)) {
+    if (has(kActivations) && copies_activations<Recurrence>(args_)) {
       copier.load(to.activation(kReverse), args_.operands[kReverse].activation, box);
       Copier::finish_stores();  // The previous dx has left the tile that x goes into.
       copier.load(to.activation(kForward), args_.operands[kForward].activation, box);
@@ -132,6 +134,10 @@ class BackwardProducer {
                     in.activation(kForward));
     }
     __syncwarp();
+    if constexpr (Recurrence::kBuildsTiles) {
+      mamba3::add_parameter_terms<Mma, kTilesN>(block_, in,
+                                                mamba3::head_chunk_of(block_, chunk_, index));
+    }
     Paths paths;
     if (warp_ == kEpilogueWarp) paths = read_paths(in);
     sync_warpgroup();  // No warp refills the stage before the sums have been read.
@@ -148,6 +154,7 @@ class BackwardProducer {
     float arriving[2];  // The paths that end at the step, less those from it to later steps.
     float leaving[2];   // The path from the step to dS.
     float through;      // The path from S to dS.
+    float2 grad_now, grad_advance;  // Only Mamba-3 has these.
   };
 
   __device__ __forceinline__ Paths read_paths(const Stage& in) const {
@@ -171,7 +178,7 @@ class BackwardProducer {
       const Step step = in.steps[2 * lane() + i];
       const float to_end = at(dots[0]) * scale[kReverse] * Step{}.decay_from<T>(step);
       const float from_start = at(dots[1]) * scale[kForward] * in.gate_scale() * step.from_start;
-      paths.grad_dt[i] = at(rows) + at(diagonal) + to_end;
+      paths.grad_dt[i] = (Recurrence::kBuildsTiles ? at(rows) : at(rows) + at(diagonal)) + to_end;
       paths.grad_D[i] = at(x_dot_dy);
       paths.arriving[i] =
           from_start + (Recurrence::kUpdatesState ? fmaf(-at(rows), step.dt, at(columns)) : 0.0f);
@@ -182,6 +189,10 @@ class BackwardProducer {
       paths.through += (four.x + four.y) + (four.z + four.w);
     });
     paths.through *= scale[kForward] * scale[kReverse] * Recurrence::chunk_decay(in.steps, chunk_);
+    if constexpr (Recurrence::kBuildsTiles) {
+      paths.grad_now = diagonal;
+      paths.grad_advance = mamba3::read_grad_advances<kTilesN>(in, args_);
+    }
     return paths;
   }
 
@@ -197,7 +208,8 @@ class BackwardProducer {
     }
     const int64_t row = int64_t{block_.batch} * args_.all_head_tiles + tile.number;
     const int64_t length = args_.chunks.length;
-    float* const to = args_.grad_steps + row * kStepGradients * length + chunk_.start + 2 * lane();
+    constexpr int kCount = Recurrence::kBuildsTiles ? kMamba3StepGradients : kStepGradients;
+    float* const to = args_.grad_steps + row * kCount * length + chunk_.start + 2 * lane();
     unrolled<2>([&](int i) {
       if (2 * lane() + i >= chunk_.steps()) return;
       float& grad_dt = to[kGradDt * length + i];
@@ -206,6 +218,14 @@ class BackwardProducer {
       grad_dt = before.x + paths.grad_dt[i];
       grad_decay = before.y + decay[i];
       to[kGradD * length + i] = paths.grad_D[i];
+      if constexpr (Recurrence::kBuildsTiles) {
+        const auto add_to = [&](StepGradient which, float2 both) {
+          float& sum = to[which * length + i];
+          sum = (args_.first_state > 0 ? sum : 0.0f) + (i ? both.y : both.x);
+        };
+        add_to(kGradNow, paths.grad_now);
+        add_to(kGradAdvance, paths.grad_advance);
+      }
     });
   }
 

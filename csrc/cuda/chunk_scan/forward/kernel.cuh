@@ -38,11 +38,13 @@
 //   consumer  full(i): S C^T, decay S | ready(i): x^T M^T, update S, gate, write y -> empty(i)
 //
 // With one stage the two take turns. A block that recomputes its prefix first passes the earlier
-// chunks of its sequence through the same pipeline, without C, M or y.
+// chunks of its sequence through the same pipeline, without C, M or y. Under Mamba-3 a block has
+// one consumer, and the other warpgroups are builders (mamba3/builder.cuh).
 #pragma once
 
 #include "cuda/chunk_scan/forward/consumer.cuh"
 #include "cuda/chunk_scan/forward/producer.cuh"
+#include "cuda/chunk_scan/mamba3/builder.cuh"
 
 namespace ssm::cuda::chunk_scan {
 
@@ -60,6 +62,7 @@ __global__ void __launch_bounds__((1 + max_forward_consumers(Mma::kWgmma, kTiles
     warps.ready = kWarpgroupWarps;
     warps.empty = block.head_tiles * kWarpgroupWarps;
     warps.idle_issuers = Producer::kIdleIssuers;
+    warps.builders = Recurrence::kBuildsTiles ? kWarpgroupWarps : 0;
     init_barriers<Mma>(args, warps);
 
     const int role = warpgroup();
@@ -69,6 +72,9 @@ __global__ void __launch_bounds__((1 + max_forward_consumers(Mma::kWgmma, kTiles
     } else {
       if constexpr (Mma::kWgmma) ptx::alloc_registers<kTilesN <= 2 ? 144 : 216>();
       if (role <= block.head_tiles) Consumer(block, role - 1).run();
+      if constexpr (Recurrence::kBuildsTiles) {
+        if (role >= mamba3::kFirstBuilder) mamba3::build_forward(block);
+      }
     }
   }
 }

@@ -12,6 +12,7 @@
 #pragma once
 
 #include "cuda/chunk_scan/forward/block.cuh"
+#include "cuda/chunk_scan/mamba3/head_chunk.cuh"
 
 namespace ssm::cuda::chunk_scan {
 
@@ -39,6 +40,7 @@ class ForwardProducer {
          ++i, copying.advance()) {
       Accumulator cb;
       const int scored_tiles = !kRecomputesPrefix || has_output(i) ? head_tiles : 0;
+      if (Recurrence::kBuildsTiles && exists(i)) load_token_weights(i);
       if (exists(i) && scored_tiles > 0) cb = compute_cb(computing);
       with_constant<kWarpgroupWarps>(warp, [&](auto own) {
         constexpr int kWarp = decltype(own)::value;
@@ -66,6 +68,15 @@ class ForwardProducer {
   const HeadTile first_head_tile = block.head_tile(0);
   const int first = block.first_position();
   Chunk stored{}, loaded{};  // The latest chunks that this warp has stored and loaded.
+  Chunk scored{};            // Only Mamba-3 has this and the next.
+  float now[2];              // The weight within the token, for the thread's two rows.
+
+  __device__ __forceinline__ void load_token_weights(int position) {
+    block.range.move_on(scored, args.chunks, position);
+    const mamba3::HeadChunk at{args,        args.mamba3,     block.batch,
+                               block.group, first_head_tile, scored};
+    unrolled<2>([&](int half) { now[half] = at.row_weights(half).now; });
+  }
 
   __device__ __forceinline__ bool exists(int position) const {
     return static_cast<unsigned>(position - first) < block.range.end - first;
@@ -123,7 +134,7 @@ class ForwardProducer {
   __device__ __forceinline__ void load(const PipelineState& pipe, const Chunk& chunk,
                                        bool with_output) const {
     Copier copier(pipe.barriers().full);
-    if constexpr (has<kIssuer>(kBAndC)) {
+    if constexpr (has<kIssuer>(kBAndC) && !Recurrence::kBuildsTiles) {
       unrolled<kTilesN>([&](int k) {
         const Box box = args.bc_box(block.batch, chunk, block.group, k);
         copier.load(block.stage(pipe, 0).B[k], args.B, box);
@@ -139,7 +150,7 @@ class ForwardProducer {
     if constexpr (has<kIssuer>(kXAndY)) {
       Copier::finish_stores();  // The previous y has left the tiles that x goes into.
       each_head_tile(pipe, chunk, [&](const auto& to, const HeadTile&, const Box& box) {
-        copier.load(to.x, args.x, box);
+        if (copies_activations<Recurrence>(args)) copier.load(to.x, args.x, box);
       });
     }
     copier.commit();
@@ -167,6 +178,11 @@ class ForwardProducer {
       scores[i] = blocks_above > 0 || (blocks_above == 0 && first_column() + i % 2 > lane() / 4)
                       ? 0.0f
                       : value;
+      if constexpr (Recurrence::kBuildsTiles) {
+        // No token is cut by the edge of a block.
+        const bool same_token = ((first_column() + i % 2) ^ lane() / 4) < args.mamba3.token_rows();
+        if (blocks_above == 0 && same_token) scores[i] = cb[i] * now[half_of(i)];
+      }
     });
     const RowScaling scaling = amax_row_scaling<T>(scores);
     Mma::store(Block::scores(slot), Fragment<T>(scores, scaling.scale));

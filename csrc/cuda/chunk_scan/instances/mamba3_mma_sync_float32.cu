@@ -1,0 +1,7 @@
+#include "cuda/chunk_scan/kernels.cuh"
+
+namespace ssm::cuda::chunk_scan {
+
+template Kernels kernels_of<Mamba3, MmaSyncPolicy<float>>(int);
+
+}  // namespace ssm::cuda::chunk_scan

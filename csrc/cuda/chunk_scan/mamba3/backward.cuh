@@ -1,0 +1,312 @@
+// The two computing roles of the backward kernel under Mamba-3. backward/kernel.cuh has the
+// algebra, with k, q, v and do in place of B, C, x and dy.
+//
+// Each head tile has its own k and q, so they lie in its stage, and CB and dCB are its own. The dx
+// warpgroup builds them while the others still finish the previous head tile. A dB/dC warpgroup has
+// one tile along N of both gradients. It turns dk and dq back before it adds them to its sums.
+//
+// Phases. With a x b = a[0] b[1] - a[1] b[0] for a pair, a row's own phase has the gradient
+// k x dk + q x dq. A step's advance moves all later phases too. Over a long sequence the sum of
+// their gradients would cancel to noise. But turning all later rows together with the leaving state
+// S' changes nothing except the final states, so the sum over the later chunks is
+//
+//   from_final - S' x dS  =  from_final - decay (S x dS) - sum over rows of k x (weight (v dS))
+//
+// Shared memory. Each result replaces a tile that nobody reads any more.
+//
+//   | stage: S | dS | v | do | k | q | steps |
+//
+//   S[0] <- dCB    dS[j] <- PhaseSums    v <- dv, or the terms of x_weight    do <- ScoreSums
+//   k[j] <- the terms of both biases
+//
+//   barrier        arrives           waits      guards
+//   full           the issuers       dx, dB/dC  S, dS, the steps, and SISO's x and dy have landed
+//   ready          producer, dx      dx, dB/dC  D, k, q, v and do are written
+//   grad_cb_free   dB/dC             dx         S has been read
+//   grad_cb_ready  dx                dB/dC      dCB is written
+//   read           dx, dB/dC         dx, dB/dC  dS, v, do and k have been read by every product
+//   empty          dx, dB/dC         producer   all the results are written
+//
+//   dx     full: build -> ready: CB, M, dCB   grad_cb_free: -> grad_cb_ready, dv -> read: -> empty
+//   dB/dC  phases   ready: do S -> grad_cb_free   grad_cb_ready: dq, v dS -> read, dk   read: ->
+//   empty
+#pragma once
+
+#include "cuda/chunk_scan/backward/db_dc.cuh"
+#include "cuda/chunk_scan/backward/dx.cuh"
+#include "cuda/chunk_scan/mamba3/backward_sums.cuh"
+#include "cuda/chunk_scan/mamba3/turning.cuh"
+
+namespace ssm::cuda::chunk_scan::mamba3 {
+
+// Calls body(head_chunk, pipe, the phase of dCB's barriers) for each head tile, and then
+// finish(head_chunk), for each of the block's chunks.
+template <typename Block, typename Body, typename Finish>
+__device__ __forceinline__ void each_head_chunk(const Block& block, Body body, Finish finish) {
+  PipelineState pipe(block.args);
+  int phase = 0;
+  block.each_chunk([&](const Chunk& chunk, int) {
+#pragma unroll 1
+    for (int i = 0; i < block.head_tiles; ++i, pipe.advance(), phase ^= 1) {
+      body(head_chunk_of(block, chunk, i), pipe, phase);
+    }
+    finish(head_chunk_of(block, chunk, 0));
+  });
+}
+
+template <typename Mma, int kTilesN>
+class DxRole : DxWarpgroup<Mamba3, Mma, kTilesN> {
+  using Base = DxWarpgroup<Mamba3, Mma, kTilesN>;
+  using T = typename Mma::Element;
+  using Block = BackwardBlock<Mamba3, Mma, kTilesN>;
+  using Stage = typename Block::Stage;
+
+ public:
+  static __device__ __forceinline__ void run(const Block& block) {
+    each_head_chunk(
+        block,
+        [&](const HeadChunk& at, const PipelineState& pipe, int phase) {
+          run_head_tile(block, at, pipe, phase);
+        },
+        [](const HeadChunk&) {});
+  }
+
+ private:
+  static __device__ __forceinline__ void run_head_tile(const Block& block, const HeadChunk& at,
+                                                       const PipelineState& pipe, int phase) {
+    const BackwardArgs& args = block.args;
+    const Stage in = block.stage(pipe);
+    StageBarriers& barriers = pipe.barriers();
+    barriers.full.wait(pipe.phase);  // This also means that the stage's last results are stored.
+    build(in, at);
+    typename Base::OwnToken token;
+    token.rank = at.mamba3.own_rank();
+    token.rows = at.mamba3.token_rows();
+    unrolled<2>([&](int half) { token.now[half] = at.row_weights(half).now; });
+    barriers.ready.arrive();
+    barriers.ready.wait(pipe.phase);  // Every warp has built its rows.
+
+    Accumulator grad_cb;
+    typename Base::ThreadSums sums;
+    Fragment<T> scores(Base::compute_scores(in, Base::compute_cb(in), 1.0f, grad_cb, sums, token));
+    block_barriers(args).grad_cb_free.wait(phase);
+    Mma::store(in.own_grad_cb(), Fragment<T>(grad_cb));
+    Mma::fence_async_proxy();
+    block_barriers(args).grad_cb_ready.arrive();
+
+    Accumulator grad_v = Base::grad_x_through_state(in, scores, {}, 1.0f);
+    Base::add_D_term(grad_v, in);
+    barriers.read.arrive();
+    if (args.sums.data) {
+      args.sums.accumulate<false>(grad_v, args.sums.at(at.batch, at.chunk, at.tile));
+    }
+    barriers.read.wait(pipe.phase);  // No warp reads v or do any more.
+    if (!at.mamba3.is_mimo()) {
+      Mma::store(in.activation(kForward), Fragment<T>(grad_v));
+    } else if (at.mamba3.mixing.grad_x_weight) {
+      Mixer<Mma>(at).store_input_gradient(grad_v, in.activation(kForward));
+    }
+    sums.store(in.score_sums(), sums.same_token);
+    Mma::fence_async_proxy();
+    barriers.empty.arrive();
+  }
+
+  static __device__ __forceinline__ void build(const Stage& in, const HeadChunk& at) {
+    if (at.mamba3.is_mimo()) {
+      Mixer<Mma>(at).build_input(in.activation(kForward));
+      Mixer<Mma>(at).build_output_gradient(in.activation(kReverse));
+    }
+    build_turned<Mma, kTilesN, 2>(in.bc(kForward), at, kForward);
+    Mma::fence_async_proxy();
+  }
+};
+
+template <typename Mma, int kTilesN>
+class DbDcRole : DbDcWarpgroup<Mamba3, Mma, kTilesN> {
+  using Base = DbDcWarpgroup<Mamba3, Mma, kTilesN>;
+  using T = typename Mma::Element;
+  using Block = BackwardBlock<Mamba3, Mma, kTilesN>;
+  using Stage = typename Block::Stage;
+
+ public:
+  // The warpgroup has the launch's tile k along N.
+  static __device__ __forceinline__ void run(const Block& block, int k) {
+    DbDcRole role(block, k);
+    each_head_chunk(
+        block,
+        [&](const HeadChunk& at, const PipelineState& pipe, int phase) {
+          role.run_head_tile(at, pipe, phase);
+        },
+        [&](const HeadChunk& at) { role.add_to_partials(at); });
+  }
+
+ private:
+  // These last for one head tile. Only a tile that turns uses the first three.
+  struct Terms {
+    PerPair phases, grad_phases;
+    float leaving[kThreadPairs];  // The thread's share of S' x dS.
+    Fragment<T> of_biases;
+  };
+
+  __device__ __forceinline__ DbDcRole(const Block& block, int k)
+      : block_(block),
+        k_(k),
+        turns_(block.args.mamba3.phases.turns(block.args.first_state / kTileStates + k)) {
+    unrolled<2>([&](int side) { sum_[side].clear(); });
+  }
+
+  __device__ __forceinline__ void run_head_tile(const HeadChunk& at, const PipelineState& pipe,
+                                                int phase) {
+    const Stage in = block_.stage(pipe);
+    StageBarriers& barriers = pipe.barriers();
+    Terms terms{};
+    if (turns_) terms.phases = find_phases(at, k_);
+    barriers.full.wait(pipe.phase);  // S, dS and the steps have landed.
+    pair_states(terms, in, at.chunk);
+    barriers.ready.wait(pipe.phase);  // k, q, v and do are written.
+
+    Accumulator grad = state_term(in, kReverse);
+    Mma::fence_async_proxy();
+    block_barriers(block_.args).grad_cb_free.arrive();
+    block_barriers(block_.args).grad_cb_ready.wait(phase);
+    finish_side(grad, terms, in, kReverse);
+
+    grad = state_term(in, kForward);
+    barriers.read.arrive();
+    if (turns_) {
+      const Fragment<T> keys = in.bc(kForward)[k_].load();
+      PerPair::each([&](int, int pair, int i) { terms.leaving[pair] += cross(keys, grad, i); });
+    }
+    finish_side(grad, terms, in, kForward);
+
+    barriers.read.wait(pipe.phase);  // No product reads k or dS any more.
+    Mma::store(in.bc(kForward)[k_], terms.of_biases);
+    if (turns_) differentiate_advances(terms, phase_sums(in, k_), at);
+    Mma::fence_async_proxy();
+    barriers.empty.arrive();
+  }
+
+  // Takes S . dS and decay (S x dS), with channels as the rows.
+  __device__ __forceinline__ void pair_states(Terms& terms, const Stage& in,
+                                              const Chunk& chunk) const {
+    const Accumulator state = in.state(kForward)[k_].load().widen();
+    const Fragment<T> grad_state = in.state(kReverse)[k_].load();
+    const float warp_dot = sum_warp(Base::dot(state, grad_state));
+    if (lane() == 0) in.scalars.state_dot[k_ * kWarpgroupWarps + warp_in_warpgroup()] = warp_dot;
+    if (!turns_) return;
+    const float decay = Mamba3::chunk_decay(in.steps, chunk);
+    PerPair::each([&](int, int pair, int i) {
+      terms.leaving[pair] = fmaf(decay, cross(state, grad_state, i), terms.leaving[pair]);
+    });
+  }
+
+  // Returns weight (v dS) or from_start (do S).
+  __device__ __forceinline__ Accumulator state_term(const Stage& in, int side) const {
+    Accumulator term;
+    term.clear();
+    Base::add_state_term(term, in, {side, k_});
+    return term;
+  }
+
+  // Completes dk or dq, and takes from it the terms of the phases, of the bias, and of dB or dC.
+  __device__ __forceinline__ void finish_side(Accumulator& grad, Terms& terms, const Stage& in,
+                                              int side) {
+    Base::add_cb_term(grad, in.own_grad_cb(), in.bc(1 - side)[k_], side, {});
+    if (turns_) {
+      const Fragment<T> turned = in.bc(side)[k_].load();
+      PerPair::each([&](int half, int pair, int i) {
+        terms.grad_phases.of[half][pair] += cross(turned, grad, i);
+      });
+      turn<1>(&grad, terms.phases, -1.0f);
+    }
+    put_terms(terms.of_biases, side, grad);
+    unrolled<kThreadValues>([&](int i) { sum_[side][i] += grad[i]; });
+  }
+
+  // Sums the phases' gradients from the end of the sequence, and passes them to dt and the speeds.
+  __device__ __forceinline__ void differentiate_advances(Terms& terms, PhaseSums& shared,
+                                                         const HeadChunk& at) const {
+    PerPair& sums = terms.grad_phases;
+    sums.scan_rows<true>();
+    float later[kThreadPairs];
+    sum_over_later_rows(later, terms, shared, at);
+    const PerPair speeds = load_speeds(at, k_);
+    float grad_dt[2] = {};
+    PerPair::each([&](int half, int pair, int) {
+      sums.of[half][pair] += later[pair];
+      grad_dt[half] = fmaf(sums.of[half][pair], speeds.of[half][pair], grad_dt[half]);
+    });
+    const float row_total = sum_rows(grad_dt) * kTwoPi;
+    if (lane() % 4 < 2) shared.grad_dt[own_row(lane() % 2)] = row_total;
+
+    const PartialGradients& grad = at.mamba3.grad;
+    if (!grad.speeds || at.mamba3.own_rank() > 0) return;
+    const int64_t part = grad.shares_speeds
+                             ? at.group * at.args.head_tiles.head_blocks + block_.head_block
+                             : at.tile.number;
+    const int64_t part_tokens =
+        at.args.batch * int64_t{at.args.chunks.length >> at.mamba3.rank_shift};
+    unrolled<2>([&](int half) {
+      if (!at.has_row(half)) return;
+      const float dt = at.row_weights(half).dt;
+      unrolled<kThreadPairs>([&](int pair) { sums.of[half][pair] *= dt; });
+      const int64_t row = part * part_tokens + at.batch_token(half);
+      add_floats(grad.speeds + row * at.mamba3.phases.width + at.first_pair(k_), sums.of[half]);
+    });
+  }
+
+  // Gives each pair's sum over the later warps and the later chunks. The rows must be scanned.
+  __device__ __forceinline__ void sum_over_later_rows(float (&later)[kThreadPairs], Terms& terms,
+                                                      PhaseSums& shared,
+                                                      const HeadChunk& at) const {
+    const int warp = warp_in_warpgroup(), first = lane() % 4 * kThreadPairs;
+    // Eight lanes share eight pairs. A butterfly leaves each lane with the total of one.
+    float* const leaving = terms.leaving;
+    unrolled<4>([&](int i) { leaving[i] = fold_pair(leaving[i], leaving[i + 4], 16); });
+    unrolled<2>([&](int i) { leaving[i] = fold_pair(leaving[i], leaving[i + 2], 8); });
+    shared.leaving[warp][first + lane() / 4] = fold_pair(leaving[0], leaving[1], 4);
+    if (lane() < 4) {
+      unrolled<kThreadPairs>(
+          [&](int i) { shared.rows[warp][first + i] = terms.grad_phases.of[0][i]; });
+    }
+    const float* const from_final = at.mamba3.grad.from_final;
+    const int exit = at.args.chunks.exit_row(at.chunk, false);
+    // Only a head's first tile adds what belongs to the whole head.
+    const bool has_final = from_final && exit != Boundaries::kNoRow && at.tile.channel == 0;
+    const int own = first + lane() / 4;
+    const int64_t offset = at.state_head(exit) * at.mamba3.phases.width + at.first_pair(k_);
+    float total = has_final ? from_final[offset + lane() / 4] : 0.0f;
+    sync_warpgroup();  // Every warp has written its sums.
+    unrolled<kWarpgroupWarps>([&](int other) {
+      total -= shared.leaving[other][own];
+      if (other > warp) total += shared.rows[other][own];
+    });
+    unrolled<kThreadPairs>(
+        [&](int pair) { later[pair] = __shfl_sync(kAllLanes, total, 4 * pair + lane() % 4); });
+  }
+
+  // Adds the chunk's dB and dC to its head block's partial sums, which the rounds share.
+  __device__ __forceinline__ void add_to_partials(const HeadChunk& at) {
+    const Args& mamba3 = at.mamba3;
+    const int64_t part_size =
+        int64_t{at.args.batch} * at.args.chunks.length * mamba3.groups * mamba3.state_width;
+    unrolled<2>([&](int side) {
+      unrolled<2>([&](int half) {
+        if (!mamba3.grad.bc[side] || !at.has_row(half)) return;
+        float row[2 * kThreadPairs];
+        unrolled<2 * kThreadPairs>(
+            [&](int i) { row[i] = sum_[side][i / 2 * 4 + 2 * half + i % 2]; });
+        add_floats(mamba3.grad.bc[side] + block_.head_block * part_size + at.bc_offset(half, k_),
+                   row);
+      });
+      sum_[side].clear();
+    });
+  }
+
+  const Block& block_;
+  int k_;
+  bool turns_;
+  Accumulator sum_[2];  // dB and dC, in tile order.
+};
+
+}  // namespace ssm::cuda::chunk_scan::mamba3

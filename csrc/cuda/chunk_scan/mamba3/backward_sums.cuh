@@ -1,0 +1,68 @@
+// What the computing roles of Mamba-3's backward kernel leave in a stage, and how the epilogue adds
+// it up. backward.cuh has the map.
+#pragma once
+
+#include "cuda/chunk_scan/backward/block.cuh"
+#include "cuda/chunk_scan/mamba3/mixing.cuh"
+
+namespace ssm::cuda::chunk_scan::mamba3 {
+
+// These belong to one tile along N that turns.
+struct PhaseSums {
+  float rows[kWarpgroupWarps][kTilePairs];     // The phases' gradients, summed over a warp's rows.
+  float leaving[kWarpgroupWarps][kTilePairs];  // Each warp's share of S' x dS.
+  float grad_dt[kChunkSteps];                  // What reaches dt through this tile's phases.
+};
+
+template <typename Stage>
+__device__ __forceinline__ PhaseSums& phase_sums(const Stage& in, int k) {
+  return *reinterpret_cast<PhaseSums*>(in.state(kReverse)[k].data);
+}
+
+template <typename Block>
+__device__ __forceinline__ HeadChunk head_chunk_of(const Block& block, const Chunk& chunk,
+                                                   int index) {
+  const BackwardArgs& args = block.args;
+  return {args,
+          args.mamba3,
+          block.batch,
+          block.group,
+          args.head_tiles.at(block.group, block.head_block, index),
+          chunk};
+}
+
+// Returns what reaches dt through the phases, for the rows 2 lane and 2 lane + 1.
+template <int kTilesN, typename Stage>
+__device__ __forceinline__ float2 read_grad_advances(const Stage& in, const BackwardArgs& args) {
+  float2 sum{};
+  unrolled<kTilesN>([&](int k) {
+    if (!args.mamba3.phases.turns(args.first_state / kTileStates + k)) return;
+    sum = add(sum, reinterpret_cast<const float2*>(phase_sums(in, k).grad_dt)[lane()]);
+  });
+  return sum;
+}
+
+// The producer's warps share out the sums for the biases and for x_weight. The block's part is that
+// of its batch row and its first chunk.
+template <typename Mma, int kTilesN, typename Block>
+__device__ __forceinline__ void add_parameter_terms(const Block& block,
+                                                    const typename Block::Stage& in,
+                                                    const HeadChunk& at) {
+  const Args& mamba3 = at.mamba3;
+  const int64_t part = int64_t{at.batch} * block.args.grid_chunks + block.first_chunk;
+  const int warp = warp_in_warpgroup(), side = warp % 2, k = warp / 2;
+  if (k < kTilesN && mamba3.grad.bias[side]) {
+    const int64_t rank_stride = int64_t{at.args.heads} * mamba3.state_width;
+    const int64_t of_tile =
+        part * at.args.head_tiles.per_head + at.tile.channel / kHeadTileChannels;
+    float* const to = mamba3.grad.bias[side] + (of_tile << mamba3.rank_shift) * rank_stride +
+                      int64_t{at.tile.head} * mamba3.state_width + at.tile_n(k) * kTileStates +
+                      packed_column(2 * lane());
+    add_rank_sums(to, rank_stride, in.bc(kForward)[k], side, mamba3.token_rows());
+  }
+  if (warp == kWarpgroupWarps - 1 && mamba3.mixing.grad_x_weight) {
+    Mixer<Mma>(at).add_terms(mamba3.mixing.grad_x_weight, part, in.activation(kForward), 0);
+  }
+}
+
+}  // namespace ssm::cuda::chunk_scan::mamba3

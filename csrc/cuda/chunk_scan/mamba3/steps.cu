@@ -1,0 +1,307 @@
+// In two of these kernels a warp has one head's chunk, and the warps of a block have neighbouring
+// heads, whose values share sectors of memory.
+#include "cuda/chunk_scan/mamba3/steps.cuh"
+#include "cuda/chunk_scan/mamba3/tokens.cuh"
+#include "cuda/chunk_scan/write_steps.cuh"
+#include "cuda/common/divisor.cuh"
+
+namespace ssm::cuda::chunk_scan::mamba3 {
+namespace {
+
+using tiles::lane;
+
+constexpr int kWarps = 4, kThreads = kWarps * kWarpSize;
+
+struct HeadChunks {
+  ChunkTable table;
+  int heads, grid_chunks;
+  Divisor by_heads, by_chunks;  // These take a block's index apart.
+
+  HeadChunks() = default;
+  HeadChunks(const Problem& p, const ChunkTable& table)
+      : table(table),
+        heads(p.shape.heads),
+        grid_chunks(step_blocks(p)),
+        by_heads(ceil_div(heads, kWarps)),
+        by_chunks(grid_chunks) {}
+
+  LaunchShape shape(int64_t batch) const {
+    return {batch * grid_chunks * ceil_div(heads, kWarps), kThreads};
+  }
+
+  // A warp has one head, and every grid_chunks-th chunk of a batch row from `first` on.
+  struct Own {
+    int batch, head, first;
+  };
+
+  __device__ __forceinline__ Own own() const {
+    unsigned batch = blockIdx.x;
+    const int head = by_heads.take(batch) * kWarps + threadIdx.x / kWarpSize;
+    const int first = by_chunks.take(batch);
+    return {static_cast<int>(batch), head, first};
+  }
+};
+
+struct PrepareArgs {
+  HeadChunks chunks;
+  Tokens tokens;
+  Step* steps;
+  RowWeights* row_weights;
+  PhaseTable phases;
+  float* last_phases;
+  int rank_shift;
+  bool counts_from_start;
+};
+
+// A lane has a pair. It writes the sum of the advances before each warp's rows, and leaves the
+// chunk's total where the phase after the chunk belongs. scan_phases_kernel completes that one.
+__device__ __forceinline__ void sum_advances(const PrepareArgs& args, int batch, int head,
+                                             const Chunk& chunk, const float (&dt)[2]) {
+  const PhaseTable& table = args.phases;
+  const ChunkTable& chunks = args.chunks.table;
+  const int64_t batch_head = int64_t{batch} * args.chunks.heads + head;
+  const int64_t token = (int64_t{batch} * chunks.length + chunk.start) >> args.rank_shift;
+  const int64_t token_stride = int64_t{table.speed_heads} * table.width;
+  const int exit = chunks.exit_row(chunk, false);
+  for (int pair = lane(); pair < table.width; pair += kWarpSize) {
+    const float* speed = table.speeds + token * token_stride +
+                         (table.speed_heads > 1 ? head : 0) * table.width + pair;
+    float* slot =
+        table.data + (batch_head * table.slots + chunk.start / kWarpRows) * table.width + pair;
+    float sum = 0.0f;
+    for (int first = 0; first < chunk.steps(); first += kWarpRows) {
+      const float own_dt = first < kWarpSize ? dt[0] : dt[1];
+      const int end = min(first + kWarpRows, chunk.steps());
+#pragma unroll 4
+      for (int row = first; row < end; row += 1 << args.rank_shift, speed += token_stride) {
+        sum = fmaf(__ldg(speed), __shfl_sync(kAllLanes, own_dt, row % kWarpSize), sum);
+      }
+      sum = wrapped(sum);
+      slot += table.width;
+      if (chunk.start + end < chunk.sequence_end) *slot = sum;
+    }
+    if (chunk.closes(false) && exit != Boundaries::kNoRow) {
+      args.last_phases[(batch_head + int64_t{exit} * args.chunks.heads) * table.width + pair] = sum;
+    }
+  }
+}
+
+template <typename Sum>
+__global__ void __launch_bounds__(kThreads)
+    prepare_mamba3_steps_kernel(const __grid_constant__ PrepareArgs args) {
+  const ChunkTable& table = args.chunks.table;
+  const HeadChunks::Own own = args.chunks.own();
+  if (own.head >= args.chunks.heads) return;
+  const int64_t first_row = (int64_t{own.batch} * args.chunks.heads + own.head) * table.length;
+  const int count = table.count(own.batch);
+#pragma unroll 1
+  for (int index = own.first; index < count; index += args.chunks.grid_chunks) {
+    const Chunk chunk = table.at(own.batch, index);
+    const int end = chunk.sequence_end >> args.rank_shift;
+    float weight[2], dt[2];
+    Sum log_decay[2];
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const int row = chunk.start + lane() + i * kWarpSize, token = row >> args.rank_shift;
+      const bool is_first_row = token << args.rank_shift == row && token < end;
+      const Token current = args.tokens.at(own.batch, token, own.head, token < end);
+      const Token next = args.tokens.at(own.batch, token + 1, own.head, token + 1 < end);
+      const DecayRate decay = args.tokens.decay_at(own.batch, token, own.head, is_first_row);
+      weight[i] = current.now() + next.late();
+      dt[i] = is_first_row ? current.dt : 0.0f;
+      log_decay[i] =
+          is_first_row ? Sum{decay.is_times_dt ? current.dt : 1.0f} * decay.rate : Sum{0};
+      if (token < end) args.row_weights[first_row + row] = {current.now(), dt[i]};
+    }
+    write_steps<Sum>(
+        args.steps + first_row + chunk.start, weight, [&](int i) { return log_decay[i]; },
+        chunk.steps(), args.counts_from_start);
+    sum_advances(args, own.batch, own.head, chunk, dt);
+  }
+}
+
+constexpr int kScanWarps = 16;
+
+struct ScanArgs {
+  ChunkTable chunks;
+  PhaseTable phases;
+  float* last_phases;
+  int heads;
+};
+
+// The terms are multiples of 2^-30 in double precision. Their sums are then exact, and so do not
+// depend on where a sequence lies in its batch row.
+__device__ __forceinline__ double on_grid(float phase) {
+  constexpr float kSteps = 1 << 30;
+  return rintf(phase * kSteps) / kSteps;
+}
+
+__device__ __forceinline__ float wrapped_sum(double phase) {
+  return static_cast<float>(phase - rint(phase));
+}
+
+// A block has one tile of a head's pairs, and a warp has a range of the chunks. Each warp first
+// adds up its range, and then goes through it again from the true phase.
+__global__ void __launch_bounds__(kScanWarps* kWarpSize)
+    scan_phases_kernel(const __grid_constant__ ScanArgs args) {
+  __shared__ double totals[kScanWarps][kWarpSize];
+  __shared__ bool restarts[kScanWarps];
+  const PhaseTable& table = args.phases;
+  const int tiles_n = table.width / kTilePairs;
+  const int64_t batch_head = blockIdx.x / tiles_n;
+  const int batch = batch_head / args.heads, warp = threadIdx.x / kWarpSize;
+  const int pair = blockIdx.x % tiles_n * kTilePairs + lane();
+  const ChunkRange range(args.chunks, batch, warp, kScanWarps, false);
+  const auto slot_of = [&](const Chunk& chunk) {
+    return table.data + (batch_head * table.slots + chunk.start / kWarpRows) * table.width + pair;
+  };
+  const auto of_state = [&](int row) {
+    return (batch_head + int64_t{row} * args.heads) * table.width + pair;
+  };
+  // Calls body(chunk, the phase at its start), and returns the last of those phases.
+  const auto walk = [&](double phase, auto body) {
+    constexpr int kAtOnce = 8;  // So many loads are in flight together.
+    for (int first = range.begin; first < range.end; first += kAtOnce) {
+      Chunk chunks[kAtOnce];
+      float terms[kAtOnce];
+      tiles::unrolled<kAtOnce>([&](int i) {
+        chunks[i] = range.at(args.chunks, min(first + i, range.end - 1));
+        const int entry = args.chunks.entry_row(chunks[i], false);
+        const bool opens = chunks[i].opens(false);
+        const float* const from = opens ? table.initial + of_state(entry) : slot_of(chunks[i]);
+        terms[i] = !opens || (table.initial && entry != Boundaries::kNoRow) ? *from : 0.0f;
+      });
+      tiles::unrolled<kAtOnce>([&](int i) {
+        if (first + i >= range.end) return;
+        phase = (chunks[i].opens(false) ? 0.0 : phase) + on_grid(terms[i]);
+        body(chunks[i], phase);
+      });
+    }
+    return phase;
+  };
+
+  bool has_start = false;
+  totals[warp][lane()] =
+      walk(0.0, [&](const Chunk& chunk, double) { has_start |= chunk.opens(false); });
+  if (lane() == 0) restarts[warp] = has_start;
+  __syncthreads();  // Every warp has written its total.
+  double before = 0.0;
+  for (int other = 0; other < warp; ++other) {
+    before = (restarts[other] ? 0.0 : before) + totals[other][lane()];
+  }
+  walk(before, [&](const Chunk& chunk, double phase) {
+    if (!chunk.opens(false)) *slot_of(chunk) = wrapped_sum(phase);
+    const int exit = args.chunks.exit_row(chunk, false);
+    if (!chunk.closes(false) || exit == Boundaries::kNoRow) return;
+    float& last = args.last_phases[of_state(exit)];
+    last = wrapped_sum(phase + last);
+  });
+}
+
+struct GradientArgs {
+  HeadChunks chunks;
+  Tokens tokens;
+  const float *of_rows, *of_first_late;
+  DeviceView<3> dt, A, trap;
+  float *D, *dt_bias;
+  int rank_shift, tiles_per_head;
+};
+
+// A lane has a token.
+__global__ void __launch_bounds__(kThreads)
+    differentiate_mamba3_steps_kernel(const __grid_constant__ GradientArgs args) {
+  const ChunkTable& table = args.chunks.table;
+  const HeadChunks::Own own = args.chunks.own();
+  const int batch = own.batch, head = own.head, heads = args.chunks.heads;
+  if (head >= heads) return;
+  const int64_t batch_head = int64_t{batch} * heads + head;
+  const int token_rows = 1 << args.rank_shift;
+  // Adds up a gradient over the head's tiles and over the token's first rows.
+  const auto total = [&](StepGradient which, int token, int rows) {
+    float sum = 0.0f;
+    for (int tile = 0; tile < args.tiles_per_head; ++tile) {
+      const int64_t array =
+          (batch_head * args.tiles_per_head + tile) * kMamba3StepGradients + which;
+      const float* const first = args.of_rows + array * table.length + (token << args.rank_shift);
+      for (int row = 0; row < rows; ++row) sum += __ldg(first + row);
+    }
+    return sum;
+  };
+
+  float grad_D = 0.0f, grad_bias = 0.0f;
+  for (int index = own.first; index < table.count(batch); index += args.chunks.grid_chunks) {
+    const Chunk chunk = table.at(batch, index);
+    const int entry = table.entry_row(chunk, false);
+    const int end = (chunk.start + chunk.steps()) >> args.rank_shift;
+    for (int token = (chunk.start >> args.rank_shift) + lane(); token < end; token += kWarpSize) {
+      const Token current = args.tokens.at(batch, token, head);
+      const DecayRate decay = args.tokens.decay_at(batch, token, head);
+      float grad_late = 0.0f;
+      if (token > chunk.sequence_start >> args.rank_shift) {
+        grad_late = total(kGradDt, token - 1, token_rows);
+      } else if (args.of_first_late && entry != Boundaries::kNoRow) {
+        grad_late = args.of_first_late[batch_head + int64_t{entry} * heads];
+      }
+      const float grad_now = total(kGradDt, token, token_rows) + total(kGradNow, token, token_rows);
+      const float grad_log_decay = total(kGradLogDecay, token, 1);
+      const float grad_dt = grad_now * current.now_share + grad_late * current.late_share +
+                            total(kGradAdvance, token, 1) +
+                            (decay.is_times_dt ? grad_log_decay * decay.rate : 0.0f);
+      grad_D += total(kGradD, token, token_rows);
+      grad_bias += grad_dt * current.dt_slope;
+      args.dt.store(grad_dt * current.dt_slope, batch, token, head);
+      args.trap.store((grad_now - grad_late) * current.now() * current.late_share, batch, token,
+                      head);
+      args.A.store(grad_log_decay * (decay.is_times_dt ? current.dt : 1.0f) * decay.slope, batch,
+                   token, head);
+    }
+  }
+  grad_D = sum_warp(grad_D);
+  grad_bias = sum_warp(grad_bias);
+  if (lane() > 0) return;
+  const int64_t part = int64_t{batch} * args.chunks.grid_chunks + own.first;
+  args.D[part * heads + head] = grad_D;
+  args.dt_bias[part * heads + head] = grad_bias;
+}
+
+}  // namespace
+
+int64_t step_blocks(const Problem& p) { return chunk_scan::step_blocks(p, kWarps); }
+
+void prepare_steps(Step* steps, const Context& context, const Problem& p, const ChunkTable& chunks,
+                   StreamHandle stream) {
+  PrepareArgs args;
+  args.chunks = HeadChunks(p, chunks);
+  args.tokens = Tokens(context.in);
+  args.steps = steps;
+  args.row_weights = context.args.row_weights;
+  args.phases = context.args.phases;
+  args.last_phases = context.last_phases;
+  args.rank_shift = context.args.rank_shift;
+  args.counts_from_start = p.y.present() || context.args.mixing.y.data;
+  launch(context.type == DType::kFloat32 ? prepare_mamba3_steps_kernel<double>
+                                         : prepare_mamba3_steps_kernel<float>,
+         args.chunks.shape(p.shape.batch), stream, args);
+  const int64_t scans = p.shape.batch * p.shape.heads * (args.phases.width / kTilePairs);
+  launch(scan_phases_kernel, {scans, kScanWarps * kWarpSize}, stream,
+         ScanArgs{chunks, args.phases, args.last_phases, args.chunks.heads});
+}
+
+void differentiate_steps(const StepGradients& grad, const Context& context, const Problem& p,
+                         const ChunkTable& chunks, StreamHandle stream) {
+  GradientArgs args;
+  args.chunks = HeadChunks(p, chunks);
+  args.tokens = Tokens(context.in);
+  args.of_rows = grad.of_rows;
+  args.of_first_late = grad.of_first_late;
+  args.dt = DeviceView<3>(grad.dt);
+  args.A = DeviceView<3>(grad.A);
+  args.trap = DeviceView<3>(grad.trap);
+  args.D = grad.D;
+  args.dt_bias = grad.dt_bias;
+  args.rank_shift = context.args.rank_shift;
+  args.tiles_per_head = context.tiles_per_head();
+  launch(differentiate_mamba3_steps_kernel, args.chunks.shape(p.shape.batch), stream, args);
+}
+
+}  // namespace ssm::cuda::chunk_scan::mamba3

@@ -1,0 +1,72 @@
+// dt, trap and A as the small kernels read them.
+#pragma once
+
+#include "cuda/chunk_scan/mamba3/context.cuh"
+#include "cuda/common/dt.cuh"
+#include "cuda/common/view.cuh"
+
+namespace ssm::cuda::chunk_scan::mamba3 {
+
+// One token of one head.
+struct Token {
+  float dt, dt_slope;
+  float now_share, late_share;  // They add up to one.
+
+  __device__ __forceinline__ float now() const { return dt * now_share; }
+  __device__ __forceinline__ float late() const { return dt * late_share; }
+};
+
+// The logarithm of a token's decay is `rate` times its dt, or else `rate` itself.
+struct DecayRate {
+  float rate;
+  float slope;  // The derivative of `rate` by the argument A.
+  bool is_times_dt;
+};
+
+struct Tokens {
+  using AForm = ssm::mamba3::AForm;
+
+  DeviceView<3> dt, trap, A;
+  DeviceView<1> bias;
+  DtTransform transform;
+  AForm form;
+  float floor;
+
+  Tokens() = default;
+  explicit Tokens(const Inputs& in)
+      : dt(in.dt),
+        trap(in.trap),
+        A(in.A),
+        bias(in.dt_bias),
+        transform(in.dt_transform),
+        form(in.A_form),
+        floor(in.A_floor) {}
+
+  // A token that does not exist has a dt of zero.
+  __device__ __forceinline__ Token at(int64_t batch, int64_t token, int64_t head,
+                                      bool exists = true) const {
+    const Fetched raw = dt.fetch(exists, batch, token, head), shift = bias.fetch(exists, head);
+    const Fetched raw_trap = trap.fetch(exists, batch, token, head);
+    float value[] = {dt.widen(raw) + bias.widen(shift)}, slope[1];
+    transform_dt(transform, value, slope);
+    const float logit = trap.widen(raw_trap);
+    return {exists ? value[0] : 0.0f, slope[0], sigmoid(logit), sigmoid(-logit)};
+  }
+
+  __device__ __forceinline__ DecayRate decay_at(int64_t batch, int64_t token, int64_t head,
+                                                bool exists = true) const {
+    const float raw = A.widen(A.fetch(exists, batch, token, head));
+    if (form == AForm::kDirect || form == AForm::kLogDecay) {
+      return {raw, 1.0f, form == AForm::kDirect};
+    }
+    float speed[] = {raw}, slope[1];
+    transform_dt({/*softplus=*/form == AForm::kSoftplus}, speed, slope);
+    if (form == AForm::kHeavyTail) {
+      speed[0] = raw >= 0.0f ? 1.0f + raw : 1.0f / (1.0f - raw);
+      slope[0] = raw >= 0.0f ? 1.0f : speed[0] * speed[0];
+    }
+    return {-ptx::max_or_nan(speed[0], floor), speed[0] >= floor ? -slope[0] : 0.0f, true};
+  }
+};
+
+}  // namespace ssm::cuda::chunk_scan::mamba3
