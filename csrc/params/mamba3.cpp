@@ -210,8 +210,8 @@ UpdateParams read_update(const Arguments& args) {
   shape_of_y(update.scan.shape, axes)(args.floating("out"))
       .has_type_of(args.floating("x"))
       .is_writable();
-  update.mapping = {read_slots(args, update.pools.S, update.rows(), Targets::kLast),
-                    update.pools.S};
+  update.slots = read_slots(args, update.pools.S, update.rows(), Targets::kLast);
+  update.mapping = {update.slots, update.pools.S};
   return update;
 }
 

@@ -96,6 +96,7 @@ struct UpdateParams {
   ForwardParams scan;
   States pools;  // The phases are float32.
   SlotMapping mapping;
+  Slots slots;  // The step on a GPU loads the mapping's indices itself.
 
   PoolRows rows() const {
     return {scan.shape.state_rows, scan.shape.length, scan.in.sequences.cu_seqlens};
