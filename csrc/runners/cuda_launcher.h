@@ -9,6 +9,7 @@
 #include "cuda/hybrid/launch.h"
 #include "cuda/linear_scan/launch.h"
 #include "cuda/mamba2_step/launch.h"
+#include "cuda/mamba3_update/launch.h"
 #include "cuda/offsets/launch.h"
 #include "cuda/pool/launch.h"
 #include "cuda/rms_norm/launch.h"
@@ -31,6 +32,7 @@ using namespace cuda::gamma;
 using namespace cuda::hybrid;
 using namespace cuda::linear_scan;
 using namespace cuda::mamba2_step;
+using namespace cuda::mamba3_update;
 using namespace cuda::offsets;
 using namespace cuda::shards;
 using namespace cuda::pool;
@@ -58,6 +60,7 @@ class CudaLauncher : protected Runner<Memory> {
 
  protected:
   cuda::StreamHandle stream() const { return stream_; }
+  const cuda::Guarantees& guarantees() const { return overrides_; }
 
   template <typename Params>
   auto plan_for(const Params& params) const {

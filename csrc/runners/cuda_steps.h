@@ -11,8 +11,15 @@ class CudaSteps : public CudaPrefills<Memory> {
   using CudaPrefills<Memory>::CudaPrefills;
   using CudaPrefills<Memory>::run;
 
-  void run(causal_conv1d::UpdateParams params) const { run_step(params, params.slots); }
-  void run(state_update::Params params) const { run_step(params, params.in.slots); }
+  void run(causal_conv1d::UpdateParams params) const { run_step(params, params.slots, params.y); }
+  void run(state_update::Params params) const { run_step(params, params.in.slots, params.y); }
+
+  void run(mamba3::UpdateParams params) const {
+    if (!cuda::mamba3_update::is_step(params, this->guarantees())) {
+      return this->prefill_on_copies(params);
+    }
+    run_step(params, params.slots, params.scan.y);
+  }
 
  protected:
   // Records in `mapping` how a kernel that calls unique_source learns of refused rows, and then
@@ -38,7 +45,7 @@ class CudaSteps : public CudaPrefills<Memory> {
 
   // Runs an operator whose plan says how many rows its kernel can check itself.
   template <typename Params>
-  void run_step(Params& params, Slots& slots) const {
+  void run_step(Params& params, Slots& slots, const TensorView& y) const {
     SlotMapping& mapping = params.mapping;
     const PoolRows rows = params.rows();
     const bool is_packed = rows.cu_seqlens.present();
@@ -52,7 +59,7 @@ class CudaSteps : public CudaPrefills<Memory> {
       slots.refused = refused;
       mapping.refuse(refused);
       this->run_plan(params, plan);
-      if (is_packed) run(cuda::offsets::Params{rows.cu_seqlens, rows.length, {params.y}});
+      if (is_packed) run(cuda::offsets::Params{rows.cu_seqlens, rows.length, {y}});
     });
   }
 };
