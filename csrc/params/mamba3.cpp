@@ -214,8 +214,8 @@ UpdateParams read_update(const Arguments& args) {
       axes.of_states(read_states(pools, {"slots", state.size(0)}, update.scan.shape, axes));
   for (const Operand& pool : pools) pool.is_exclusive();
   read_result(args, update.scan.shape, "out");
-  update.mapping = {read_slots(args, update.pools.S, update.rows(), Targets::kLast),
-                    update.pools.S};
+  update.slots = read_slots(args, update.pools.S, update.rows(), Targets::kLast);
+  update.mapping = {update.slots, update.pools.S};
   return update;
 }
 

@@ -9,6 +9,7 @@
 #include "cuda/hybrid/launch.h"
 #include "cuda/linear_scan/launch.h"
 #include "cuda/mamba2_step/launch.h"
+#include "cuda/mamba3_update/launch.h"
 #include "cuda/offsets/launch.h"
 #include "cuda/pool/launch.h"
 #include "cuda/rms_norm/launch.h"
@@ -31,6 +32,7 @@ using namespace cuda::gamma;
 using namespace cuda::hybrid;
 using namespace cuda::linear_scan;
 using namespace cuda::mamba2_step;
+using namespace cuda::mamba3_update;
 using namespace cuda::offsets;
 using namespace cuda::shards;
 using namespace cuda::pool;
@@ -58,6 +60,7 @@ class CudaLauncher : protected Runner<Memory> {
 
  protected:
   cuda::StreamHandle stream() const { return stream_; }
+  const cuda::Guarantees& guarantees() const { return overrides_; }
 
   template <typename Params>
   auto plan_for(const Params& params) const {
@@ -107,6 +110,13 @@ class CudaLauncher : protected Runner<Memory> {
                                   selective_scan::BackwardParams>) {
       const ScanGradients& g = p.grad;
       fill_if_offsets_are_bad(p, g.x, g.dt, g.A, g.B, g.C, g.D, g.z, g.dt_bias, g.initial_state);
+    } else if constexpr (kIsOneOf<Params, mamba3::ForwardParams>) {
+      fill_if_offsets_are_bad(p, p.y, p.final.phase, p.final.S, p.final.B, p.final.x);
+    } else if constexpr (kIsOneOf<Params, mamba3::BackwardParams>) {
+      const mamba3::Tensors& g = p.grad;
+      fill_if_offsets_are_bad(p, g.x, g.dt, g.A, g.B, g.C, g.trap, g.rate, g.D, g.z);
+      fill_if_offsets_are_bad(p, g.dt_bias, g.B_bias, g.C_bias, g.x_weight, g.z_weight, g.y_weight);
+      fill_if_offsets_are_bad(p, g.initial.phase, g.initial.S, g.initial.B, g.initial.x);
     }
   }
 
