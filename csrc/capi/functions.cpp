@@ -48,8 +48,6 @@ void run_on_device(const Params& params, const Arena& arena, bool dry,
     static const int processors = std::thread::hardware_concurrency();
     const int threads = std::max(std::min(context.threads, processors), 1);
     runners::Cpu(arena, threads, dry).run(params);
-  } else if constexpr (std::is_same_v<Params, mamba3::UpdateParams>) {
-    throw Failure(SSM_CUDA_UNSUPPORTED, "mamba3_update: this build has no CUDA kernel for it");
   } else if constexpr (kHasCuda) {
     runners::Overrides overrides;
     overrides.batch_invariant = context.batch_invariant != 0;
