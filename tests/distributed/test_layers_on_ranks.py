@@ -166,7 +166,7 @@ def _sharded_step(group, name):
         assert_near(layer.step(x, *states)[0], expected)
 
 
-@both_mambas
+@pytest.mark.parametrize("name", ["mamba", "mamba2", "mamba3"])
 def test_step_of_a_sharded_layer(name, on_ranks):
     on_ranks(2, _sharded_step, name)
 
@@ -192,7 +192,7 @@ def _sharded_from_meta(group, kind, folder):
     assert all(parameter.grad.to_local().isfinite().all() for parameter in model.parameters())
 
 
-@pytest.mark.parametrize("kind", ["mamba1", "hybrid"])
+@pytest.mark.parametrize("kind", ["mamba1", "hybrid", "mimo"])
 def test_a_model_is_sharded_on_the_meta_device(kind, on_ranks, tmp_path):
     on_ranks(2, _sharded_from_meta, kind, tmp_path)
 
@@ -208,7 +208,7 @@ def _mixed_precision(group, name):
         assert torch.equal(_whole(own.grad, group), other.grad.float())
 
 
-@both_mambas
+@pytest.mark.parametrize("name", ["mamba", "mamba2", "mamba3-mimo-norm"])
 def test_fsdp_in_mixed_precision(name, on_ranks):
     on_ranks(2, _mixed_precision, name)
 
