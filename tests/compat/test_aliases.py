@@ -42,7 +42,8 @@ assert Mamba is Simple is ssm_cuda.nn.Mamba and Gated is ssm_cuda.nn.RMSNorm is 
 assert mamba_ssm.modules.mamba2.Mamba2 is Mamba2 is ssm_cuda.nn.Mamba2
 assert mamba_chunk_scan_combined is compat.mamba_ssm.mamba_chunk_scan_combined
 assert causal_conv1d_fn is compat.causal_conv1d.causal_conv1d_fn
-assert importlib.util.find_spec("mamba_ssm") and not hasattr(mamba_ssm, "Mamba3")
+assert mamba_ssm.Mamba3 is ssm_cuda.nn.Mamba3
+assert importlib.util.find_spec("mamba_ssm") and not hasattr(mamba_ssm, "Mamba4")
 """
     run(program, tmp_path)
 

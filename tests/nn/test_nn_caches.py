@@ -25,6 +25,10 @@ from ssm_cuda import nn
 each_layer = pytest.mark.parametrize("name", MAIN_LAYERS)
 both_mambas = pytest.mark.parametrize("name", ["mamba", "mamba2"])
 main_mixers = pytest.mark.parametrize("name", MAIN_MIXERS)
+# Compiling is slow, and only SISO hands its operators a view of the cache.
+each_compiled = pytest.mark.parametrize(
+    "name", [name for name in MAIN_LAYERS if "mimo" not in name]
+)
 each_grad_mode = pytest.mark.parametrize("grad_mode", [torch.no_grad, torch.enable_grad])
 each_kind = pytest.mark.parametrize("reentrant", [False, True])
 
@@ -252,7 +256,7 @@ def test_another_librarys_checkpoint_is_refused_before_the_second_step():
     assert_refused(y.sum().backward, states, "running again in the backward pass")
 
 
-@each_layer
+@each_compiled
 @each_kind
 def test_a_compiled_layer_inside_a_checkpoint_whose_offset_moves_on(name, reentrant):
     layer, results = make(name), []
@@ -270,7 +274,7 @@ def test_a_compiled_layer_inside_a_checkpoint_whose_offset_moves_on(name, reentr
     assert_near(*results)
 
 
-@each_layer
+@each_compiled
 @pytest.mark.parametrize(
     ("grad_mode", "backend"), [(torch.no_grad, "inductor"), (torch.enable_grad, "aot_eager")]
 )

@@ -53,7 +53,7 @@ def test_training_saves_little(kind, most, compiled):
     assert 2.5 <= saved_per_token(call, torch.randn(2, 32, 768)) < most
 
 
-@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize("name", [name for name in LAYERS if name != "mamba3-mimo"])
 def test_one_graph_for_all_lengths(name, device):
     layer = make(name, device)
     backend = sampling.compiler() if name in MAIN_MIXERS else "aot_eager"

@@ -120,12 +120,15 @@ def assert_as_eager(mode, cases, device):
 
 
 def covering_sample(seed):
-    """It has each layer with each cache, and each change with the convolution and another child."""
+    """It has each layer with each cache, and each change with the convolution and another child.
+
+    MIMO's output norm is left to a full run, since Inductor takes long over its C++.
+    """
 
     def features(case):
         return {(case.layer, case.cache), (case.change, case.child == "conv1d")}
 
-    return sampling.cover(CASES, features, seed)
+    return sampling.cover([case for case in CASES if "norm" not in case.layer], features, seed)
 
 
 def pytest_generate_tests(metafunc):
