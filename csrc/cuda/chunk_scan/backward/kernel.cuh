@@ -90,7 +90,8 @@ __global__ void __launch_bounds__(backward_warpgroups(kTilesN) * kWarpgroupThrea
       if constexpr (kReallocates) ptx::dealloc_registers<56>();
       BackwardProducer<Recurrence, Mma, kTilesN>::run(block);
     } else if (role == 1) {
-      if constexpr (kReallocates) ptx::alloc_registers<kBuilds ? 120 : 152>();
+      if constexpr (kReallocates && kBuilds) ptx::dealloc_registers<120>();
+      if constexpr (kReallocates && !kBuilds) ptx::alloc_registers<152>();
       Dx::run(block);
     } else {
       if constexpr (kReallocates) ptx::alloc_registers<kBuilds ? 168 : 152>();

@@ -27,8 +27,9 @@ class ForwardConsumer {
   // Partial sums have a loop of their own, because a branch around them would take registers from
   // the usual case.
   __device__ __forceinline__ void run() {
-    // Only the widest state tile of a type can be one of several.
-    constexpr bool kMayBePartial = kTilesN == (kIsFloat<T> ? 1 : 2);
+    // Only the widest state tile that a pass can take may be one of several.
+    constexpr bool kMayBeNarrow = kIsFloat<T> || (Recurrence::kBuildsTiles && !Mma::kWgmma);
+    constexpr bool kMayBePartial = kTilesN == 2 || (kTilesN == 1 && kMayBeNarrow);
     if (kMayBePartial && args_.sums.data) return scan<kMayBePartial>();
     scan<false>();
   }

@@ -218,6 +218,7 @@ struct GradientArgs {
   Call all;
   StateViews initial, grad_initial, grad_final;
   DeviceView<4> grad_x;
+  ChunkTable chunks;
   const float *first, *grad_first, *last, *grad_last;
   float *from_final, *grad_first_late, *grad_B_bias, *grad_x_weight;
 
@@ -227,6 +228,7 @@ struct GradientArgs {
         grad_initial(grad.initial),
         grad_final(grad.final),
         grad_x(grad.x),
+        chunks(grad.chunks),
         first(grad.first),
         grad_first(grad.grad_first),
         last(grad.last),
@@ -325,9 +327,14 @@ __global__ void __launch_bounds__(kThreads)
                       args.grad_final.x.load(edge.row, edge.head, channel);
     args.grad_x.store(sum, batch, token, edge.head, channel);
   });
+  // Under seq_idx the final states may be those of a later sequence.
+  const ChunkTable& chunks = args.chunks;
+  const bool reaches_final =
+      args.from_final &&
+      (!chunks.outer_rows || chunks.at(edge.row, 0).sequence_end == chunks.length);
   each_index(grad.phase.data ? all.pairs : 0, [&](int pair) {
     const float from_final =
-        args.from_final ? args.from_final[edge.index() * all.mamba3.phases.width + pair] : 0.0f;
+        reaches_final ? args.from_final[edge.index() * all.mamba3.phases.width + pair] : 0.0f;
     grad.phase.store(from_final - edge.cross(args.first, args.grad_first, pair), edge.row,
                      edge.head, pair);
   });

@@ -4,6 +4,7 @@
 // rows, H, channels, state_width) in tile order. A sequence without tokens passes all four through.
 #pragma once
 
+#include "cuda/chunk_scan/chunks.cuh"
 #include "cuda/chunk_scan/mamba3/context.cuh"
 #include "cuda/common/device.h"
 
@@ -25,6 +26,8 @@ struct EdgeGradients {
   const float *last = nullptr, *grad_last = nullptr;
   States final, initial;  // The gradients that come in, and those that are wanted.
   TensorView x;           // The gradient of x.
+
+  ChunkTable chunks;
 
   float* from_final = nullptr;  // PartialGradients::from_final
   float* first_late = nullptr;  // (state rows, H)

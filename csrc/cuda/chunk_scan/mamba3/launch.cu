@@ -64,6 +64,7 @@ class Backward {
     mixing.grad_y = TokenTensor(grad_y_.view());
     mixing.grad_x = TokenTensor(grad_x_.view());
     mixing.grad_z = TokenTensor(grad_z_.view());
+    gradients_.edges.chunks = pass_.chunks();
     gradients_.steps.of_rows = pass_.grad_steps();
   }
 
