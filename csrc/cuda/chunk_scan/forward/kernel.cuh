@@ -71,9 +71,10 @@ __global__ void __launch_bounds__((1 + max_forward_consumers(Mma::kWgmma, kTiles
       Producer(block).run();
     } else {
       if constexpr (Mma::kWgmma) ptx::alloc_registers<kTilesN <= 2 ? 144 : 216>();
-      if (role <= block.head_tiles) Consumer(block, role - 1).run();
-      if constexpr (Recurrence::kBuildsTiles) {
-        if (role >= mamba3::kFirstBuilder) mamba3::build_forward(block);
+      if (role <= block.head_tiles) {
+        Consumer(block, role - 1).run();
+      } else if constexpr (Recurrence::kBuildsTiles) {
+        mamba3::build_forward(block);
       }
     }
   }
