@@ -96,6 +96,7 @@ struct UpdateParams {
   ForwardParams scan;
   States pools;  // The phases are float32.
   SlotMapping mapping;
+  Slots slots;  // The step on a GPU loads the mapping's indices itself.
 
   PoolRows rows() const {
     return {scan.shape.state_rows, scan.shape.length, scan.in.sequences.cu_seqlens};
@@ -150,5 +151,8 @@ inline constexpr NamedTensor kNamedTensors[] = {
 ForwardParams read(const Arguments& args);
 BackwardParams read_backward(const Arguments& args);
 UpdateParams read_update(const Arguments& args);
+
+// Checks a tensor that the caller gives for y, and adds its missing axes.
+TensorView read_result(const Arguments& args, const Shape& shape, const char* name);
 
 }  // namespace ssm::mamba3
