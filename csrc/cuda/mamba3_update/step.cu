@@ -43,6 +43,8 @@ StepArgs::StepArgs(const UpdateParams& p) : indices(p.slots, p.mapping, p.pools.
   A_floor = in.A_floor;
   dt_transform = in.dt_transform;
   state = VectorView<4>(p.pools.S);
+  // A copy that only writes zeros still gets an aligned address.
+  for (int axis = 0; axis < 3; ++axis) state.stride[axis] *= p.pools.S.size[axis] > 1;
   state.aligned &= have_aligned_halves(p.scan, p.pools.S);
   y = DeviceView<4>(squeeze(p.scan.y, 1));
 

@@ -32,9 +32,13 @@ class Step {
   static constexpr int kThreads = Io::kThreads, kChannels = Io::kChannels;
   static_assert(kThreads >= kMostComparedRows);
 
+  using Index = typename Io::Index;
+  using Tile = typename Io::Tile;
+
   struct Shared {
     StagedToken<kRanks, Io> token;
     typename Io::Shared states;
+    int outcome;  // It waits here, since the registers are full while S advances.
   };
 
   __device__ __forceinline__ Step(const StepArgs& args, Shared& shared)
@@ -48,24 +52,25 @@ class Step {
     const int zero = touch_arguments();
     join_previous_kernel();
     if (args_.has_indices) find_slots();
-    int64_t channel = 0;
+    Index channel = 0;
     do {
       const bool are_last_channels = Io::kOneTile || channel + kRunSize >= args_.channels;
       float sum = 0.0f;
-      int64_t pair = 0;
+      Index pair = 0;
       bool are_last_pairs;
       do {
         const Tile tile(args_, channel, pair);
         are_last_pairs = Io::kOneTile || 2 * pair + kTileColumns >= args_.states;
         io_.fetch(args_, shared_.states, tile, start_, head_);
         token_.load(args_, tile, row_, start_, head_);
-        if (__syncthreads_or(collides_)) source_ = SlotMapping::kBad, target_ = SlotMapping::kNone;
+        if (__syncthreads_or(collides_)) outcome_ = SlotMapping::kBad, target_ = SlotMapping::kNone;
+        if (threadIdx.x == 0) shared_.outcome = outcome_ | zero;
         token_.prepare(args_, tile);
         __syncthreads();
         // A small state is replaced by the last tile that reads it.
         token_.store(args_, tile, target_, head_, are_last_channels, are_last_pairs);
         sum += advance(tile);
-        if (are_last_pairs) finish(tile, sum, zero);
+        if (are_last_pairs) finish(tile, sum);
         if (!Io::kOneTile) __syncthreads();  // The token may be overwritten.
         pair += kRunSize;
       } while (!are_last_pairs);
@@ -95,11 +100,12 @@ class Step {
     const auto own = in.sources.fetch(row_), other = in.sources.fetch(threadIdx.x, 0, has_other);
     const int64_t target = in.targets.value(in.targets.fetch(row_));
     const bool resumes = in.starts_from_slot(row_), is_dropped = target == in.target_pad;
-    source_ =
+    const int64_t source =
         in.source(in.sources.value(own), !in.is_refused(row_) & (is_dropped | in.exists(target)));
-    start_ = resumes ? source_ : SlotMapping::kNone;
-    target_ = source_ < 0 || is_dropped ? SlotMapping::kNone : target;
-    collides_ = has_other & (own == other) & (source_ >= 0);
+    start_ = resumes ? source : SlotMapping::kNone;
+    target_ = source < 0 || is_dropped ? SlotMapping::kNone : target;
+    outcome_ = static_cast<int>(min(source, int64_t{0}));
+    collides_ = has_other & (own == other) & (source >= 0);
   }
 
   // Advances and stores the tile. Lane l of a channel's lanes gets the tile's part of S q for the
@@ -147,7 +153,7 @@ class Step {
     return sums[0];
   }
 
-  __device__ __forceinline__ void finish(const Tile& tile, float sum, int zero) const {
+  __device__ __forceinline__ void finish(const Tile& tile, float sum) const {
     const unsigned rank = Io::lane() / kChannels, channel = Io::channel(Io::lane() % kChannels);
     const float term =
         (sum + token_.skip(rank % kRanks, channel)) * token_.of(kYWeight, rank % kRanks)[channel];
@@ -159,8 +165,8 @@ class Step {
     }
     if (rank >= (args_.returns_each_rank ? args_.ranks : 1) || channel >= tile.channels.count)
       return;
-    args_.y.store(source_ >= 0 ? y : SlotMapping::filler(source_) + __int_as_float(zero), row_,
-                  rank, head_, tile.channels.first + channel);
+    args_.y.store(shared_.outcome == 0 ? y : SlotMapping::filler(shared_.outcome), row_, rank,
+                  head_, tile.channels.first + channel);
   }
 
   template <typename Body>
@@ -174,8 +180,8 @@ class Step {
   StagedToken<kRanks, Io>& token_;
   unsigned row_, head_;
   Io io_;
-  // A fresh row has a source, but no slot to start from.
-  int64_t source_ = row_, start_ = row_, target_ = row_;
+  int64_t start_ = row_, target_ = row_;  // A fresh row has no slot to start from.
+  int outcome_ = 0;                       // For a row without a source, this is kNone or kBad.
   bool collides_ = false;
 };
 

@@ -13,32 +13,16 @@ inline constexpr int kRunSize = 64;
 inline constexpr int kTileColumns = 2 * kRunSize;
 
 // These are all the tensors that the step reads, except S. They are grouped by their last axis.
+// clang-format off
 enum Input : unsigned {
-  // The states, for each rank.
-  kB,
-  kC,
-  kBBias,
-  kCBias,
-  kLastK,
-  // The channels, for each rank.
-  kXWeight,
-  kZWeight,
-  kYWeight,
-  // The channels.
-  kX,
-  kZ,
-  kLastX,
-  // The pairs.
-  kRate,
-  kPhase,
-  // These have one value for a head.
-  kDt,
-  kDtBias,
-  kA,
-  kTrap,
-  kD,
+  kB, kC, kBBias, kCBias, kLastK,  // The states, for each rank.
+  kXWeight, kZWeight, kYWeight,    // The channels, for each rank.
+  kX, kZ, kLastX,                  // The channels.
+  kRate, kPhase,                   // The pairs.
+  kDt, kDtBias, kA, kTrap, kD,     // None: these have one value for a head.
   kInputs
 };
+// clang-format on
 
 // The axes are a row or a slot, a head or a group, a rank, and the last one. An axis that the
 // tensor lacks has stride 0.
@@ -61,28 +45,30 @@ struct StepArgs {
   explicit StepArgs(const UpdateParams& params);
 };
 
-// Adjacent elements of an axis, of which there are at most kRunSize.
-struct Run {
-  int64_t first;
-  int count;
-
-  static __device__ __forceinline__ Run until(int64_t end, int64_t first) {
-    return {first, static_cast<int>(max(min(end - first, int64_t{kRunSize}), int64_t{0}))};
-  }
-};
-
 // A tile has some channels of a head, and both states of some pairs. Its columns are the states of
 // the low run, and from kRunSize on those of the high run. With pairing by halves, each run lies in
-// one half.
+// one half. An Index of 32 bits must hold the call's sizes.
+template <typename Index>
 struct Tile {
+  // A run is up to kRunSize adjacent elements of an axis.
+  struct Run {
+    Index first;
+    int count;
+  };
+
   Run channels, turning_pairs, low, high;
 
-  __device__ __forceinline__ Tile(const StepArgs& args, int64_t channel, int64_t pair)
-      : channels(Run::until(args.channels, channel)),
-        turning_pairs(Run::until(args.pairs, pair)),
-        low(args.has_halves ? Run::until(args.states / 2, pair)
-                            : Run::until(args.states, 2 * pair)),
-        high(Run::until(args.states, low.first + (args.has_halves ? args.states / 2 : kRunSize))) {}
+  __device__ __forceinline__ Tile(const StepArgs& args, Index channel, Index pair) {
+    const auto run = [](Index first, int64_t end) {
+      const Index left = static_cast<Index>(end) - first;
+      return Run{first, static_cast<int>(max(min(left, Index{kRunSize}), Index{0}))};
+    };
+    const Index half = static_cast<Index>(args.states) >> 1;
+    channels = run(channel, args.channels);
+    turning_pairs = run(pair, args.pairs);
+    low = run(args.has_halves ? pair : 2 * pair, args.has_halves ? half : args.states);
+    high = run(low.first + (args.has_halves ? half : kRunSize), args.states);
+  }
 
   __device__ __forceinline__ Run states(bool is_high) const { return is_high ? high : low; }
 };

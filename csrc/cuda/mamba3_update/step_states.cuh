@@ -20,8 +20,10 @@ __device__ __forceinline__ void load_floats(FloatVector& out, const float* low, 
 
 // A thread has eight columns of kChannels adjacent channels. A channel's lanes take its accesses in
 // rotation, so that together they are contiguous.
-template <int kAccessSize, int kChannelCount>
+template <int kAccessSize, int kChannelCount, typename TileIndex>
 struct ThreadPart {
+  using Index = TileIndex;
+  using Tile = mamba3_update::Tile<Index>;
   static constexpr int kChannels = kChannelCount;
   static constexpr int kThreads = kRunSize / kChannels * kChannelLanes;
   static constexpr int kChannelAccesses = kVectorSize / kAccessSize;
@@ -48,10 +50,9 @@ struct ThreadPart {
 #pragma unroll
     for (int access = 0; access < kChannelAccesses; ++access) {
       const unsigned column = (lane() + access * kChannelLanes) * kAccessSize;
-      const Run run = tile.states(column >= kRunSize);
+      const auto run = tile.states(column >= kRunSize);
       const int within = column % kRunSize, count = slot >= 0 ? run.count - within : 0;
-      char* at = args.state.at(run.first + within, max(slot, int64_t{0}), head,
-                               tile.channels.first + channel(0));
+      char* at = args.state.at(run.first + within, slot, head, tile.channels.first + channel(0));
 #pragma unroll
       for (int i = 0; i < kChannels; ++i, at += args.state.stride[2]) {
         body(at, channel(i) < tile.channels.count ? count : 0, i, access);
@@ -63,10 +64,11 @@ struct ThreadPart {
 // This policy serves a state that is one tile, in whole and aligned 16-byte accesses. They wait in
 // shared memory, which leaves the registers free until the token is staged.
 template <DType kType>
-struct AlignedStates : ThreadPart<kType == DType::kFloat32 ? 4 : 8, 4> {
+struct AlignedStates : ThreadPart<kType == DType::kFloat32 ? 4 : 8, 4, int> {
   static constexpr bool kOneTile = true;
   static constexpr int kAccessSize = kType == DType::kFloat32 ? 4 : 8;
-  using Part = ThreadPart<kAccessSize, 4>;
+  using Part = ThreadPart<kAccessSize, 4, int>;
+  using Tile = typename Part::Tile;
   using Access = Vector<kType, kAccessSize>;
 
   struct Shared {
@@ -105,7 +107,7 @@ struct AlignedStates : ThreadPart<kType == DType::kFloat32 ? 4 : 8, 4> {
 };
 
 // This policy serves any type, strides and sizes.
-struct AnyStates : ThreadPart<kVectorSize, 2> {
+struct AnyStates : ThreadPart<kVectorSize, 2, int64_t> {
   static constexpr bool kOneTile = false;
 
   struct Shared {};

@@ -11,7 +11,7 @@
 namespace ssm::cuda::mamba3_update {
 
 // The values are float32, and those that the call or the tile lacks are zero. A kernel of one rank
-// serves SISO, and does not load the weights. `prepare` works in place:
+// serves SISO. `prepare` works in place:
 //
 //   B, C      become k and q
 //   rate      becomes the new phase
@@ -20,11 +20,13 @@ namespace ssm::cuda::mamba3_update {
 //   y_weight  becomes the factor of the output, with the gate
 template <int kRanks, typename Part>
 class StagedToken {
+  using Tile = typename Part::Tile;
+
  public:
   __device__ __forceinline__ float* of(Input input, unsigned rank = 0) {
-    if (input < kXWeight) return by_state_[input - kB][rank];
-    if (input < kX) return weights_[input - kXWeight][rank];
-    return input < kDt ? runs_[input - kX] : single_[input - kDt];
+    if (input < kXWeight) return at(2 * (input * kRanks + rank));
+    if (input < kX) return at(kWeightRun + (input - kXWeight) * kRanks + rank);
+    return input < kDt ? at(kXRun + input - kX) : at(kLastRun) + (input - kDt) * kVectorSize;
   }
 
   // This is D x x_weight.
@@ -35,29 +37,33 @@ class StagedToken {
   // The whole block calls this. A negative slot reads as zero.
   __device__ __forceinline__ void load(const StepArgs& args, const Tile& tile, unsigned row,
                                        int64_t slot, unsigned head) {
-    constexpr int kPasses = (kRuns * kRunVectors + Part::kThreads - 1) / Part::kThreads;
+    constexpr int kPassRuns = Part::kThreads / kRunVectors;
+    constexpr int kPasses = kLastRun / kPassRuns + 1;
     GenericIo::Raw raw[kPasses];
-    Piece pieces[kPasses];
+    Input inputs[kPasses];
     int counts[kPasses];
+    const auto each_run = [](auto body) {
 #pragma unroll
-    for (int i = 0; i < kPasses; ++i) {
-      const Piece piece = pieces[i] =
-          loaded_piece(threadIdx.x / kRunVectors + i * Part::kThreads / kRunVectors);
-      const bool is_pool = piece.input == kLastK || piece.input == kLastX || piece.input == kPhase;
+      for (int i = 0; i < kPasses; ++i) {
+        const unsigned run = threadIdx.x % Part::kThreads / kRunVectors + i * kPassRuns;
+        if (run <= kLastRun) body(i, run);
+      }
+    };
+    each_run([&](int i, unsigned run) {
+      const Piece piece = piece_of(run);
+      const Input input = inputs[i] = piece.input;
+      const bool is_pool = (1u << kLastK | 1u << kLastX | 1u << kPhase) >> input & 1;
       const Place place = place_of(args, tile, piece, is_pool ? slot : row,
-                                   piece.input <= kC ? args.group_heads.divide(head) : head);
+                                   input <= kC ? args.group_heads.divide(head) : head);
       counts[i] = place.count;
-      GenericIo::load(raw[i], place.at, args.inputs[piece.input], place.count);
-    }
-#pragma unroll
-    for (int i = 0; i < kPasses; ++i) {
+      GenericIo::load(raw[i], place.at, args.inputs[input], place.count);
+    });
+    each_run([&](int i, unsigned run) {
       FloatVector v;
-      GenericIo::widen(v, raw[i], args.inputs[pieces[i].input], counts[i], /*flip=*/false);
-      if (pieces[i].input >= kDt && first_of_vector() > 0) continue;
-      if (!pieces[i].exists) continue;
-      *reinterpret_cast<float4*>(staged(pieces[i], 0)) = {v[0], v[1], v[2], v[3]};
-      *reinterpret_cast<float4*>(staged(pieces[i], 4)) = {v[4], v[5], v[6], v[7]};
-    }
+      GenericIo::widen(v, raw[i], args.inputs[inputs[i]], counts[i], /*flip=*/false);
+      *reinterpret_cast<float4*>(staged(run, 0)) = {v[0], v[1], v[2], v[3]};
+      *reinterpret_cast<float4*>(staged(run, 4)) = {v[4], v[5], v[6], v[7]};
+    });
   }
 
   // Two warps take the pairs, and two others the channels.
@@ -75,31 +81,31 @@ class StagedToken {
   // unless `with_states` is set, and x unless `with_channels` is.
   __device__ __forceinline__ void store(const StepArgs& args, const Tile& tile, int64_t slot,
                                         unsigned head, bool with_states, bool with_channels) {
-    const unsigned run = threadIdx.x / kRunVectors;
-    if (run >= 2 * kRanks + 2) return;
-    const bool is_k = run < 2 * kRanks, is_x = run == 2 * kRanks;
-    if (!(is_x ? with_channels : with_states)) return;
-    const Piece from{is_k ? kB : is_x ? kX : kRate, is_k ? run / 2 : 0, run % 2 == 1};
-    Piece to = from;
-    to.input = is_k ? kLastK : is_x ? kLastX : kPhase;
-    const Place place = place_of(args, tile, to, slot, head);
+    const unsigned index = threadIdx.x / kRunVectors;
+    const bool is_k = index < 2 * kRanks, is_x = index == 2 * kRanks;
+    if (index > 2 * kRanks + 1 || !(is_x ? with_channels : with_states)) return;
+    const Piece piece{is_k ? kLastK : is_x ? kLastX : kPhase, is_k ? index / 2 : 0, index % 2 == 1};
+    const Place place = place_of(args, tile, piece, slot, head);
+    const unsigned run = is_k ? index : is_x ? kXRun : kXRun + kRate - kX;
     FloatVector values;
-    load_floats(values, staged(from, 0), staged(from, 4));
-    GenericIo::store(place.at, values, args.inputs[to.input], place.count, /*flip=*/false);
+    load_floats(values, staged(run, 0), staged(run, 4));
+    GenericIo::store(place.at, values, args.inputs[piece.input], place.count, /*flip=*/false);
   }
 
  private:
+  // The inputs lie in runs, in their own order. Eight threads move a run, a vector each. In the
+  // last run, each vector is one of the inputs with a single value.
   static constexpr int kRunVectors = kRunSize / kVectorSize;
-  static constexpr int kStateRuns = (kXWeight - kB) * kRanks * 2;
-  static constexpr int kWeightRuns = kRanks > 1 ? (kX - kXWeight) * kRanks : 0;
-  static constexpr int kRuns = kStateRuns + kWeightRuns + kInputs - kX;
+  static constexpr unsigned kWeightRun = 2 * (kXWeight - kB) * kRanks;
+  static constexpr unsigned kXRun = kWeightRun + (kX - kXWeight) * kRanks;
+  static constexpr unsigned kLastRun = kXRun + kDt - kX;
+  static_assert(kB == 0 && kInputs - kDt <= kRunVectors);
 
-  // This names one run of one input. Eight threads move it, a vector each.
+  // This says what a thread's vector is a part of.
   struct Piece {
     Input input;
     unsigned rank;
     bool is_high;
-    bool exists = true;
   };
 
   struct Place {
@@ -107,37 +113,36 @@ class StagedToken {
     int count;
   };
 
-  static __device__ __forceinline__ int first_of_vector() {
-    return threadIdx.x % kRunVectors * kVectorSize;
-  }
+  __device__ __forceinline__ float* at(unsigned run) { return values_ + run * kRunSize; }
+  static __device__ __forceinline__ unsigned own_vector() { return threadIdx.x % kRunVectors; }
 
-  static __device__ __forceinline__ Piece loaded_piece(unsigned run) {
-    if (run < kStateRuns) return {Input(kB + run / (2 * kRanks)), run / 2 % kRanks, run % 2 == 1};
-    run -= kStateRuns;
-    if (kRanks > 1 && run < kRanks * (kX - kXWeight))
-      return {Input(kXWeight + run / kRanks), run % kRanks, false};
-    const unsigned input = kX + run - kWeightRuns;
-    return {Input(min(input, kInputs - 1)), 0, false, input < kInputs};
+  static __device__ __forceinline__ Piece piece_of(unsigned run) {
+    const unsigned input = run < kWeightRun ? run / (2 * kRanks)
+                           : run < kXRun    ? kXWeight + (run - kWeightRun) / kRanks
+                           : run < kLastRun ? kX + run - kXRun
+                                            : min(kDt + own_vector(), kInputs - 1);
+    const unsigned rank = run < kWeightRun ? run / 2 : run < kXRun ? run : 0;
+    return {static_cast<Input>(input), rank % kRanks, run % 2 == 1};
   }
 
   static __device__ __forceinline__ Place place_of(const StepArgs& args, const Tile& tile,
                                                    const Piece& piece, int64_t row, unsigned head) {
-    const Run run = piece.input < kXWeight ? tile.states(piece.is_high)
-                    : piece.input < kRate  ? tile.channels
-                    : piece.input < kDt    ? tile.turning_pairs
-                                           : Run{0, 1};
+    const auto run = piece.input < kXWeight ? tile.states(piece.is_high)
+                     : piece.input < kRate  ? tile.channels
+                                            : tile.turning_pairs;
+    const bool is_single = piece.input >= kDt;
+    const int within = own_vector() * kVectorSize;
     const InputView& view = args.inputs[piece.input];
-    const bool exists =
-        piece.exists & (view.data != nullptr) & (row >= 0) & (piece.rank < args.ranks);
-    return {view.at(run.first + first_of_vector(), row, head, piece.rank),
-            exists ? max(min(run.count - first_of_vector(), kVectorSize), 0) : 0};
+    const bool exists = (view.data != nullptr) & (row >= 0) & (piece.rank < args.ranks);
+    const int count = is_single ? 1 : max(min(run.count - within, kVectorSize), 0);
+    return {view.at(run.first + within, row, head, piece.rank), exists ? count : 0};
   }
 
-  // Returns where the thread's vector has its four values from `first` on.
-  __device__ __forceinline__ float* staged(const Piece& piece, int first) {
-    const unsigned within = first_of_vector() + first;
-    return of(piece.input, piece.rank) +
-           (piece.input < kXWeight ? Part::staged(piece.is_high * kRunSize + within) : within);
+  // Returns where the thread's vector of a run has its four values from `first` on.
+  __device__ __forceinline__ float* staged(unsigned run, int first) {
+    const unsigned within = own_vector() * kVectorSize + first;
+    const unsigned in_row = run / 2 * kTileColumns + Part::staged(run % 2 * kRunSize + within);
+    return values_ + (run < kWeightRun ? in_row : run * kRunSize + within);
   }
 
   __device__ __forceinline__ void prepare_pair(const StepArgs& args, unsigned pair, bool turns,
@@ -185,10 +190,7 @@ class StagedToken {
     }
   }
 
-  alignas(16) float by_state_[kXWeight - kB][kRanks][kTileColumns];
-  alignas(16) float weights_[kX - kXWeight][kRanks][kRunSize];
-  alignas(16) float runs_[kDt - kX][kRunSize];
-  alignas(16) float single_[kInputs - kDt][kVectorSize];
+  alignas(16) float values_[(kLastRun + 1) * kRunSize];
   float skips_[kRanks][kRunSize], decay_;
 };
 
