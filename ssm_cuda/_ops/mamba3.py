@@ -27,7 +27,7 @@ def _y(a: Any) -> Tensor:
 
 
 def _shapes(a: Any) -> tuple[Tensor, ...]:
-    heads, head_dim, states = *a.x.shape[2:], a.B.shape[-1]
+    (heads, head_dim), states = a.x.shape[2:], a.B.shape[-1]
     sizes = (
         (heads, a.rate.shape[-1]),
         (heads, head_dim, states),
@@ -128,8 +128,8 @@ def mamba3_scan(
         dt_bias: `(H,)`.
         dt_softplus: Whether to apply the softplus.
         A_form: With "direct", `A_t` is as given. With "log_decay", the argument stands for all of
-            `dt_t * A_t`. With "softplus" or "heavy_tail", `A_t` is `-max(f(A), A_floor)`, and `f` is
-            the softplus, or is `1 + A` from zero up and `1 / (1 - A)` below.
+            `dt_t * A_t`. With "softplus" or "heavy_tail", `A_t` is `-max(f(A), A_floor)`, and `f`
+            is the softplus, or is `1 + A` from zero up and `1 / (1 - A)` below.
         A_floor: The floor of those last two forms.
         B_bias: `(H, N)`, or `(H, R, N)` for MIMO.
         C_bias: Like `B_bias`.
