@@ -1,5 +1,7 @@
 // The moves of a prefill's states between the pools and the workspace. One launch serves all four
 // pools. Each row has some blocks for each of them, and a thread moves one vector.
+#include <iterator>
+
 #include "cuda/common/divisor.cuh"
 #include "cuda/common/sequences.cuh"
 #include "cuda/common/vector_io.cuh"

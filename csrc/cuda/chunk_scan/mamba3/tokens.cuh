@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/chunk_scan/mamba3/context.cuh"
-#include "cuda/common/dt.cuh"
+#include "cuda/common/mamba3_formulas.cuh"
 #include "cuda/common/view.cuh"
 
 namespace ssm::cuda::chunk_scan::mamba3 {
@@ -14,13 +14,6 @@ struct Token {
 
   __device__ __forceinline__ float now() const { return dt * now_share; }
   __device__ __forceinline__ float late() const { return dt * late_share; }
-};
-
-// The logarithm of a token's decay is `rate` times its dt, or else `rate` itself.
-struct DecayRate {
-  float rate;
-  float slope;  // The derivative of `rate` by the argument A.
-  bool is_times_dt;
 };
 
 struct Tokens {
@@ -55,17 +48,7 @@ struct Tokens {
 
   __device__ __forceinline__ DecayRate decay_at(int64_t batch, int64_t token, int64_t head,
                                                 bool exists = true) const {
-    const float raw = A.widen(A.fetch(exists, batch, token, head));
-    if (form == AForm::kDirect || form == AForm::kLogDecay) {
-      return {raw, 1.0f, form == AForm::kDirect};
-    }
-    float speed[] = {raw}, slope[1];
-    transform_dt({/*softplus=*/form == AForm::kSoftplus}, speed, slope);
-    if (form == AForm::kHeavyTail) {
-      speed[0] = raw >= 0.0f ? 1.0f + raw : 1.0f / (1.0f - raw);
-      slope[0] = raw >= 0.0f ? 1.0f : speed[0] * speed[0];
-    }
-    return {-ptx::max_or_nan(speed[0], floor), speed[0] >= floor ? -slope[0] : 0.0f, true};
+    return decay_rate(form, floor, A.widen(A.fetch(exists, batch, token, head)));
   }
 };
 
