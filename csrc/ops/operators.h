@@ -49,7 +49,7 @@ Registry& add_operators() {
   rms_norm::add_operators<Device>(registry);
   deferred_update::add_operators<Device>(registry);
   mamba2_step::add_operators<Device>(registry);
-  if constexpr (!Device::kIsCuda) mamba3::add_operators<Device>(registry);
+  mamba3::add_operators<Device>(registry);
   mixer::add_operators<Device>(registry);
   linear_scan::add_operators<Device>(registry);
   s5::add_operators<Device>(registry);
