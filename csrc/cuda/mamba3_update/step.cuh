@@ -8,7 +8,7 @@
 // and 128 states, and the usual head is one tile. For each tile:
 //
 //   all         start the loads of S, and bring the token and the small states to shared memory
-//   barrier     they have landed, and a collision with another row is known
+//   barrier     the token has landed, and a collision with another row is known
 //   four warps  turn B and C, and work out each channel's factors
 //   barrier     the factors are ready
 //   all         store the small states, advance and store S, add up S q with shuffles, and finish y
