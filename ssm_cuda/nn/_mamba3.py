@@ -2,13 +2,10 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any, ClassVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ._cache import InferenceParams, Output, Step, at_least_float32, narrowed, takes_steps
 from ._cache_modes import CacheMode
@@ -16,12 +13,11 @@ from ._initialization import DtRange, empty_parameter, fill, reset
 from ._mixer import NO_GROUP, Mixer
 from ._mixer_cache import weight_of
 from ._norm import RMSNorm
-from ._plain import attributes, is_plain, weight_and_bias
+from ._plain import attributes
 from ._recurrences import TrapezoidRecurrence
 
 _ACTIVATIONS = ("heavy_tail", "softplus")
 _MAX_RANK = 8  # The operators take no larger one.
-_ALIGNED_VALUES = 8  # So many 16-bit values fill the 16 bytes of a GPU's widest access.
 
 
 def sum_of_normed_ranks(
@@ -43,23 +39,6 @@ def sum_of_normed_ranks(
     z_weight, y_weight = (w.to(z.dtype).transpose(0, 1).flatten(1) for w in (z_weight, y_weight))
     y = norm(terms.flatten(3), z.unsqueeze(2) * z_weight)
     return (y * y_weight).sum(2, dtype=y.dtype)
-
-
-def _wants_aligned_rows(x: Tensor) -> bool:
-    """Whether a copy of `in_proj`'s weight costs less than unaligned rows in its result.
-
-    With those, a GPU's products take slower kernels, and its scan copies x and z.
-    """
-    batch, length, width = x.shape
-    if not x.is_cuda or torch.jit.is_tracing() or statically_known_true(length == 1):
-        return False
-    return not statically_known_true(batch * length < width)
-
-
-def _with_zero_rows(linear: nn.Linear, count: int, x: Tensor) -> Tensor:
-    weight, bias = weight_and_bias(linear)
-    bias = None if bias is None else F.pad(bias, (0, count))
-    return F.linear(x, F.pad(weight, (0, 0, 0, count)), bias)
 
 
 class Mamba3(Mixer):
@@ -318,22 +297,9 @@ class Mamba3(Mixer):
         shapes |= dict.fromkeys(["mimo_x", "mimo_z", "mimo_o"], (heads, rank, self.headdim))
         return shapes | {"norm.weight": (self.d_inner,)} if self.is_outproj_norm else shapes
 
-    def _spare_rows(self) -> int:
-        return -sum(self._parts) % _ALIGNED_VALUES
-
-    def _projections(self, x: Tensor) -> Sequence[Any]:
-        in_proj, out_proj = super()._projections(x)
-        spare = self._spare_rows()
-        if spare and _wants_aligned_rows(x) and is_plain(in_proj, nn.Linear):
-            return partial(_with_zero_rows, in_proj, spare), out_proj
-        return in_proj, out_proj
-
     def _mix_in_parts(self, projected: Tensor, mode: CacheMode) -> Tensor:
         # The scan reads views. With one split, their gradients are joined by one copy.
-        parts, spare = self._parts, self._spare_rows()
-        if spare and projected.shape[2] == sum(parts) + spare:
-            parts = [*parts, spare]
-        z, x, B, C, dt, A, trap, rate, *_ = projected.split_with_sizes(parts, -1)
+        z, x, B, C, dt, A, trap, rate = projected.split_with_sizes(self._parts, -1)
         B_norm, C_norm = attributes(self, "B_norm", "C_norm")
         by_group = self.mimo_rank, self.num_bc_heads, self.d_state
         B, C = B_norm(B.unflatten(2, by_group)), C_norm(C.unflatten(2, by_group))

@@ -119,7 +119,7 @@ class Mixer(CachedMixer):
     ) -> Tensor:
         """The two projections, and the padding's moves around `_mix`."""
         self._check_input(x)
-        in_proj, out_proj = self._projections(x)
+        in_proj, out_proj = attributes(self, "in_proj", "out_proj")
         if attention_mask is None:
             if source is not None and not is_compiling():  # A decoding step saves the two calls.
                 y, _ = self._mix(project(in_proj, x), source, seq_idx, cu_seqlens, None)
@@ -137,10 +137,6 @@ class Mixer(CachedMixer):
         y, is_output = self._mix(projected, source, padding.seq_idx, padding.cu_seqlens, out_proj)
         y = padding.move_back(y)
         return zero_padding(y if is_output else call_linear(out_proj, y), padding.is_real)
-
-    def _projections(self, x: Tensor) -> Sequence[Any]:
-        """`in_proj` and `out_proj`, or functions that do their work for this input."""
-        return attributes(self, "in_proj", "out_proj")
 
     def _padding(
         self,

@@ -19,7 +19,6 @@ from support.transforms import calls_of, flops_of
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ssm_cuda import nn
-from ssm_cuda.nn import _mamba3
 
 each_variant = pytest.mark.parametrize("name", MAMBA3S)
 both_variants = pytest.mark.parametrize("name", ["mamba3", "mamba3-mimo"])
@@ -163,25 +162,6 @@ def test_a_step_is_five_kernels(name):
     views = {f"aten::{view}" for view in ("split_with_sizes", "unflatten", "squeeze", "flatten")}
     kernels = [each.removeprefix("ssm_cuda::") for each in called if each not in views]
     assert kernels == ["_linear", "rms_norm", "rms_norm", "mamba3_update", "_linear"]
-
-
-@both_variants
-def test_zero_rows_align_the_result_of_in_proj(name, device, monkeypatch):
-    layer, x, strides = make(name, device), tokens(2, 9, device), []
-    layer.in_proj.bias = torch.nn.Parameter(torch.randn(layer.in_proj.out_features, device=device))
-    exact, scan = exact_of_module(layer, x), type(layer._recurrence).scan
-
-    def watched(self, states, inputs, **options):
-        strides.append(inputs[0].stride(1))
-        return scan(self, states, inputs, **options)
-
-    monkeypatch.setattr(type(layer._recurrence), "scan", watched)
-    if device == "cpu":
-        monkeypatch.setattr(_mamba3, "_wants_aligned_rows", lambda x: True)
-    assert_near(of_module(layer, x), exact)
-    assert layer.in_proj.out_features % 8 != 0 and strides[0] % 8 == 0
-    layer.in_proj.register_forward_hook(lambda module, inputs, y: 2 * y)
-    assert_near(of_module(layer, x), exact_of_module(layer, x))
 
 
 @both_variants

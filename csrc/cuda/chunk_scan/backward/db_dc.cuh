@@ -108,11 +108,16 @@ class DbDcWarpgroup {
     }
   }
 
-  // Computes dB += dCB^T C or dC += dCB B. The tile in shared memory holds dCB^T.
+  // Returns dCB^T for dB, or dCB for dC. The tile in shared memory holds dCB^T.
+  static __device__ __forceinline__ Fragment<T> load_grad_cb(Tile<T> tile, int side) {
+    return side == kForward ? tile.load() : tile.t().load();
+  }
+
+  // Computes dB += dCB^T C or dC += dCB B.
   static __device__ __forceinline__ void add_cb_term(Accumulator& sum, Tile<T> tile,
                                                      typename Mma::TensorTile other, int side,
                                                      const Scaling& of_tile) {
-    Fragment<T> grad_cb = side == kForward ? tile.load() : tile.t().load();
+    Fragment<T> grad_cb = load_grad_cb(tile, side);
     const Scaling scaling = kNeedsScale<T> ? of_tile : Scaling{};
     sum *= scaling.scale;
     Mma::multiply(sum, grad_cb, other, true);

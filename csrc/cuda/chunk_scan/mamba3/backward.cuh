@@ -209,18 +209,36 @@ class DbDcRole : DbDcWarpgroup<Mamba3, Mma, kTilesN> {
   }
 
   // Completes dk or dq, and takes from it the terms of the phases, of the bias, and of dB or dC.
+  // The terms of a token with itself cancel between the two sides' phases, and with a fast decay
+  // their rounding would show in float32. That type therefore adds them afterwards.
   __device__ __forceinline__ void finish_side(Accumulator& grad, Terms& terms, const Stage& in,
                                               int side) {
-    Base::add_cb_term(grad, in.own_grad_cb(), in.bc(1 - side)[k_], side, {});
+    if constexpr (kIsFloat<T>) {
+      add_part_of_cb_term(grad, in, side, /*within_tokens=*/false);
+    } else {
+      Base::add_cb_term(grad, in.own_grad_cb(), in.bc(1 - side)[k_], side, {});
+    }
     if (turns_) {
       const Fragment<T> turned = in.bc(side)[k_].load();
       PerPair::each([&](int half, int pair, int i) {
         terms.grad_phases.of[half][pair] += cross(turned, grad, i);
       });
-      turn<1>(&grad, terms.phases, -1.0f);
     }
+    if constexpr (kIsFloat<T>) add_part_of_cb_term(grad, in, side, /*within_tokens=*/true);
+    if (turns_) turn<1>(&grad, terms.phases, -1.0f);
     put_terms(terms.of_biases, side, grad);
     unrolled<kThreadValues>([&](int i) { sum_[side][i] += grad[i]; });
+  }
+
+  __device__ __forceinline__ void add_part_of_cb_term(Accumulator& grad, const Stage& in, int side,
+                                                      bool within_tokens) const {
+    Fragment<T> part = Base::load_grad_cb(in.own_grad_cb(), side);
+    unrolled<kThreadValues>([&](int i) {
+      const bool is_within = (own_row(half_of(i)) ^ column_of(i)) < block_.args.mamba3.token_rows();
+      if (is_within != within_tokens) part.words[i] = 0;
+    });
+    Mma::multiply(grad, part, in.bc(1 - side)[k_], true);
+    Mma::wait(grad);
   }
 
   // Sums the phases' gradients from the end of the sequence, and passes them to dt and the speeds.

@@ -129,16 +129,14 @@ struct ScanArgs {
   int heads;
 };
 
-// The terms are multiples of 2^-30 in double precision. Their sums are then exact, and so do not
-// depend on where a sequence lies in its batch row.
+// The terms are multiples of 2^-48 in double precision. Their wrapped sums are then exact, and so
+// do not depend on where a sequence lies in its batch row.
 __device__ __forceinline__ double on_grid(float phase) {
-  constexpr float kSteps = 1 << 30;
+  constexpr float kSteps = int64_t{1} << 48;
   return rintf(phase * kSteps) / kSteps;
 }
 
-__device__ __forceinline__ float wrapped_sum(double phase) {
-  return static_cast<float>(phase - rint(phase));
-}
+__device__ __forceinline__ double wrapped_sum(double a, double b) { return a + b - rint(a + b); }
 
 // A block has one tile of a head's pairs, and a warp has a range of the chunks. Each warp first
 // adds up its range, and then goes through it again from the true phase.
@@ -173,7 +171,7 @@ __global__ void __launch_bounds__(kScanWarps* kWarpSize)
       });
       tiles::unrolled<kAtOnce>([&](int i) {
         if (first + i >= range.end) return;
-        phase = (chunks[i].opens(false) ? 0.0 : phase) + on_grid(terms[i]);
+        phase = wrapped_sum(chunks[i].opens(false) ? 0.0 : phase, on_grid(terms[i]));
         body(chunks[i], phase);
       });
     }
@@ -187,14 +185,14 @@ __global__ void __launch_bounds__(kScanWarps* kWarpSize)
   __syncthreads();  // Every warp has written its total.
   double before = 0.0;
   for (int other = 0; other < warp; ++other) {
-    before = (restarts[other] ? 0.0 : before) + totals[other][lane()];
+    before = wrapped_sum(restarts[other] ? 0.0 : before, totals[other][lane()]);
   }
   walk(before, [&](const Chunk& chunk, double phase) {
-    if (!chunk.opens(false)) *slot_of(chunk) = wrapped_sum(phase);
+    if (!chunk.opens(false)) *slot_of(chunk) = static_cast<float>(phase);
     const int exit = args.chunks.exit_row(chunk, false);
     if (!chunk.closes(false) || exit == Boundaries::kNoRow) return;
     float& last = args.last_phases[of_state(exit)];
-    last = wrapped_sum(phase + last);
+    last = static_cast<float>(wrapped_sum(phase, last));
   });
 }
 
