@@ -70,13 +70,13 @@ struct Scratch {
 
 // The memory of one thread in a step.
 struct StepScratch {
-  float *earlier_k, *k, *q;  // (R, N)
-  float* states;             // (a vector's channels, N)
-  float *cos, *sin;          // (K,)
+  float* keys;       // (3, R, N): the earlier token's k, this one's, and q
+  float* states;     // (a vector's channels, N)
+  float *cos, *sin;  // (K,)
 
   StepScratch(const Shape& s, Workspace& w) {
     const Padded padded(s);
-    for (float** m : {&earlier_k, &k, &q}) *m = w.take<float>(s.ranks * padded.N);
+    keys = w.take<float>(3 * s.ranks * padded.N);
     states = w.take<float>(kMaxLanes * padded.N);
     for (float** m : {&cos, &sin}) *m = w.take<float>(padded.K);
   }

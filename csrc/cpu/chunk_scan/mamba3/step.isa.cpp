@@ -3,9 +3,9 @@
 //   S   = decay * S + sum_r (decay * late * v'_r) k'_r + (now * v_r) k_r
 //   o_r = S q_r + D * v_r
 //
-// A head first turns its k and q, with N in the lanes. It then takes a vector of channels at a
-// time, and goes along N once for the update and all R readouts. A float32 state in whole vectors
-// is updated where it lies.
+// A head first turns its k and q, with N in the lanes. It then updates the rows of a few channels
+// at a time, and the R readouts find those rows in the cache. A float32 state in whole vectors is
+// updated where it lies.
 #include "cpu/chunk_scan/mamba3/step.h"
 
 #include "cpu/common/parallel.h"
@@ -22,55 +22,77 @@ struct Rows {
   float* operator[](int64_t row) const { return data + row * stride; }
 };
 
-// The rows of one vector of channels move from `from` to `to`. `keys` has k', k and q.
+// The rows of one vector of channels move from `from` to `to`. `keys` has all k', k and q.
 struct Pass {
-  Rows from, to, keys[3];
+  Rows from, to, keys;
   int64_t states;
   int lanes;
   float decay;
 };
 
+SSM_INLINE Vec vector_at(const float* row, int64_t n) { return load_lanes<Vec>(row, n, 1, kLanes); }
+
+// Updates kColumns vectors, from n on, in the rows of kCount channels.
+template <int kRanks, int kCount, int kColumns>
+SSM_INLINE void update_block(const Pass& pass, const Vec* factors, int first, int64_t n) {
+  const auto each = [](auto body) SSM_ALWAYS {
+#pragma GCC unroll 8
+    for (int i = 0; i < kCount; ++i) {
+#pragma GCC unroll 2
+      for (int c = 0; c < kColumns; ++c) body(i, c);
+    }
+  };
+  // The next vector of channels is asked for in the order of memory.
+  const float* const ahead = pass.from[first + kLanes] + kCount * n;
+#pragma GCC unroll 16
+  for (int i = 0; i < kCount * kColumns * kLanes; i += kCacheLineBytes / 4)
+    __builtin_prefetch(ahead + i);
+  Vec h[kCount][kColumns];
+  each([&](int i, int c)
+           SSM_ALWAYS { h[i][c] = pass.decay * vector_at(pass.from[first + i] + n, c * kLanes); });
+  const float* key = pass.keys[0] + n;
+#pragma GCC unroll 1
+  for (int term = 0; term < 2 * kRanks; ++term, key += pass.keys.stride)
+    each([&](int i, int c)
+             SSM_ALWAYS { h[i][c] += factors[term][first + i] * vector_at(key, c * kLanes); });
+  each([&](int i, int c)
+           SSM_ALWAYS { store_lanes(h[i][c], pass.to[first + i] + n, c * kLanes, 1, kLanes); });
+}
+
+// Multiplies the new rows of kCount channels by the q of kSome ranks, and leaves the lanes
+// unsummed.
+template <int kRanks, int kCount, int kSome>
+SSM_INLINE void read_block(const Pass& pass, int first, int rank, Vec (*sums)[kLanes]) {
+  const auto each = [](auto body) SSM_ALWAYS {
+#pragma GCC unroll 8
+    for (int i = 0; i < kCount; ++i) {
+#pragma GCC unroll 2
+      for (int r = 0; r < kSome; ++r) body(i, r);
+    }
+  };
+  Vec dots[kCount][kSome] = {};
+  for (int64_t n = 0; n < pass.states; n += kLanes) {
+    each([&](int i, int r) SSM_ALWAYS {
+      dots[i][r] +=
+          vector_at(pass.to[first + i], n) * vector_at(pass.keys[2 * kRanks + rank + r], n);
+    });
+  }
+  each([&](int i, int r) SSM_ALWAYS { sums[rank + r][first + i] = dots[i][r]; });
+}
+
 // Takes each channel's factors of k' and k, and gives its readouts.
 template <int kRanks>
-void advance(const Pass pass, const Vec (&factors)[2][kRanks], Vec (&readouts)[kRanks]) {
-  // So many channels share the loads of the keys, and their sums fill half of the registers.
-  constexpr int kSums = kLanes == 16 ? 16 : 8;
-  constexpr int kTogether = kRanks <= 2 ? kSums / 2 : kRanks <= 4 ? kSums / 4 : kSums / 8;
-  const auto at = [](const float* row, int64_t n)
-                      SSM_ALWAYS { return load_lanes<Vec>(row, n, 1, kLanes); };
+void advance(const Pass pass, const Vec* factors, Vec* readouts) {
+  constexpr int kTogether = kLanes == 16 ? 8 : 4;  // So many channels share the loads of the keys.
   Vec sums[kRanks][kLanes];
   const auto channels = [&](int first, auto count) SSM_ALWAYS {
     constexpr int kCount = count();
-    Vec dots[kRanks][kCount] = {};
-    // The next vector of channels is asked for in the order of memory.
-    const float* ahead = pass.from[first + kLanes];
-    for (int64_t n = 0; n < pass.states; n += kLanes, ahead += kCount * kLanes) {
-#pragma GCC unroll 8
-      for (int i = 0; i < kCount * kLanes; i += kCacheLineBytes / 4) __builtin_prefetch(ahead + i);
-      Vec h[kCount];
-#pragma GCC unroll 8
-      for (int i = 0; i < kCount; ++i) h[i] = pass.decay * at(pass.from[first + i], n);
-#pragma GCC unroll 16
-      for (int term = 0; term < 2 * kRanks; ++term) {
-        const Vec key = at(pass.keys[term / kRanks][term % kRanks], n);
-#pragma GCC unroll 8
-        for (int i = 0; i < kCount; ++i)
-          h[i] += factors[term / kRanks][term % kRanks][first + i] * key;
-      }
-#pragma GCC unroll 8
-      for (int r = 0; r < kRanks; ++r) {
-        const Vec q = at(pass.keys[2][r], n);
-#pragma GCC unroll 8
-        for (int i = 0; i < kCount; ++i) dots[r][i] += h[i] * q;
-      }
-#pragma GCC unroll 8
-      for (int i = 0; i < kCount; ++i) store_lanes(h[i], pass.to[first + i], n, 1, kLanes);
-    }
-#pragma GCC unroll 8
-    for (int r = 0; r < kRanks; ++r) {
-#pragma GCC unroll 8
-      for (int i = 0; i < kCount; ++i) sums[r][first + i] = dots[r][i];
-    }
+    int64_t n = 0;
+    for (; n + kLanes < pass.states; n += 2 * kLanes)
+      update_block<kRanks, kCount, 2>(pass, factors, first, n);
+    if (n < pass.states) update_block<kRanks, kCount, 1>(pass, factors, first, n);
+    for (int r = 0; r + 1 < kRanks; r += 2) read_block<kRanks, kCount, 2>(pass, first, r, sums);
+    if (kRanks % 2) read_block<kRanks, kCount, 1>(pass, first, kRanks - 1, sums);
   };
   int first = 0;
   for (; first + kTogether <= pass.lanes; first += kTogether)
@@ -165,34 +187,33 @@ void Stepper::pass_state(const Tokens& token, const Trapezoid& trapezoid, int64_
                             SSM_ALWAYS { return row_of(t, head, r).load(first, lanes, 1); };
     const Pass pass{.from = rows_of(source),
                     .to = rows_of(target),
-                    .keys = {{scratch_.earlier_k, row_floats_},
-                             {scratch_.k, row_floats_},
-                             {scratch_.q, row_floats_}},
+                    .keys = {scratch_.keys, row_floats_},
                     .states = states,
                     .lanes = lanes,
                     .decay = decay};
     const Vec x = xs.load(first, lanes), z = zs.load(first, lanes);
     const Vec earlier_x = state_row_of(pools_.x, source, head).load(first, lanes);
     state_row_of(pools_.x, target, head).store(x, first, lanes);
-    Vec v[kRanks], factors[2][kRanks], readouts[kRanks];
+    Vec v[kRanks], factors[2 * kRanks], gates[kRanks], readouts[kRanks];
     for (int r = 0; r < kRanks; ++r) {
       const Vec x_weight = weight(in_.x_weight, r);
       v[r] = x * x_weight;
-      factors[0][r] = late * (earlier_x * x_weight), factors[1][r] = now * v[r];
+      gates[r] = weight(in_.y_weight, r);
+      if (zs.present()) gates[r] *= silu(z * weight(in_.z_weight, r));
+      factors[r] = late * (earlier_x * x_weight), factors[kRanks + r] = now * v[r];
     }
 
     for (int i = 0; i < lanes && pass.from.data == buffer.data; ++i)
       read_row(as_vectors(buffer[i]), state_row_of(S, source, head, first + i), states);
-    advance(pass, factors, readouts);
+    advance<kRanks>(pass, factors, readouts);
     for (int i = 0; i < lanes && !is_direct; ++i)
       write_row(as_vectors(buffer[i]), state_row_of(S, target, head, first + i), states);
 
     const bool each_rank = in_.returns_each_rank();
     Vec sum{};
     for (int r = 0; r < kRanks; ++r) {
-      Vec term = in_.D.present() ? readouts[r] + D * v[r] : readouts[r];
-      if (zs.present()) term *= silu(z * weight(in_.z_weight, r));
-      sum = each_rank ? term : sum + term * weight(in_.y_weight, r);
+      const Vec term = (in_.D.present() ? readouts[r] + D * v[r] : readouts[r]) * gates[r];
+      sum = each_rank ? term : sum + term;
       if (!each_rank && r < kRanks - 1) continue;
       row_of(y_, token.batch, token.step, each_rank ? r : 0, head).store(sum, first, lanes);
     }
@@ -203,13 +224,11 @@ void Stepper::step(const Tokens& token, int64_t source, int64_t target) const {
   const Trapezoid trapezoid(in_, token);
   pass_phases(token, trapezoid.dt.value[0], source, target);
   for (int r = 0; r < shape_.ranks; ++r) {
-    const int64_t row = r * row_floats_;
-    stage_turned(scratch_.k + row, in_.B, in_.B_bias, token, r);
-    stage_turned(scratch_.q + row, in_.C, in_.C_bias, token, r);
-    read_row(as_vectors(scratch_.earlier_k + row), state_row_of(pools_.B, source, r, token.head),
-             shape_.states);
-    write_row(as_vectors(scratch_.k + row), state_row_of(pools_.B, target, r, token.head),
-              shape_.states);
+    const Rows keys{scratch_.keys + r * row_floats_, shape_.ranks * row_floats_};
+    read_row(as_vectors(keys[0]), state_row_of(pools_.B, source, r, token.head), shape_.states);
+    stage_turned(keys[1], in_.B, in_.B_bias, token, r);
+    stage_turned(keys[2], in_.C, in_.C_bias, token, r);
+    write_row(as_vectors(keys[1]), state_row_of(pools_.B, target, r, token.head), shape_.states);
   }
   with_ranks(shape_.ranks,
              [&](auto ranks) { pass_state<ranks()>(token, trapezoid, source, target); });
