@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any, Protocol
 
 import timing
 import torch
@@ -46,6 +47,22 @@ def trials(
 
     for direction, call in passes(function, args, grad_y).items():
         yield Trial(name, direction, call, functools.partial(errors, direction))
+
+
+class Sampled(Protocol):
+    """A case that is checked on only some of its channels."""
+
+    def inputs(self) -> tuple[Arguments, Tensor]: ...
+    def sample(self, tensors: dict[str, Any]) -> dict[str, Any]: ...
+    def errors(self, results: Results) -> Errors: ...
+
+
+def sampled_trials(name: str, function: Function, problem: Sampled) -> Iterator[Trial]:
+    """In the check, only the sample of the output gets a gradient."""
+    args, grad_y = problem.inputs()
+    masked = torch.zeros_like(grad_y)
+    problem.sample({"y": masked})["y"].copy_(problem.sample({"y": grad_y})["y"])
+    return trials(name, function, args, grad_y, problem.errors, masked)
 
 
 def against(

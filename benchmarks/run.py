@@ -18,6 +18,7 @@ import suite_generation
 import suite_host
 import suite_hybrid
 import suite_linear_models
+import suite_mamba3
 import suite_models
 import suite_selective_scan
 import suite_serving
@@ -33,6 +34,7 @@ SUITES = {
     "selective_scan": suite_selective_scan.cases,
     "chunk_scan": suite_chunk_scan.cases,
     "chunk_scan_sizes": suite_chunk_scan.size_cases,
+    "mamba3": suite_mamba3.cases,
     "state_update": suite_state_update.cases,
     "causal_conv1d": suite_conv_norm.conv_cases,
     "rms_norm": suite_conv_norm.norm_cases,

@@ -96,20 +96,13 @@ def _without_wgmma() -> contextlib.AbstractContextManager[None]:
 
 
 def _trials(problem: Problem, portable: bool) -> Iterator[Trial]:
-    args, grad_y = problem.inputs()
-    masked = torch.zeros_like(grad_y)
-    problem.sample({"y": masked})["y"].copy_(problem.sample({"y": grad_y})["y"])
-
-    def trials_of(name: str, scan: Function) -> Iterator[Trial]:
-        return differentiable.trials(name, scan, args, grad_y, problem.errors, masked)
-
     with _without_wgmma() if portable else contextlib.nullcontext():
-        yield from trials_of(OURS, ssm_cuda.chunk_scan)
+        yield from differentiable.sampled_trials(OURS, ssm_cuda.chunk_scan, problem)
     if problem.device == "cpu":
-        yield from _cpu_baseline_trials(problem, args)
+        yield from _cpu_baseline_trials(problem, problem.inputs()[0])
         return
     for name, scan in gpu_baselines():
-        yield from trials_of(name, scan)
+        yield from differentiable.sampled_trials(name, scan, problem)
 
 
 def _case(

@@ -32,7 +32,7 @@ def _errors(make: Make, results: dict[str, Tensor]) -> Errors:
     return errors_of({k: v[[0, -1]] for k, v in results.items()}, exact)
 
 
-def _trial(name: str, step: Callable[..., Tensor], args: Arguments, make: Make) -> Trial:
+def trial(name: str, step: Callable[..., Tensor], args: Arguments, make: Make) -> Trial:
     """It is checked first, while its state is still the one that `make` gives."""
     call = functools.partial(step, *args.values())
     return Trial(name, FORWARD, call, lambda: _errors(make, {"y": call(), "state": args["state"]}))
@@ -65,18 +65,16 @@ def _ggml_trial(ggml: baselines.Ggml, make: Make, threads: int) -> Trial:
 
 
 def _trials(make: Make, device: str) -> Iterator[Trial]:
-    ours = _trial(OURS, ssm_cuda.state_update, make(), make)
+    ours = trial(OURS, ssm_cuda.state_update, make(), make)
     if device == "cuda":
         yield ours
         if module := baselines.mamba_ssm("ops.triton.selective_state_update"):
-            yield _trial("mamba_ssm", module.selective_state_update, _per_channel(make()), make)
+            yield trial("mamba_ssm", module.selective_state_update, _per_channel(make()), make)
         return
     smallest = functools.partial(
         _testing.state_update_arguments, 1, *[1] * (make()["state"].dim() - 1)
     )
-    yield replace(
-        ours, smallest_call=_trial(OURS, ssm_cuda.state_update, smallest(), smallest).call
-    )
+    yield replace(ours, smallest_call=trial(OURS, ssm_cuda.state_update, smallest(), smallest).call)
     if ggml := baselines.Ggml.find():
         theirs = _ggml_trial(ggml, make, torch.get_num_threads())
         yield replace(theirs, smallest_call=_ggml_trial(ggml, smallest, 1).call)

@@ -60,6 +60,8 @@ ON_CPU: Selection = {
     "selective_scan-cpu": {"scan-cpu": "Selective scan", "scan-cpu-channel-last": "Selective scan"},
     "chunk_scan-cpu": {"ssd-cpu": "Chunk scan"},
 }
+MAMBA3_CPU_SCANS: Selection = {"mamba3-cpu": {"mamba3-cpu-scan-*": "Scan"}}
+MAMBA3_CPU_STEPS: Selection = {"mamba3-cpu": {"mamba3-cpu-step-*": "Step"}}
 LINEAR: Selection = {
     "linear_scan-cuda": {"*": "`linear_scan`"},
     "s5-cuda": {"s5-scan": "`s5_scan`", "s5-step-*": "`s5_update`"},
@@ -275,6 +277,8 @@ PARTS: dict[str, Callable[[], str]] = {
     "memory-bound": lambda: table(MEMORY_BOUND, "of roofline", "error"),
     "host": host_cost,
     "cpu": lambda: _with_setup(ON_CPU, "error", unit="ms"),
+    "mamba3-cpu-scans": lambda: _with_setup(MAMBA3_CPU_SCANS, "error", unit="ms"),
+    "mamba3-cpu-steps": lambda: table(MAMBA3_CPU_STEPS, "error"),
     "sizes": lambda: f"{setup({'chunk_scan_sizes-cuda': {}})}\n\n{head_and_state_sizes()}",
     "chunk-scan-errors": chunk_scan_errors,
     "linear-models": lambda: _with_setup(LINEAR, "baseline", "of roofline", "error"),

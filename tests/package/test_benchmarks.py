@@ -30,6 +30,8 @@ def small_and_on_one_thread(monkeypatch):
     [
         ("selective_scan", "scan-cpu-small"),
         ("chunk_scan", "ssd-cpu-small"),
+        ("mamba3", "mamba3-cpu-small"),
+        ("mamba3", "mamba3-cpu-small-layer"),
         ("state_update", "step-cpu-mamba2"),
         ("causal_conv1d", "conv-cpu-channel-last"),
         ("rms_norm", "norm-cpu"),
