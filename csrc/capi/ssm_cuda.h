@@ -47,7 +47,8 @@ enum {
   SSM_CUDA_HEAVY_TAIL = 2,
   SSM_CUDA_SOFTPLUS = 3
 };
-enum { SSM_CUDA_ADJACENT = 0, SSM_CUDA_HALVES = 1 };
+/* The model pairs adjacent states in SISO, and by halves in MIMO. */
+enum { SSM_CUDA_MODEL_PAIRING = 0, SSM_CUDA_ADJACENT = 1, SSM_CUDA_HALVES = 2 };
 
 /* Only `data` is on the context's device. Nothing is kept after a call returns. */
 typedef struct ssm_cuda_tensor {

@@ -104,7 +104,7 @@ void check_weights(const Arguments& args, const Tensors& in, const Axes& axes) {
   }
 }
 
-void read_options(const Arguments& args, const Shape& s, Inputs& in) {
+void read_options(const Arguments& args, const Shape& s, const Axes& axes, Inputs& in) {
   in.dt_transform = args.dt_transform();
   in.A_form =
       static_cast<AForm>(args.mode("A_form", {"direct", "log_decay", "heavy_tail", "softplus"}));
@@ -114,7 +114,9 @@ void read_options(const Arguments& args, const Shape& s, Inputs& in) {
     args.fail("A_floor needs an A_form of heavy_tail or softplus");
   }
   in.A_floor = static_cast<float>(floor);
-  in.pairing = static_cast<Pairing>(args.mode("pairing", {"adjacent", "halves"}));
+  const int pairing = args.mode("pairing", {"the model's", "adjacent", "halves"});
+  const Pairing of_model = axes.has_ranks ? Pairing::kHalves : Pairing::kAdjacent;
+  in.pairing = pairing == 0 ? of_model : static_cast<Pairing>(pairing - 1);
   if (in.pairing == Pairing::kHalves && s.states % 2 != 0) {
     args.fail("pairing by halves needs an even N, got " + std::to_string(s.states));
   }
@@ -168,7 +170,7 @@ ForwardParams read(const Arguments& args) {
   check({"x_weight", "z_weight", "y_weight"}, {H, R, P});
 
   Inputs& in = params.in;
-  read_options(args, s, in);
+  read_options(args, s, axes, in);
   if (!axes.has_time && args.find("cu_seqlens").present) {
     args.fail("cu_seqlens needs an x of shape (1, length, H, P)");
   }

@@ -105,8 +105,8 @@ def _mamba3_scan_calls(dtype: torch.dtype, device: torch.device) -> dict[str, _t
     make = functools.partial(_testing.mamba3_scan_arguments, dtype=dtype, device=device)
     offsets = torch.tensor([0, 5, 5, 70, 81], device=device)
     return {
-        "SISO": make(1, 70, 4, 32, 32),
-        "MIMO": make(1, 40, 4, 16, 32, ranks=4),
+        "SISO": make(1, 270, 2),
+        "MIMO": make(1, 90, 2, ranks=4),
         "packed": make(1, 81, 6, 20, 9, 2, own_rates=True, state_rows=4) | {"cu_seqlens": offsets},
     }
 
@@ -116,6 +116,7 @@ def _mamba3_update_calls(dtype: torch.dtype, device: torch.device) -> dict[str, 
     slots = {"state_indices": torch.tensor([3, -1, 0], device=device)}
     return {
         "SISO step": make(2, 4),
+        "MIMO step": make(2, 4, ranks=4),
         "MIMO step, slots": make(3, 4, 20, 10, 2, ranks=4, slots=5, state_dtype=dtype) | slots,
         "prefill, slots": make(3, 2, 16, 32, tokens=70, slots=5) | slots,
     }

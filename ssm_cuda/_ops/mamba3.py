@@ -58,14 +58,15 @@ _AXES = Axes(
         "seq_idx": "batch length",
     }
 )
-_MODES = {"A_form": A_FORMS, "pairing": PAIRINGS}
-SCAN = Operator("mamba3_scan", _shapes, MultiplyAdds(_multiply_adds), _AXES, modes=_MODES)
-UPDATE = Operator("mamba3_update", _y, MultiplyAdds(_multiply_adds), modes=_MODES)
+MODES = {"A_form": A_FORMS, "pairing": (None, *PAIRINGS)}
+SCAN = Operator("mamba3_scan", _shapes, MultiplyAdds(_multiply_adds), _AXES, modes=MODES)
+UPDATE = Operator("mamba3_update", _y, MultiplyAdds(_multiply_adds), modes=MODES)
 
 
-def _modes(operator: str, A_form: str, pairing: str) -> tuple[int, int]:
+def _modes(operator: str, A_form: str, pairing: str | None) -> tuple[int, int]:
     check = Checker(operator)
-    return check.mode("A_form", A_form, A_FORMS), check.mode("pairing", pairing, PAIRINGS)
+    pairs = 0 if pairing is None else 1 + check.mode("pairing", pairing, PAIRINGS)
+    return check.mode("A_form", A_form, A_FORMS), pairs
 
 
 @scan_with_four_states
@@ -89,7 +90,7 @@ def mamba3_scan(
     x_weight: Tensor | None = None,
     z_weight: Tensor | None = None,
     y_weight: Tensor | None = None,
-    pairing: str = "adjacent",
+    pairing: str | None = None,
     initial_phase: Tensor | None = None,
     initial_state: Tensor | None = None,
     initial_B: Tensor | None = None,
@@ -137,7 +138,7 @@ def mamba3_scan(
         z_weight: `(H, R, P)`. MIMO needs it if there is a `z`.
         y_weight: `(H, R, P)`. Without it, MIMO returns each rank's term and not their sum.
         pairing: Pair `i` is the states `2i` and `2i + 1` ("adjacent"), or `i` and `i + N / 2`
-            ("halves").
+            ("halves"). The default is the model's: adjacent for SISO, and halves for MIMO.
         initial_phase: `(rows, H, K)`. The rows are the batch, or with `cu_seqlens` the sequences.
             Each of the four initial states is zero by default.
         initial_state: `(rows, H, P, N)`.
@@ -185,7 +186,7 @@ def mamba3_update(
     x_weight: Tensor | None = None,
     z_weight: Tensor | None = None,
     y_weight: Tensor | None = None,
-    pairing: str = "adjacent",
+    pairing: str | None = None,
     state_indices: Tensor | None = None,
     dst_indices: Tensor | None = None,
     pad_index: int = -1,

@@ -316,7 +316,7 @@ class Mamba3(Mixer):
             y = scan(B.squeeze(2), C.squeeze(2), B_bias=B_bias.squeeze(1), C_bias=C_bias.squeeze(1))
             return self.norm(y.flatten(2), z) if self.is_outproj_norm else y.flatten(2)
         x_weight, z_weight, y_weight = self._parameters_for(x, "mimo_x", "mimo_z", "mimo_o")
-        options = {"B_bias": B_bias, "C_bias": C_bias, "x_weight": x_weight, "pairing": "halves"}
+        options = {"B_bias": B_bias, "C_bias": C_bias, "x_weight": x_weight}
         if self.is_outproj_norm:
             return sum_of_normed_ranks(scan(B, C, **options), z, z_weight, y_weight, self.norm)
         return scan(B, C, **options, z_weight=z_weight, y_weight=y_weight).flatten(2)

@@ -101,7 +101,7 @@ def mamba3_scan(
     x_weight: Tensor | None = None,
     z_weight: Tensor | None = None,
     y_weight: Tensor | None = None,
-    pairing: str = "adjacent",
+    pairing: str | None = None,
     initial_phase: Tensor | None = None,
     initial_state: Tensor | None = None,
     initial_B: Tensor | None = None,
@@ -125,10 +125,10 @@ def scan_with(
     kind: type[Loops], x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, trap: Tensor,
     rate: Tensor, D: Tensor | None, z: Tensor | None, dt_bias: Tensor | None, dt_softplus: bool, *,
     A_form: str, A_floor: float, B_bias: Tensor | None, C_bias: Tensor | None,
-    x_weight: Tensor | None, z_weight: Tensor | None, y_weight: Tensor | None, pairing: str,
-    initial_phase: Tensor | None, initial_state: Tensor | None, initial_B: Tensor | None,
-    initial_x: Tensor | None, seq_idx: Tensor | None, cu_seqlens: Tensor | None,
-    return_final_state: bool,
+    x_weight: Tensor | None, z_weight: Tensor | None, y_weight: Tensor | None,
+    pairing: str | None, initial_phase: Tensor | None, initial_state: Tensor | None,
+    initial_B: Tensor | None, initial_x: Tensor | None, seq_idx: Tensor | None,
+    cu_seqlens: Tensor | None, return_final_state: bool,
 ) -> Tensor | tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
     """The scan with loops of this kind. An export to ONNX has its own."""
     loops = kind(seq_idx, cu_seqlens)
@@ -136,6 +136,7 @@ def scan_with(
     parameters = D, dt_bias, B_bias, C_bias, x_weight, z_weight, y_weight
     dtype = compute_dtype(x, dt, A, B, C, trap, rate, z, *parameters, *given)
     is_mimo = x_weight is not None
+    pairs = pairing or ("halves" if is_mimo else "adjacent")
     if not is_mimo:
         B, C = B[:, :, None], C[:, :, None]
         given = given[0], given[1], None if initial_B is None else initial_B[:, None], given[3]
@@ -152,7 +153,7 @@ def scan_with(
 
     def turned(projection: Tensor, bias: Tensor | None) -> Tensor:
         values = projection.to(dtype).repeat_interleave(H // G, dim=3)
-        return turn(values if bias is None else values + _by_rank(bias), phase[:, :, None], pairing)
+        return turn(values if bias is None else values + _by_rank(bias), phase[:, :, None], pairs)
 
     k, q, u = turned(B, B_bias), turned(C, C_bias), x.to(dtype)
     earlier_k, final_k = loops.previous(k, first_k)
@@ -201,7 +202,7 @@ def mamba3_update(
     x_weight: Tensor | None = None,
     z_weight: Tensor | None = None,
     y_weight: Tensor | None = None,
-    pairing: str = "adjacent",
+    pairing: str | None = None,
     state_indices: Tensor | None = None,
     dst_indices: Tensor | None = None,
     pad_index: int = -1,

@@ -139,7 +139,6 @@ def mamba3_mimo(
     inputs = check, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D
     options: dict[str, Any] = {
         "x_weight": MIMO_V,
-        "pairing": "halves",
         "cu_seqlens": cu_seqlens,
         "return_final_state": bool(return_state),
     }

@@ -249,3 +249,15 @@ def test_an_infinite_decay_forgets_everything(each_chunk_plan, A_form):
     y = scan(**args)["y"]
     assert y.isfinite().all()
     assert_close({"y": y[:, 41:]}, {"y": fresh["y"]}, args)
+
+
+@pytest.mark.parametrize(("ranks", "pairing"), [(None, "adjacent"), (1, "halves"), (4, "halves")])
+@pytest.mark.parametrize("backend", ["native", "reference"])
+def test_the_default_pairing_is_the_models(device, ranks, pairing, backend):
+    args = _testing.mamba3_scan_arguments(
+        1, 5, 2, 4, 8, ranks=ranks, pairing=pairing, device=device
+    )
+    with ssm_cuda.use_backend(backend):
+        y = ssm_cuda.mamba3_scan(**args)
+        del args["pairing"]
+        assert torch.equal(ssm_cuda.mamba3_scan(**args), y)

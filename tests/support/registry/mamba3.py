@@ -4,7 +4,7 @@ import torch
 from torch import zeros
 
 from ssm_cuda import _testing
-from ssm_cuda._ops.mamba3 import A_FORMS, PAIRINGS
+from ssm_cuda._ops.mamba3 import A_FORMS, MODES, PAIRINGS
 from support import seq_idx_of, swap_inner_axes
 from support.draws import TYPES
 from support.registry.common import PACKED_SLOTS, draw_prefill, int_zeros, with_out
@@ -25,7 +25,7 @@ POOLS = "Tensor(a!) phase_state, Tensor(b!) state, Tensor(c!) B_state, Tensor(d!
 
 
 def _with_numbered_modes(args):
-    modes = {"A_form": A_FORMS, "pairing": PAIRINGS}
+    modes = MODES
     return args | {name: modes[name].index(args[name]) for name in args.keys() & modes}
 
 
