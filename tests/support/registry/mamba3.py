@@ -25,8 +25,7 @@ POOLS = "Tensor(a!) phase_state, Tensor(b!) state, Tensor(c!) B_state, Tensor(d!
 
 
 def _with_numbered_modes(args):
-    modes = MODES
-    return args | {name: modes[name].index(args[name]) for name in args.keys() & modes}
+    return args | {name: modes.index(args[name]) for name, modes in MODES.items() if name in args}
 
 
 def _draw_arguments(draw, batch, length, rows):
