@@ -50,7 +50,7 @@ def selective_scans(dtype):
 def chunk_scans(dtype):
     """Whole heads and aligned rows, so that no output is copied."""
     for states, mma_sync in itertools.product((64, 128, 256), (False, True)):
-        if dtype == torch.float32 and (mma_sync or states > 128):
+        if dtype == torch.float32 and states > 128:
             continue
         args = _testing.chunk_scan_arguments(1, 200, 3, 64, states, dtype=dtype)
         turned = {k: with_time_contiguous(args[k]) for k in ("x", "B", "C", "z")}

@@ -24,7 +24,7 @@ CUDA_PLANS = {
 # What is forced on the chunk scan's plan, and the types that it is tried with.
 CHUNK_PLANS = {
     "chosen": ({}, ["bfloat16", "float16", "float32"]),
-    "alone": ({"head_tiles_per_block": 1, "splits": 1}, ["bfloat16"]),
+    "alone": ({"head_tiles_per_block": 1, "splits": 1}, ["bfloat16", "float32"]),
     "split": (
         {"head_tiles_per_block": 3, "splits": 3, "rounds": 3},
         ["bfloat16", "float16", "float32"],
@@ -35,7 +35,7 @@ CHUNK_PLANS = {
     ),
     "mma_sync": (
         {"mma_sync": True, "head_tiles_per_block": 2, "splits": 2},
-        ["bfloat16", "float16"],
+        ["bfloat16", "float16", "float32"],
     ),
     "small": ({"mma_sync": True, "shared_bytes": 100 * 1024}, ["bfloat16", "float32"]),
 }

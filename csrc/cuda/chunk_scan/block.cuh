@@ -5,6 +5,7 @@
 #include "cuda/chunk_scan/recurrences.cuh"
 #include "cuda/common/tiles/amax.cuh"
 #include "cuda/common/tiles/mma_policies.cuh"
+#include "cuda/common/tiles/stored_type.cuh"
 
 namespace ssm::cuda::chunk_scan {
 
@@ -13,7 +14,7 @@ using namespace tiles;
 extern __shared__ __align__(1024) char shared_memory[];
 
 template <typename T>
-using CheckpointTile = Tile<T, Layout::kCoreMatrices>;
+using CheckpointTile = OperandTile<T, Layout::kCoreMatrices>;
 
 // Each kernel's opening comment says who arrives at these, who waits, and what they guard.
 struct StageBarriers {
@@ -156,7 +157,8 @@ struct State {
   }
 
   // Starts to add `weighted` times B or C. The state must have been scaled as `weighted` was.
-  __device__ __forceinline__ void start_adding(Fragment<T>& weighted, typename Mma::TensorTile bc) {
+  __device__ __forceinline__ void start_adding(Operand<T>& weighted,
+                                               typename Mma::TensorOperand bc) {
     Mma::multiply_each(tile, weighted, bc);
   }
 
@@ -168,9 +170,9 @@ struct State {
 
   // Takes the state across a whole chunk, for a caller that has no other work to overlap with it.
   __device__ __forceinline__ void advance(float decay, const Accumulator& weighted,
-                                          typename Mma::TensorTile bc) {
+                                          typename Mma::TensorOperand bc) {
     const RowScaling scaling = amax_row_scaling<T>(weighted);
-    Fragment<T> operand(weighted, scaling.scale);
+    Operand<T> operand(weighted, scaling.scale);
     *this *= RowFactors{{decay * scaling.scale.of_half[0], decay * scaling.scale.of_half[1]}};
     start_adding(operand, bc);
     finish_adding(scaling);

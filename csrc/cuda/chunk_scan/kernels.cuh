@@ -21,7 +21,8 @@ template <typename Recurrence, typename Mma, int kTilesN>
 Kernels kernels_of_width() {
   Kernels kernels;
   kernels.forward = forward_kernels<Recurrence, Mma, kTilesN>();
-  if constexpr (Mma::kWgmma && kTilesN == 2 && !Recurrence::kBuildsTiles) {
+  if constexpr (Mma::kWgmma && kTilesN == 2 && !kIsFloat<typename Mma::Element> &&
+                !Recurrence::kBuildsTiles) {
     kernels.forward_of_two_state_tiles = forward_kernels<Recurrence, Mma, 2 * kTilesN>();
   }
   kernels.state_passing = state_passing_kernel<Recurrence, Mma, kTilesN>;
@@ -34,8 +35,8 @@ Kernels kernels_of_width() {
 
 template <typename Recurrence, typename Mma>
 Kernels kernels_of(int tiles_n) {
-  // A state tile of float32 is always one tile wide.
-  if constexpr (!kIsFloat<typename Mma::Element>) {
+  // Without wgmma, a state tile of float32 is always one tile wide.
+  if constexpr (Mma::kWgmma || !kIsFloat<typename Mma::Element>) {
     if (tiles_n == 2) return kernels_of_width<Recurrence, Mma, 2>();
   }
   return kernels_of_width<Recurrence, Mma, 1>();

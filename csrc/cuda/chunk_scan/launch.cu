@@ -241,6 +241,7 @@ Plan plan(const Params& params, const Device& device, const Overrides& overrides
   work.updates_state = !p.readout();
   work.prefers_time_major = prefers_time_major(p);
   if (p.pool.present() && p.in.sequences.packed()) work.sequences = p.shape.state_rows;
+  work.narrow_states = p.has_narrow_states();
   work.keeps_checkpoints = p.keeps_checkpoints();
   work.batch_invariant = overrides.batch_invariant && !kIsBackward<Params>;
   Planner planner(work, device, overrides);

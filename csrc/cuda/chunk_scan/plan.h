@@ -21,10 +21,14 @@ inline constexpr int kTileStates = 64;
 // A block that scans along time has registers for this many consumer warpgroups.
 inline constexpr int kMaxConsumers = 3;
 
-// The forward kernel's consumers need more registers without wgmma, or with two state tiles at
-// once.
-constexpr int max_forward_consumers(bool wgmma, int tiles_n) {
-  return wgmma && tiles_n <= 2 ? kMaxConsumers : 2;
+// The forward kernel's consumers need more registers without wgmma, in float32, or with two state
+// tiles at once.
+constexpr int max_forward_consumers(bool wgmma, bool floats, int tiles_n) {
+  return wgmma && !floats && tiles_n <= 2 ? kMaxConsumers : 2;
+}
+
+constexpr int max_state_passing_consumers(bool floats, int tiles_n) {
+  return floats && tiles_n > 1 ? 2 : kMaxConsumers;
 }
 
 // Under Mamba-3 a block that scans along time has one consumer, and up to this many builders.
@@ -69,6 +73,7 @@ struct Workload {
   bool keeps_checkpoints = false;   // A prefix may then have short chunks, so none is recomputed.
   bool batch_invariant = false;     // Time is then not split, since the batch would decide where.
   bool builds_tiles = false;        // It is true for Mamba-3.
+  bool narrow_states = false;       // Whether a prefill's kernels move 16-bit states.
   bool is_backward = false;         // Only Mamba-3 says so.
 };
 

@@ -21,10 +21,12 @@ class Planner {
     }
     const bool floats = work.type == DType::kFloat32;
     plan_.type = work.type;
-    plan_.wgmma = device.hopper && !forced.mma_sync && !floats;
-    plan_.time_major = plan_.wgmma && work.prefers_time_major;
-    // Mamba-3's backward kernel has the registers for two tiles only with wgmma.
-    const bool is_narrow = floats || (work.builds_tiles && work.is_backward && !plan_.wgmma);
+    // In float32 only Mamba-2's plain recurrence has wgmma kernels, which keeps the build short.
+    const bool is_plain = work.updates_state && !work.builds_tiles && !work.narrow_states;
+    plan_.wgmma = device.hopper && !forced.mma_sync && (!floats || is_plain);
+    plan_.time_major = plan_.wgmma && !floats && work.prefers_time_major;
+    // These backward kernels have the registers for two tiles only with wgmma.
+    const bool is_narrow = !plan_.wgmma && (floats || (work.builds_tiles && work.is_backward));
     plan_.tiles_n = !is_narrow && work.shape.states > kTileStates ? 2 : 1;
     plan_.state_tiles =
         static_cast<int>(at_least_1(ceil_div(work.shape.states, plan_.state_tile_size())));
@@ -61,6 +63,8 @@ class Planner {
 
   static int64_t at_least_1(int64_t count) { return std::max<int64_t>(count, 1); }
 
+  bool has_floats() const { return work_.type == DType::kFloat32; }
+
   static void require_room(const Pipeline& pipeline) {
     if (pipeline.stages == 0) {
       throw std::runtime_error("ssm_cuda: the GPU has too little shared memory for chunk_scan");
@@ -76,9 +80,8 @@ class Planner {
   }
 
   int state_tiles_at_once(Pass pass) const {
-    return pass == Pass::kForward && plan_.wgmma && !work_.builds_tiles && plan_.state_tiles == 2
-               ? 2
-               : 1;
+    const bool has_room = plan_.wgmma && !has_floats() && !work_.builds_tiles;
+    return pass == Pass::kForward && has_room && plan_.state_tiles == 2 ? 2 : 1;
   }
 
   int tiles_n(Pass pass) const { return state_tiles_at_once(pass) * plan_.tiles_n; }
@@ -100,10 +103,10 @@ class Planner {
   // Estimates the time that a block takes for one chunk.
   double chunk_cycles(Pass pass, int head_tiles) const {
     const bool forward = pass == Pass::kForward;
-    double slowness = work_.type == DType::kFloat32 ? 4 : 1;
-    if (forward && !plan_.wgmma && work_.type != DType::kFloat32) {
-      slowness = 2;
-    } else if (forward && work_.type != DType::kBFloat16) {
+    double slowness = has_floats() ? 2 : 1;
+    if (forward && !plan_.wgmma) {
+      slowness *= 2;
+    } else if (forward && work_.type == DType::kFloat16) {
       slowness *= 1.5;
     }
     const int fixed = forward ? 1000 : pass == Pass::kStatePassing ? 800 : 500;
@@ -191,8 +194,9 @@ class Planner {
   }
 
   ScanPlan plan_scan(Pass pass, int directions) const {
-    const int max_consumers =
-        pass == Pass::kForward ? max_forward_consumers(plan_.wgmma, tiles_n(pass)) : kMaxConsumers;
+    const int max_consumers = pass == Pass::kForward
+                                  ? max_forward_consumers(plan_.wgmma, has_floats(), tiles_n(pass))
+                                  : max_state_passing_consumers(has_floats(), tiles_n(pass));
     const int max_head_tiles = work_.builds_tiles ? 1 : max_consumers;
     ScanPlan best;
     best.state_tiles = state_tiles_at_once(pass);
@@ -240,7 +244,7 @@ class Planner {
     constexpr int kMinCheckpoints = 4096;
     const Shape& s = work_.shape;
     // A checkpoint of a 16-bit type can end after any eighth state.
-    const bool whole = work_.type == DType::kFloat32 || plan_.state_tiles > 1;
+    const bool whole = has_floats() || plan_.state_tiles > 1;
     plan_.checkpoint_states =
         whole ? plan_.state_tile_size() : static_cast<int>(8 * ceil_div(at_least_1(s.states), 8));
 

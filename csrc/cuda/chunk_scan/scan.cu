@@ -20,9 +20,17 @@ Kernels kernels_of_16_bits(const Plan& plan) {
 }
 
 template <typename Recurrence>
+Kernels kernels_of_float32(const Plan& plan) {
+  if constexpr (std::is_same_v<Recurrence, Mamba2>) {
+    if (plan.wgmma) return kernels_of<Recurrence, tiles::SplitWgmmaPolicy>(plan.tiles_n);
+  }
+  return kernels_of<Recurrence, tiles::SplitMmaSyncPolicy>(plan.tiles_n);
+}
+
+template <typename Recurrence>
 Kernels kernels_for(const Plan& plan) {
   switch (plan.type) {
-    case DType::kFloat32: return kernels_of<Recurrence, tiles::MmaSyncPolicy<float>>(plan.tiles_n);
+    case DType::kFloat32: return kernels_of_float32<Recurrence>(plan);
     case DType::kBFloat16: return kernels_of_16_bits<Recurrence, __nv_bfloat16>(plan);
     default: break;
   }
@@ -38,8 +46,8 @@ Scan::Scan(const Problem& p, const Plan& plan, Workspace& workspace)
     : problem_(p),
       plan_(plan),
       x_(stage(p.in.x, workspace)),
-      B_(stage(p.in.B, workspace)),
-      C_(stage(p.in.C, workspace)),
+      B_(p.in.B, plan.type, workspace, plan.time_major),
+      C_(p.in.C, plan.type, workspace, plan.time_major),
       initial_state_(p.in.initial_state, DType::kFloat32, workspace),
       chunking_(p, workspace),
       steps_(workspace.take<Step>(p.shape.batch * p.shape.heads * p.shape.length)) {
@@ -76,7 +84,9 @@ void Scan::route(StreamHandle stream) const {
 }
 
 void Scan::prepare(Staged::List others, StreamHandle stream) const {
-  Staged::copy_all({{&x_, &B_, &C_, &initial_state_}, others}, /*inward=*/true, stream);
+  Staged::copy_all({{&x_, &B_.staged(), &C_.staged(), &initial_state_}, others}, /*inward=*/true,
+                   stream);
+  OperandTensor::split(B_, C_, stream);
   if (!router_) chunking_.fill(stream);
   if (problem_.mamba3)
     return mamba3::prepare_steps(steps_, *problem_.mamba3, problem_, chunks(), stream);
@@ -169,8 +179,9 @@ TensorView Scan::take_sums(const TensorView& result, int launches, bool vacant,
     const TensorView rows{nullptr, DType::kFloat32, 4, {s.batch, s.length, s.heads, s.head_dim}};
     return take_padded(rows, DType::kFloat32, workspace);
   }
-  return vacant && plan_.type == DType::kFloat32 ? result
-                                                 : take_padded(result, DType::kFloat32, workspace);
+  return vacant && result.dtype == DType::kFloat32
+             ? result
+             : take_padded(result, DType::kFloat32, workspace);
 }
 
 SplitBuffers Scan::take_splits(const ScanPlan& scan, const Round& round,

@@ -7,7 +7,7 @@
 
 #include "cuda/chunk_scan/args.cuh"
 #include "cuda/chunk_scan/problem.h"
-#include "cuda/common/tiles/staged.cuh"
+#include "cuda/common/tiles/operand_tensor.cuh"
 
 namespace ssm::cuda::chunk_scan {
 
@@ -44,9 +44,13 @@ class Scan {
   const ChunkTable& chunks() const { return chunking_.table(); }
   float* gate_scales() const { return gate_scales_; }  // The memory for Gate::scales, or null.
 
-  // Returns an activation or its gradient in the type and layout that the tile kernels need.
+  // Returns an activation or its gradient in the layout that the tile kernels need. Those of
+  // float32 take every type, and the others are only chosen for their own.
   Staged stage(const TensorView& given, Workspace& workspace) const {
-    return {given, plan_.type, workspace, plan_.time_major};
+    return stage(given, plan_.type == DType::kFloat32 ? given.dtype : plan_.type, workspace);
+  }
+  Staged stage(const TensorView& given, DType dtype, Workspace& workspace) const {
+    return {given, dtype, workspace, plan_.time_major};
   }
 
   // Only a prefill has a router. It calls `route` first, even if the scan is empty.
@@ -95,7 +99,9 @@ class Scan {
 
   const Problem& problem_;
   const Plan& plan_;
-  Staged x_, B_, C_, initial_state_;
+  Staged x_;
+  OperandTensor B_, C_;
+  Staged initial_state_;
   Chunking chunking_;
   std::optional<PoolRouter> router_;
   Step* steps_;

@@ -14,7 +14,8 @@
 //
 // Under Mamba-3 there is one consumer, and the others are builders (mamba3/builder.cuh).
 //
-// Registers. A thread has up to 128. A consumer's state takes 32 for each tile along N.
+// Registers. A thread has up to 128, and a consumer's state takes 32 for each tile along N. With
+// two such tiles in float32 there are at most two consumers, and a thread has up to 168.
 //
 // Shared memory (StatePassingLayout). A stage holds one chunk:
 //
@@ -51,6 +52,7 @@ template <typename Recurrence, typename Mma, int kTilesN>
 class StatePassingBlock {
   using T = typename Mma::Element;
   using TensorTile = typename Mma::TensorTile;
+  using TensorOperand = typename Mma::TensorOperand;
   using Copier = typename Mma::Copier;
 
  public:
@@ -92,13 +94,14 @@ class StatePassingBlock {
  private:
   // A stage as one head tile sees it.
   struct Stage {
-    TensorTile bc, activation;
+    TensorOperand bc;
+    TensorTile activation;
     Step* steps;
   };
 
   __device__ __forceinline__ Stage stage(const PipelineState& pipe, int index) const {
-    const TensorTile bc{pipe.memory()};
-    const TensorTile activations = StatePassingLayout::activations(bc, kTilesN);
+    const TensorOperand bc{pipe.memory()};
+    const TensorTile activations{StatePassingLayout::activations(bc, kTilesN).data};
     char* const steps = StatePassingLayout::steps(activations, args.head_tiles.per_block);
     return {bc, activations[index], reinterpret_cast<Step*>(steps) + index * kChunkSteps};
   }
@@ -114,8 +117,8 @@ class StatePassingBlock {
       Copier copier(pipe.barriers().full);
       if (issuer == Copier::kIssuers - 1 && !Recurrence::kBuildsTiles) {
         unrolled<kTilesN>([&](int k) {
-          copier.load(stage(pipe, 0).bc[k], direction.bc,
-                      args.bc_box(range.batch, chunk, group, k));
+          load_operand(copier, stage(pipe, 0).bc[k], direction.bc,
+                       args.bc_box(range.batch, chunk, group, k));
         });
       }
       each_own_head_tile<Copier>(issuer, head_tiles, [&](int i) {
@@ -161,7 +164,8 @@ class StatePassingBlock {
       const Stage in = stage(pipe, index);
       pipe.barriers().full.wait(pipe.phase);  // The chunk's tiles and steps have landed.
       const float decay = Recurrence::chunk_decay(in.steps, chunk);
-      Accumulator weighted = weigh(in.activation.t().load(), in.steps, chunk.steps(), reverse);
+      Accumulator weighted = weigh(load_stored(in.activation.t(), direction.activation.dtype),
+                                   in.steps, chunk.steps(), reverse);
       if (is_scaled) weighted *= gate_scale;
       state.advance(decay, weighted, in.bc);
       pipe.barriers().empty.arrive();
@@ -193,7 +197,7 @@ class StatePassingBlock {
     const Scaling scaling = amax.scaling(state.tile);
     const CheckpointTile<T> to{checkpoints.data + (first + tile.local) * checkpoints.bytes};
     unrolled<kTilesN>([&](int k) {
-      to[k].store(Fragment<T>(state.tile[k], scaling.scale), checkpoints.width - k * kTileStates);
+      to[k].store(Operand<T>(state.tile[k], scaling.scale), checkpoints.width - k * kTileStates);
     });
     if (kNeedsScale<T> && threadIdx.x % kWarpgroupThreads == 0) {
       checkpoints.scales[first + tile.local] = scaling.inverse;
@@ -201,8 +205,12 @@ class StatePassingBlock {
   }
 };
 
+template <typename Mma, int kTilesN>
+inline constexpr int kStatePassingThreads =
+    (1 + max_state_passing_consumers(kIsFloat<typename Mma::Element>, kTilesN)) * kWarpgroupThreads;
+
 template <typename Recurrence, typename Mma, int kTilesN>
-__global__ void __launch_bounds__((1 + kMaxConsumers) * kWarpgroupThreads, 1)
+__global__ void __launch_bounds__(kStatePassingThreads<Mma, kTilesN>, 1)
     state_passing_kernel(const __grid_constant__ StatePassingArgs args) {
   if constexpr (Mma::kIsSupported) StatePassingBlock<Recurrence, Mma, kTilesN>::run(args);
 }

@@ -64,13 +64,13 @@ __device__ __forceinline__ void wgmma(float (&d)[32], uint64_t a, uint64_t b, bo
 template <int kCount>
 __device__ __forceinline__ void fence_operand(float (&values)[kCount]) {
 #pragma unroll
-  for (float& value : values) asm volatile("" : "+f"(value));
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(values[i]));
 }
 
 template <int kCount>
 __device__ __forceinline__ void fence_operand(uint32_t (&values)[kCount]) {
 #pragma unroll
-  for (uint32_t& value : values) asm volatile("" : "+r"(value));
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+r"(values[i]));
 }
 
 __device__ __forceinline__ void wgmma_fence() {

@@ -43,11 +43,12 @@ def test_fits_the_gpu_and_covers_every_state(sizes, groups, dtype, gated, gpu):
     [
         (torch.bfloat16, "H100", 1),
         (torch.float16, "H100", 1),
-        (torch.float32, "H100", 0),
+        (torch.float32, "H100", 1),
+        (torch.float32, "A100", 0),
         (torch.float16, "A100", 0),
     ],
 )
-def test_wgmma_is_for_16_bits_on_hopper(dtype, gpu, wgmma):
+def test_wgmma_is_for_hopper(dtype, gpu, wgmma):
     assert plan(1, 512, 8, 64, 128, 1, dtype=dtype, gpu=gpu).wgmma == wgmma
 
 

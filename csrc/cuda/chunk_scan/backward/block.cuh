@@ -28,10 +28,14 @@ template <typename Recurrence, typename Mma, int kTilesN>
 struct BackwardBlock {
   using T = typename Mma::Element;
   using TensorTile = typename Mma::TensorTile;
+  using TensorOperand = typename Mma::TensorOperand;
+
+  static constexpr bool kMayPair = Recurrence::kUpdatesState && !Recurrence::kBuildsTiles &&
+                                   Mma::kWgmma && std::is_same_v<T, __nv_bfloat16>;
 
   struct Stage {
     CheckpointTile<T> S;
-    TensorTile x;
+    TensorOperand x;
     Step *steps, *partner_steps;
     BackwardScalars& scalars;
 
@@ -40,8 +44,14 @@ struct BackwardBlock {
       return BackwardLayout::matrix(S, direction, kTilesN);
     }
     // Returns x or dy.
-    __device__ __forceinline__ TensorTile activation(int direction) const { return x[direction]; }
-    __device__ __forceinline__ TensorTile partner_activation() const {
+    __device__ __forceinline__ TensorOperand activation(int direction) const {
+      return x[direction];
+    }
+    // Returns the same memory in the form in which x or dy lands, and dx leaves.
+    __device__ __forceinline__ TensorTile copied(int direction) const {
+      return {x[direction].data};
+    }
+    __device__ __forceinline__ TensorOperand partner_activation() const {
       return activation(BackwardLayout::kPartner);
     }
     __device__ __forceinline__ ScoreSums& score_sums() const {
@@ -49,12 +59,12 @@ struct BackwardBlock {
       return *reinterpret_cast<ScoreSums*>(Recurrence::kBuildsTiles ? x[kReverse].data : S.data);
     }
     // Returns the B or C that this head tile uses.
-    __device__ __forceinline__ TensorTile bc(int which) const {
+    __device__ __forceinline__ TensorOperand bc(int which) const {
       if constexpr (!Recurrence::kBuildsTiles) return BackwardBlock::bc(which);
       return BackwardLayout::matrix(partner_activation(), which, kTilesN);
     }
     // Under Mamba-3 each head tile has its own dCB^T.
-    __device__ __forceinline__ Tile<T> own_grad_cb() const { return {S.data}; }
+    __device__ __forceinline__ OperandTile<T> own_grad_cb() const { return {S.data}; }
     // These two return the factors that give S or dS, and dy, their true size.
     __device__ __forceinline__ float state_scale(int direction) const {
       return kNeedsScale<T> ? scalars.checkpoint_scale[direction] : 1.0f;
@@ -88,8 +98,6 @@ struct BackwardBlock {
   }
 
   __device__ __forceinline__ Partner partner_of(const Chunk& chunk) const {
-    constexpr bool kMayPair =
-        Recurrence::kUpdatesState && !Recurrence::kBuildsTiles && Mma::kWgmma && !kNeedsScale<T>;
     const Checkpoints& checkpoints = args.checkpoints[kForward];
     const int carries = checkpoints.opens_interval(chunk, false) ? kReverse : kForward;
     const bool exists = kMayPair && !checkpoints.opens_interval(chunk, carries);
@@ -99,8 +107,8 @@ struct BackwardBlock {
   }
 
   // Returns B, C, or the partner's B or C.
-  static __device__ __forceinline__ TensorTile bc(int which) {
-    return BackwardLayout::matrix(TensorTile{shared_memory}, which, kTilesN);
+  static __device__ __forceinline__ TensorOperand bc(int which) {
+    return BackwardLayout::matrix(TensorOperand{shared_memory}, which, kTilesN);
   }
 
   __device__ __forceinline__ Stage stage(const PipelineState& pipe) const {
@@ -115,8 +123,19 @@ struct BackwardBlock {
             *reinterpret_cast<BackwardScalars*>(scalars)};
   }
 
+  // In float32, x or dy must be split before a product takes it. A warp does that for its own rows,
+  // which have the same bytes in either form.
+  __device__ __forceinline__ void split_in_place(const Stage& in, int direction) const {
+    static_assert(kIsFloat<T>);
+    const DType stored = args.operands[direction].activation.dtype;
+    const Operand<T> parts(load_stored(in.copied(direction), stored));
+    __syncwarp();  // Every lane has read its values.
+    Mma::store(in.activation(direction), parts);
+    Mma::fence_async_proxy();
+  }
+
   // After the last head tile, dCB^T takes the place of the first stage's dS.
-  __device__ __forceinline__ Tile<T> grad_cb() const {
+  __device__ __forceinline__ OperandTile<T> grad_cb() const {
     return {stage(PipelineState(args)).state(kReverse).data};
   }
 };

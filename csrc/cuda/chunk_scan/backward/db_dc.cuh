@@ -1,6 +1,7 @@
 // A dB/dC warpgroup of the backward kernel, which sums two tiles of dB and dC over the head tiles.
 // The two gradients mirror one another: dB takes x and dS where dC takes dy and S. For each head
 // tile, the warpgroup first carries one tile of S or dS across the partner, and takes S . dS there.
+// In float32 there are no partners, and it splits x and dy instead.
 #pragma once
 
 #include "cuda/chunk_scan/backward/block.cuh"
@@ -27,9 +28,16 @@ class DbDcWarpgroup {
         const Stage in = block.stage(pipe);
         StageBarriers& barriers = pipe.barriers();
         barriers.full.wait(pipe.phase);  // The checkpoints and the operands have landed.
+        if constexpr (kIsFloat<T>) {
+          unrolled<2 / kTilesN>([&](int i) { block.split_in_place(in, number + i); });
+        }
         const int carried = partner.exists ? partner.carries : kForward;
-        Accumulator state =
-            partner.exists ? carry(in, partner, number) : in.state(carried)[number].load().widen();
+        const Accumulator state = [&] {
+          if constexpr (Block::kMayPair) {
+            if (partner.exists) return carry(in, partner, number);
+          }
+          return in.state(carried)[number].load().widen();
+        }();
         barriers.ready.arrive();
         const float state_dot = dot(state, in.state(1 - carried)[number].load());
         barriers.ready.wait(pipe.phase);  // Every warp has carried its part, and the scales are in.
@@ -66,19 +74,19 @@ class DbDcWarpgroup {
   // Takes tile k of S or dS across the partner, in place, and returns it before it is rounded.
   static __device__ __forceinline__ Accumulator carry(const Stage& in, const Partner& partner,
                                                       int k) {
-    Fragment<T> operand(weigh(in.partner_activation().t().load(), in.partner_steps,
-                              partner.chunk.steps(), partner.carries));
+    Operand<T> operand(weigh(in.partner_activation().t().load(), in.partner_steps,
+                             partner.chunk.steps(), partner.carries));
     const CheckpointTile<T> tile = in.state(partner.carries)[k];
     Accumulator state = tile.load().widen();
     state *= Recurrence::chunk_decay(in.partner_steps, partner.chunk);
     Mma::multiply(state, operand, Block::bc(BackwardLayout::kPartner)[k], true);
     Mma::wait(state);
-    Mma::store(tile, Fragment<T>(state));
+    Mma::store(tile, Operand<T>(state));
     Mma::fence_async_proxy();
     return state;
   }
 
-  static __device__ __forceinline__ float dot(const Accumulator& a, const Fragment<T>& b) {
+  static __device__ __forceinline__ float dot(const Accumulator& a, const Operand<T>& b) {
     float sum[2] = {};
     unrolled<kThreadValues>([&](int i) { sum[i % 2] = fmaf(a[i], b[i], sum[i % 2]); });
     return sum[0] + sum[1];
@@ -97,7 +105,7 @@ class DbDcWarpgroup {
       weight[half] = in.steps[own_row(half)].template weight<T>(out.side) * scale;
     });
     Mma::wait(product);
-    const Fragment<T> bc = in.bc(out.side)[out.tile_n].load();
+    const Operand<T> bc = in.bc(out.side)[out.tile_n].load();
     unrolled<kThreadValues>([&](int i) {
       sum[i] = fmaf(product[i], weight[half_of(i)], sum[i]);
       dots[half_of(i)] = fmaf(product[i], bc[i], dots[half_of(i)]);
@@ -109,15 +117,15 @@ class DbDcWarpgroup {
   }
 
   // Returns dCB^T for dB, or dCB for dC. The tile in shared memory holds dCB^T.
-  static __device__ __forceinline__ Fragment<T> load_grad_cb(Tile<T> tile, int side) {
+  static __device__ __forceinline__ Operand<T> load_grad_cb(OperandTile<T> tile, int side) {
     return side == kForward ? tile.load() : tile.t().load();
   }
 
   // Computes dB += dCB^T C or dC += dCB B.
-  static __device__ __forceinline__ void add_cb_term(Accumulator& sum, Tile<T> tile,
-                                                     typename Mma::TensorTile other, int side,
+  static __device__ __forceinline__ void add_cb_term(Accumulator& sum, OperandTile<T> tile,
+                                                     typename Mma::TensorOperand other, int side,
                                                      const Scaling& of_tile) {
-    Fragment<T> grad_cb = load_grad_cb(tile, side);
+    Operand<T> grad_cb = load_grad_cb(tile, side);
     const Scaling scaling = kNeedsScale<T> ? of_tile : Scaling{};
     sum *= scaling.scale;
     Mma::multiply(sum, grad_cb, other, true);

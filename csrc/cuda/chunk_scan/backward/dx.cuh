@@ -35,6 +35,7 @@ class DxWarpgroup {
         if (args.sums.reads) partial_sums().prefetch();
         barriers.full.wait(pipe.phase);  // x, dy and the steps have landed.
         float gate_scale = 1.0f;
+        if (kIsFloat<T>) barriers.ready.wait(pipe.phase);  // x and dy are split.
         if (args.has_gate_scales<T>()) {
           barriers.ready.wait(pipe.phase);  // The producer has fetched the gate's scale.
           gate_scale = in.scalars.gate_scale;
@@ -42,7 +43,7 @@ class DxWarpgroup {
         ThreadSums sums;
         const Accumulator scores = compute_scores(in, cb, gate_scale, grad_cb, sums);
         const RowScaling scaling = amax_row_scaling<T>(scores);
-        Fragment<T> operand(scores, scaling.scale);
+        Operand<T> operand(scores, scaling.scale);
         barriers.ready.wait(pipe.phase);  // dS is that of this chunk, and D has been fetched.
         Accumulator grad_x;
         if constexpr (Recurrence::kUpdatesState) {
@@ -55,14 +56,14 @@ class DxWarpgroup {
         barriers.read.arrive();
         if (args.sums.data) args.sums.accumulate<false>(grad_x, partial_sums());
         barriers.read.wait(pipe.phase);  // No warp reads x or S any more.
-        Mma::store(in.activation(kForward), Fragment<T>(grad_x));
+        store_rounded<Mma>(in.copied(kForward), args.grad_x.dtype, grad_x);
         sums.store(in.score_sums(), sums.x_dot_dy * cb_diagonal);
         Mma::fence_async_proxy();
         barriers.empty.arrive();
       }
 
       const Scaling scaling = amax.scaling(grad_cb);
-      Mma::store(block.grad_cb(), Fragment<T>(grad_cb, scaling.scale));
+      Mma::store(block.grad_cb(), Operand<T>(grad_cb, scaling.scale));
       if (kNeedsScale<T> && threadIdx.x % kWarpgroupThreads == 0) {
         block_barriers(args).grad_cb_scaling = scaling;
       }
@@ -158,7 +159,7 @@ class DxWarpgroup {
   // Returns weight (B dS^T) + M^T dy. The first term is brought to the scale of the second, so that
   // both share one accumulator.
   static __device__ __forceinline__ Accumulator grad_x_through_state(const Stage& in,
-                                                                     Fragment<T>& scores,
+                                                                     Operand<T>& scores,
                                                                      const RowScaling& scaling,
                                                                      float gate_scale) {
     Accumulator sum;
@@ -179,7 +180,7 @@ class DxWarpgroup {
   }
 
   static __device__ __forceinline__ void add_D_term(Accumulator& sum, const Stage& in) {
-    const Fragment<T> grad_y = in.activation(kReverse).load();
+    const Operand<T> grad_y = in.activation(kReverse).load();
     unrolled<kThreadValues>(
         [&](int i) { sum[i] = fmaf(grad_y[i], in.scalars.D[column_of(i)], sum[i]); });
   }

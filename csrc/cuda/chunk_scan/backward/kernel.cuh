@@ -33,7 +33,8 @@
 //   full           the producer's issuers  dx, dB/dC  the stage's loads have landed, and with the
 //                                                     chunk's first stage so have B and C
 //   ready          producer, dB/dC         dx, dB/dC  D and the scales are written, and S and dS
-//                                                     are those of this chunk
+//                                                     are those of this chunk; in float32, x and
+//                                                     dy are split
 //   read           dx, dB/dC               dx         x and S may be overwritten, and dB/dC has
 //                                                     written its dot products
 //   empty          dx                      producer   dx and all the sums are written

@@ -84,14 +84,14 @@ class BackwardProducer {
       load_steps(copier, to.steps, args_, batch, chunk_, tile);
     }
     if (has(kPartnerOperands) && partner_.exists) {
-      copier.load(to.partner_activation(), args_.operands[partner_.carries].activation,
+      copier.load(to.copied(BackwardLayout::kPartner), args_.operands[partner_.carries].activation,
                   args_.activation_box(batch, partner_.chunk, tile));
       load_steps(copier, to.partner_steps, args_, batch, partner_.chunk, tile);
     }
     if (has(kActivations) && copies_activations<Recurrence>(args_)) {
-      copier.load(to.activation(kReverse), args_.operands[kReverse].activation, box);
+      copier.load(to.copied(kReverse), args_.operands[kReverse].activation, box);
       Copier::finish_stores();  // The previous dx has left the tile that x goes into.
-      copier.load(to.activation(kForward), args_.operands[kForward].activation, box);
+      copier.load(to.copied(kForward), args_.operands[kForward].activation, box);
     }
     copier.commit();
   }
@@ -104,7 +104,8 @@ class BackwardProducer {
       Chunk chunk = chunk_;
       if (which == kPartner) chunk.start = partner_.chunk.start;
       unrolled<kTilesN>([&](int k) {
-        copier.load(Block::bc(which)[k], from, args_.bc_box(block_.batch, chunk, block_.group, k));
+        load_operand(copier, Block::bc(which)[k], from,
+                     args_.bc_box(block_.batch, chunk, block_.group, k));
       });
     }
   }
@@ -131,7 +132,7 @@ class BackwardProducer {
     pipe.barriers().empty.wait(pipe.phase);  // dx and all the sums are in shared memory.
     if (args_.grad_x.data && has(kActivations) && Copier::is_elected()) {
       Copier::store(args_.grad_x, args_.activation_box(block_.batch, chunk_, tile),
-                    in.activation(kForward));
+                    in.copied(kForward));
     }
     __syncwarp();
     if constexpr (Recurrence::kBuildsTiles) {

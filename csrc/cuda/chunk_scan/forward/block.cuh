@@ -9,10 +9,12 @@ template <typename Mma, int kTilesN, bool kRecomputesPrefix>
 struct ForwardBlock : ScanBlock {
   using T = typename Mma::Element;
   using TensorTile = typename Mma::TensorTile;
+  using TensorOperand = typename Mma::TensorOperand;
 
   // A stage as one head tile sees it. y overwrites x.
   struct Stage {
-    TensorTile B, C, x, z;
+    TensorOperand B, C;
+    TensorTile x, z;
     Step* steps;
   };
 
@@ -35,8 +37,8 @@ struct ForwardBlock : ScanBlock {
   }
 
   __device__ __forceinline__ Stage stage(const PipelineState& pipe, int index) const {
-    const TensorTile B{pipe.memory()};
-    const TensorTile x = ForwardLayout::x(B, kTilesN);
+    const TensorOperand B{pipe.memory()};
+    const TensorTile x{ForwardLayout::x(B, kTilesN).data};
     const TensorTile z = ForwardLayout::z(x, args.head_tiles.per_block);
     const int gated_head_tiles = args.z.data ? args.head_tiles.per_block : 0;
     Step* const steps = reinterpret_cast<Step*>(ForwardLayout::steps(z, gated_head_tiles));
@@ -51,8 +53,8 @@ struct ForwardBlock : ScanBlock {
     return ForwardLayout::scores_slot(lookahead(), position, index);
   }
 
-  static __device__ __forceinline__ Tile<T> scores(int slot) {
-    return Tile<T>{shared_memory}[slot];
+  static __device__ __forceinline__ OperandTile<T> scores(int slot) {
+    return OperandTile<T>{shared_memory}[slot];
   }
 
   // Only float16 has these.

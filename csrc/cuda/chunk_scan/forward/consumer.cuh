@@ -28,7 +28,7 @@ class ForwardConsumer {
   // the usual case.
   __device__ __forceinline__ void run() {
     // Only the widest state tile that a pass can take may be one of several.
-    constexpr bool kMayBeNarrow = kIsFloat<T> || (Recurrence::kBuildsTiles && !Mma::kWgmma);
+    constexpr bool kMayBeNarrow = !Mma::kWgmma && (kIsFloat<T> || Recurrence::kBuildsTiles);
     constexpr bool kMayBePartial = kTilesN == 2 || (kTilesN == 1 && kMayBeNarrow);
     if (kMayBePartial && args_.sums.data) return scan<kMayBePartial>();
     scan<false>();
@@ -60,20 +60,30 @@ class ForwardConsumer {
       RowScaling update_scaling;
       const RowScaling y_scaling = read_state(y, in, Recurrence::chunk_decay(in.steps, chunk), [&] {
         if constexpr (!kUpdatesState) return;
-        const Fragment<T> x = in.x.t().load();
+        const Fragment<T> x = load_x(in);
         suspect = may_be_non_finite(x);
         update_scaling = amax_row_scaling<T>(weigh(x, in.steps, chunk.steps(), false));
       });
-      if (__builtin_expect(suspect, false)) take_out_non_finite<Mma>(in.x.t(), y, state_);
+      if (__builtin_expect(suspect, false)) {
+        with_stored_type(in.x.t(), args_.x.dtype,
+                         [&](auto x) { take_out_non_finite<Mma>(x, y, state_); });
+      }
       y *= y_scaling.inverse;
       if (!kUpdatesState) barriers.ready.wait(pipe.phase);  // No producer warp may miss a phase.
-      const Fragment<T> x = in.x.t().load();
+      const Fragment<T> x = load_x(in);
       unrolled<kThreadValues>([&](int i) {
         y[i] = fmaf(x[i], D_[half_of(i)], y[i] * in.steps[column_of(i)].from_start);
       });
 
       // Then y += x^T M^T, and S += (x^T weight) B.
-      if constexpr (kUpdatesState) {
+      if constexpr (kUpdatesState && kIsFloat<T>) {
+        Operand<T> operand(x);
+        barriers.ready.wait(pipe.phase);  // The producer has written M.
+        Mma::multiply(y, operand, Block::scores(block_.scores_slot(position, index_)).t(), true);
+        Operand<T> weighted(weigh(x, in.steps, chunk.steps(), false));
+        Mma::wait(y);  // The first operand's registers are free for the state's terms.
+        state_.start_adding(weighted, in.B);
+      } else if constexpr (kUpdatesState) {
         Fragment<T> weighted(weigh(x, in.steps, chunk.steps(), false), update_scaling.scale);
         state_ *= update_scaling.scale;
         barriers.ready.wait(pipe.phase);  // The producer has written M.
@@ -87,7 +97,9 @@ class ForwardConsumer {
       // The epilogue leaves y in the place of x. The producer fences it and stores it.
       if (kPartial) args_.sums.accumulate<true>(y, args_.sums.at(block_.batch, chunk, head_tile()));
       if (args_.z.data) gate(y, in.z, gate_scale);
-      Mma::store(in.x.t(), Fragment<T>(y));
+      // If y and x differ in type, a warp's y lands on another's x.
+      if constexpr (kIsFloat<T>) sync_warpgroup();
+      store_rounded<Mma>(in.x.t(), args_.y.dtype, y);
       barriers.empty.arrive();
 
       if (chunk.closes(false)) {
@@ -115,11 +127,15 @@ class ForwardConsumer {
       const Stage in = block_.stage(pipe, index_);
       pipe.barriers().full.wait(pipe.phase);  // x, B and the steps have landed.
       state_.advance(in.steps[kChunkSteps - 1].from_start,
-                     weigh(in.x.t().load(), in.steps, kChunkSteps, false), in.B);
+                     weigh(load_x(in), in.steps, kChunkSteps, false), in.B);
       // There is no M, but without this wait a producer warp could miss a phase of `empty`.
       pipe.barriers().ready.wait(pipe.phase);
       pipe.barriers().empty.arrive();
     }
+  }
+
+  __device__ __forceinline__ Fragment<T> load_x(const Stage& in) const {
+    return load_stored(in.x.t(), args_.x.dtype);
   }
 
   // This is needed rarely, so it is recomputed and not kept in registers.
@@ -156,7 +172,7 @@ class ForwardConsumer {
                                                    Meanwhile meanwhile) {
     const RowScaling scaling = amax_row_scaling<T>(state_.tile);
     unrolled<kTilesN>([&](int k) {
-      Fragment<T> operand(state_.tile[k], scaling.scale);
+      Operand<T> operand(state_.tile[k], scaling.scale);
       Mma::multiply(y, operand, in.C[k].t(), k > 0);
       state_.tile[k] *= decay;
       if (k == kTilesN - 1) meanwhile();
@@ -191,7 +207,7 @@ class ForwardConsumer {
 
   __device__ __forceinline__ void gate(Accumulator& y, typename Mma::TensorTile tile,
                                        float scale) const {
-    const Fragment<T> z = tile.t().load();
+    const Fragment<T> z = load_stored(tile.t(), args_.z.dtype);
     if (args_.silu) unrolled<kThreadValues>([&](int i) { y[i] *= sigmoid(z[i]); });
     unrolled<kThreadValues>([&](int i) { y[i] *= z[i] * scale; });
   }

@@ -14,12 +14,14 @@
 //                               CB = C B^T once and M for each consumer, and stores y
 //   warpgroups 1-3   consumers  each keeps one head tile's S, and computes its y
 //
-// Registers of a thread. S takes 32 for each tile along N, y takes 32, and a 16-bit operand 16.
+// Registers of a thread. S takes 32 for each tile along N, y takes 32, and an operand 16, or 32 in
+// float32.
 //
-//   policy    N at once   consumers  at launch  producer  consumer
-//   wgmma     64 or 128   up to 3    128        80        144
-//   wgmma     256         up to 2    168        72        216
-//   mma.sync  64 or 128   up to 2    168        168       168
+//   policy          N at once   consumers  at launch  producer  consumer
+//   wgmma           64 or 128   up to 3    128        80        144
+//   wgmma           256         up to 2    168        72        216
+//   wgmma, float32  64 or 128   up to 2    168        104       200
+//   mma.sync        64 or 128   up to 2    168        168       168
 //
 // Shared memory (ForwardLayout). A stage holds one chunk, and y overwrites x in it. M lies outside
 // the stages, in two slots for each consumer that alternate, or in one if there is only one stage.
@@ -48,13 +50,20 @@
 
 namespace ssm::cuda::chunk_scan {
 
+template <typename Mma, int kTilesN>
+inline constexpr int kForwardThreads =
+    (1 + max_forward_consumers(Mma::kWgmma, kIsFloat<typename Mma::Element>, kTilesN)) *
+    kWarpgroupThreads;
+
 // Prefix recomputation has kernels of its own, because a few more instructions in the producer's
 // loop slow a long scan by several percent.
 template <typename Recurrence, typename Mma, int kTilesN, bool kRecomputesPrefix>
-__global__ void __launch_bounds__((1 + max_forward_consumers(Mma::kWgmma, kTilesN)) *
-                                      kWarpgroupThreads,
-                                  1) forward_kernel(const __grid_constant__ ForwardArgs args) {
+__global__ void __launch_bounds__(kForwardThreads<Mma, kTilesN>, 1)
+    forward_kernel(const __grid_constant__ ForwardArgs args) {
   if constexpr (Mma::kIsSupported) {
+    constexpr bool kFloats = kIsFloat<typename Mma::Element>;
+    constexpr int kProducerRegisters = kFloats ? 104 : kTilesN <= 2 ? 80 : 72;
+    constexpr int kConsumerRegisters = kFloats ? 200 : kTilesN <= 2 ? 144 : 216;
     using Producer = ForwardProducer<Recurrence, Mma, kTilesN, kRecomputesPrefix>;
     using Consumer = ForwardConsumer<Recurrence, Mma, kTilesN, kRecomputesPrefix>;
     const ForwardBlock<Mma, kTilesN, kRecomputesPrefix> block(args);
@@ -67,10 +76,10 @@ __global__ void __launch_bounds__((1 + max_forward_consumers(Mma::kWgmma, kTiles
 
     const int role = warpgroup();
     if (role == 0) {
-      if constexpr (Mma::kWgmma) ptx::dealloc_registers<kTilesN <= 2 ? 80 : 72>();
+      if constexpr (Mma::kWgmma) ptx::dealloc_registers<kProducerRegisters>();
       Producer(block).run();
     } else {
-      if constexpr (Mma::kWgmma) ptx::alloc_registers<kTilesN <= 2 ? 144 : 216>();
+      if constexpr (Mma::kWgmma) ptx::alloc_registers<kConsumerRegisters>();
       if (role <= block.head_tiles) {
         Consumer(block, role - 1).run();
       } else if constexpr (Recurrence::kBuildsTiles) {

@@ -39,7 +39,7 @@ template <typename Mma, typename AnyTile, typename State>
 __device__ __forceinline__ void take_out_non_finite(AnyTile x, tiles::Accumulator& y,
                                                     State& state) {
   using namespace tiles;
-  using T = typename Mma::Element;
+  using T = typename AnyTile::Element;
   constexpr float kNaN = __builtin_nanf("");
   // This keeps the addresses below from being computed ahead of the rare call.
   const int thread = ptx::pinned(threadIdx.x);

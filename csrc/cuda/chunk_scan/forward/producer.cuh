@@ -137,8 +137,8 @@ class ForwardProducer {
     if constexpr (has<kIssuer>(kBAndC) && !Recurrence::kBuildsTiles) {
       unrolled<kTilesN>([&](int k) {
         const Box box = args.bc_box(block.batch, chunk, block.group, k);
-        copier.load(block.stage(pipe, 0).B[k], args.B, box);
-        if (with_output) copier.load(block.stage(pipe, 0).C[k], args.C, box);
+        load_operand(copier, block.stage(pipe, 0).B[k], args.B, box);
+        if (with_output) load_operand(copier, block.stage(pipe, 0).C[k], args.C, box);
       });
     }
     if constexpr (has<kIssuer>(kStepsAndZ)) {
@@ -185,7 +185,7 @@ class ForwardProducer {
       }
     });
     const RowScaling scaling = amax_row_scaling<T>(scores);
-    Mma::store(Block::scores(slot), Fragment<T>(scores, scaling.scale));
+    Mma::store(Block::scores(slot), Operand<T>(scores, scaling.scale));
     if constexpr (kNeedsScale<T>) block.scores_scaling(slot).store(scaling);
   }
 };

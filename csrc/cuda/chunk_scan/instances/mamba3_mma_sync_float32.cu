@@ -2,6 +2,6 @@
 
 namespace ssm::cuda::chunk_scan {
 
-template Kernels kernels_of<Mamba3, MmaSyncPolicy<float>>(int);
+template Kernels kernels_of<Mamba3, SplitMmaSyncPolicy>(int);
 
 }  // namespace ssm::cuda::chunk_scan

@@ -2,7 +2,7 @@
 
 namespace ssm::cuda::chunk_scan {
 
-template Kernels kernels_of<Mamba2, MmaSyncPolicy<float>>(int);
-template Kernels kernels_of<Readout, MmaSyncPolicy<float>>(int);
+template Kernels kernels_of<Mamba2, SplitMmaSyncPolicy>(int);
+template Kernels kernels_of<Readout, SplitMmaSyncPolicy>(int);
 
 }  // namespace ssm::cuda::chunk_scan

@@ -2,6 +2,6 @@
 
 namespace ssm::cuda::chunk_scan {
 
-template Kernels kernels_of<Mamba2OnNarrowPool, MmaSyncPolicy<float>>(int);
+template Kernels kernels_of<Mamba2OnNarrowPool, SplitMmaSyncPolicy>(int);
 
 }  // namespace ssm::cuda::chunk_scan

@@ -78,7 +78,7 @@ class DxRole : DxWarpgroup<Mamba3, Mma, kTilesN> {
     const Stage in = block.stage(pipe);
     StageBarriers& barriers = pipe.barriers();
     barriers.full.wait(pipe.phase);  // This also means that the stage's last results are stored.
-    build(in, at);
+    build(block, in, at);
     typename Base::OwnToken token;
     token.rank = at.mamba3.own_rank();
     token.rows = at.mamba3.token_rows();
@@ -88,9 +88,9 @@ class DxRole : DxWarpgroup<Mamba3, Mma, kTilesN> {
 
     Accumulator grad_cb;
     typename Base::ThreadSums sums;
-    Fragment<T> scores(Base::compute_scores(in, Base::compute_cb(in), 1.0f, grad_cb, sums, token));
+    Operand<T> scores(Base::compute_scores(in, Base::compute_cb(in), 1.0f, grad_cb, sums, token));
     block_barriers(args).grad_cb_free.wait(phase);
-    Mma::store(in.own_grad_cb(), Fragment<T>(grad_cb));
+    Mma::store(in.own_grad_cb(), Operand<T>(grad_cb));
     Mma::fence_async_proxy();
     block_barriers(args).grad_cb_ready.arrive();
 
@@ -102,19 +102,23 @@ class DxRole : DxWarpgroup<Mamba3, Mma, kTilesN> {
     }
     barriers.read.wait(pipe.phase);  // No warp reads v or do any more.
     if (!at.mamba3.is_mimo()) {
-      Mma::store(in.activation(kForward), Fragment<T>(grad_v));
+      store_rounded<Mma>(in.copied(kForward), args.grad_x.dtype, grad_v);
     } else if (at.mamba3.mixing.grad_x_weight) {
-      Mixer<Mma>(at).store_input_gradient(grad_v, in.activation(kForward));
+      Mixer<Mma>(at).store_input_gradient(grad_v, in.copied(kForward));
     }
     sums.store(in.score_sums(), sums.same_token);
     Mma::fence_async_proxy();
     barriers.empty.arrive();
   }
 
-  static __device__ __forceinline__ void build(const Stage& in, const HeadChunk& at) {
+  static __device__ __forceinline__ void build(const Block& block, const Stage& in,
+                                               const HeadChunk& at) {
     if (at.mamba3.is_mimo()) {
-      Mixer<Mma>(at).build_input(in.activation(kForward));
-      Mixer<Mma>(at).build_output_gradient(in.activation(kReverse));
+      Mixer<Mma>(at).build_input(in.copied(kForward));
+      Mixer<Mma>(at).build_output_gradient(in.copied(kReverse));
+    }
+    if constexpr (kIsFloat<T>) {
+      unrolled<2>([&](int direction) { block.split_in_place(in, direction); });
     }
     build_turned<Mma, kTilesN, 2>(in.bc(kForward), at, kForward);
     Mma::fence_async_proxy();
@@ -174,13 +178,13 @@ class DbDcRole : DbDcWarpgroup<Mamba3, Mma, kTilesN> {
     grad = state_term(in, kForward);
     barriers.read.arrive();
     if (turns_) {
-      const Fragment<T> keys = in.bc(kForward)[k_].load();
+      const Operand<T> keys = in.bc(kForward)[k_].load();
       PerPair::each([&](int, int pair, int i) { terms.leaving[pair] += cross(keys, grad, i); });
     }
     finish_side(grad, terms, in, kForward);
 
     barriers.read.wait(pipe.phase);  // No product reads k or dS any more.
-    Mma::store(in.bc(kForward)[k_], terms.of_biases);
+    Mma::store(typename Mma::TensorTile{in.bc(kForward)[k_].data}, terms.of_biases);
     if (turns_) differentiate_advances(terms, phase_sums(in, k_), at);
     Mma::fence_async_proxy();
     barriers.empty.arrive();
@@ -190,7 +194,7 @@ class DbDcRole : DbDcWarpgroup<Mamba3, Mma, kTilesN> {
   __device__ __forceinline__ void pair_states(Terms& terms, const Stage& in,
                                               const Chunk& chunk) const {
     const Accumulator state = in.state(kForward)[k_].load().widen();
-    const Fragment<T> grad_state = in.state(kReverse)[k_].load();
+    const Operand<T> grad_state = in.state(kReverse)[k_].load();
     const float warp_dot = sum_warp(Base::dot(state, grad_state));
     if (lane() == 0) in.scalars.state_dot[k_ * kWarpgroupWarps + warp_in_warpgroup()] = warp_dot;
     if (!turns_) return;
@@ -219,7 +223,7 @@ class DbDcRole : DbDcWarpgroup<Mamba3, Mma, kTilesN> {
       Base::add_cb_term(grad, in.own_grad_cb(), in.bc(1 - side)[k_], side, {});
     }
     if (turns_) {
-      const Fragment<T> turned = in.bc(side)[k_].load();
+      const Operand<T> turned = in.bc(side)[k_].load();
       PerPair::each([&](int half, int pair, int i) {
         terms.grad_phases.of[half][pair] += cross(turned, grad, i);
       });
@@ -232,10 +236,13 @@ class DbDcRole : DbDcWarpgroup<Mamba3, Mma, kTilesN> {
 
   __device__ __forceinline__ void add_part_of_cb_term(Accumulator& grad, const Stage& in, int side,
                                                       bool within_tokens) const {
-    Fragment<T> part = Base::load_grad_cb(in.own_grad_cb(), side);
+    Operand<T> part = Base::load_grad_cb(in.own_grad_cb(), side);
     unrolled<kThreadValues>([&](int i) {
       const bool is_within = (own_row(half_of(i)) ^ column_of(i)) < block_.args.mamba3.token_rows();
-      if (is_within != within_tokens) part.words[i] = 0;
+      if (is_within == within_tokens) return;
+      const uint32_t other_value = i % 2 ? 0xffffu : 0xffff0000u;
+      part.high.words[i / 2] &= other_value;
+      part.low.words[i / 2] &= other_value;
     });
     Mma::multiply(grad, part, in.bc(1 - side)[k_], true);
     Mma::wait(grad);

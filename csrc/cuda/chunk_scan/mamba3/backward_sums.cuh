@@ -58,10 +58,11 @@ __device__ __forceinline__ void add_parameter_terms(const Block& block,
     float* const to = mamba3.grad.bias[side] + (of_tile << mamba3.rank_shift) * rank_stride +
                       int64_t{at.tile.head} * mamba3.state_width + at.tile_n(k) * kTileStates +
                       packed_column(2 * lane());
-    add_rank_sums(to, rank_stride, in.bc(kForward)[k], side, mamba3.token_rows());
+    add_rank_sums(to, rank_stride, typename Mma::TensorTile{in.bc(kForward)[k].data}, side,
+                  mamba3.token_rows());
   }
   if (warp == kWarpgroupWarps - 1 && mamba3.mixing.grad_x_weight) {
-    Mixer<Mma>(at).add_terms(mamba3.mixing.grad_x_weight, part, in.activation(kForward), 0);
+    Mixer<Mma>(at).add_terms(mamba3.mixing.grad_x_weight, part, in.copied(kForward), 0);
   }
 }
 

@@ -116,7 +116,7 @@ __device__ __forceinline__ Fragment<T> load_projection(const HeadChunk& at, int 
 // sides lie one after the other. The rows after the chunk's last get the turned bias, and have no
 // weight.
 template <typename Mma, int kTilesN, int kSides>
-__device__ __forceinline__ void build_turned(typename Mma::TensorTile to, const HeadChunk& at,
+__device__ __forceinline__ void build_turned(typename Mma::TensorOperand to, const HeadChunk& at,
                                              int first_side) {
   using T = typename Mma::Element;
 #pragma unroll 1
@@ -134,7 +134,7 @@ __device__ __forceinline__ void build_turned(typename Mma::TensorTile to, const 
       unrolled<kThreadValues>([&](int j) { values[i][j] = raw[i][j] + bias[place_in_row(j)]; });
     });
     if (turns) turn<kSides>(values, phases, 1.0f);
-    unrolled<kSides>([&](int i) { Mma::store(to[i * kTilesN + k], Fragment<T>(values[i])); });
+    unrolled<kSides>([&](int i) { Mma::store(to[i * kTilesN + k], Operand<T>(values[i])); });
   }
 }
 

@@ -7,7 +7,7 @@
 // barrier's phase completes once the loads of all the issuers have landed.
 #pragma once
 
-#include "cuda/common/tiles/tile.cuh"
+#include "cuda/common/tiles/split.cuh"
 #include "cuda/common/tiles/tiled_tensor.cuh"
 #include "cuda/ptx/memory.cuh"
 
@@ -16,6 +16,20 @@ namespace ssm::cuda::tiles {
 // Padding is copied from these zeros.
 inline constexpr int kMaxPadding = kTileSize * kTileSize * sizeof(float);
 static __device__ const uint4 zero_page[kMaxPadding / kAccessBytes] = {};
+
+// Loads a tile of an OperandTensor.
+template <typename Copier, typename AnyTile>
+__device__ __forceinline__ void load_operand(Copier& copier, AnyTile to, const TiledTensor& from,
+                                             Box box) {
+  if constexpr (std::is_same_v<AnyTile, SplitTile<>>) {
+    box.head *= 2;
+    copier.load(to.high(), from, box);
+    box.head += 1;
+    copier.load(to.low(), from, box);
+  } else {
+    copier.load(to, from, box);
+  }
+}
 
 class TmaCopier {
  public:
@@ -33,9 +47,11 @@ class TmaCopier {
   template <typename T, bool kTimeMajor>
   __device__ __forceinline__ void load(Tile<T, Layout::kSwizzled, kTimeMajor> to,
                                        const TiledTensor& from, const Box& box) {
-    if (box.column >= from.width) return load(to.data, nullptr, 0, Tile<T>::kBytes);
-    ptx::tma_load(to.data, from.map, corner<kTimeMajor>(box).at, barrier_);
-    bytes_ += Tile<T>::kBytes;
+    each_swizzled_box(to, from, box, [&](char* data, const Box& part) {
+      if (part.column >= from.width) return load(data, nullptr, 0, kBoxBytes);
+      ptx::tma_load(data, from.map, corner<kTimeMajor>(part).at, barrier_);
+      bytes_ += kBoxBytes;
+    });
   }
 
   // Loads `bytes` contiguous bytes, and then zeros up to `padded`.
@@ -52,13 +68,28 @@ class TmaCopier {
   template <typename T, bool kTimeMajor>
   static __device__ __forceinline__ void store(const TiledTensor& to, const Box& box,
                                                Tile<T, Layout::kSwizzled, kTimeMajor> from) {
-    ptx::tma_store(to.map, corner<kTimeMajor>(box).at, from.data);
+    each_swizzled_box(from, to, box, [&](const char* data, const Box& part) {
+      if (kIsFloat<T> && part.column >= to.width) return;
+      ptx::tma_store(to.map, corner<kTimeMajor>(part).at, data);
+    });
   }
 
   // Waits until the tiles that this thread stored may be overwritten.
   static __device__ __forceinline__ void finish_stores() { ptx::tma_store_wait(); }
 
  private:
+  static constexpr int kBoxBytes = kTileSize * kSwizzleBytes;
+
+  // A row of the swizzle has 32 floats, so a float32 tensor needs two copies for a tile.
+  template <typename AnyTile, typename Body>
+  static __device__ __forceinline__ void each_swizzled_box(AnyTile tile, const TiledTensor& tensor,
+                                                           Box box, Body body) {
+    body(tile.data, box);
+    if (!kIsFloat<typename AnyTile::Element> || tensor.dtype != DType::kFloat32) return;
+    box.column += kTileSize / 2;
+    body(tile.data + kBoxBytes, box);
+  }
+
   struct Corner {
     int at[5];
   };
@@ -108,6 +139,8 @@ class CpAsyncCopier {
     each_vector(from, to, box, [](const uint4* shared, uint4* global, bool exists) {
       ptx::store_if(global, *shared, exists);
     });
+    // The next load may have another type, and give these vectors to other threads.
+    if constexpr (kIsFloat<T>) sync_warpgroup();
   }
 
   // No wait is needed, because a thread overwrites only the vectors that it has itself stored.
@@ -117,6 +150,11 @@ class CpAsyncCopier {
   template <typename T, typename Body>
   static __device__ __forceinline__ void each_vector(Tile<T> tile, const TiledTensor& tensor,
                                                      const Box& box, Body body) {
+    if constexpr (kIsFloat<T>) {
+      if (tensor.dtype != DType::kFloat32) {
+        return each_vector(Tile<Part>{tile.data}, tensor, box, body);
+      }
+    }
     constexpr int kVectorSize = kAccessBytes / sizeof(T);
     constexpr int kRowVectors = kTileSize / kVectorSize;
     constexpr int kRowsAtOnce = kThreads / kRowVectors;

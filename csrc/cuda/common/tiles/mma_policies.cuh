@@ -1,17 +1,18 @@
-// The two MMA policies. A kernel is written once, against these calls:
+// The MMA policies. A kernel is written once, against these calls:
 //
-//   multiply(d, a, b, add)  starts d = a b, or d += a b. `a` is a fragment or a tile, `b` a tile.
+//   multiply(d, a, b, add)  starts d = a b, or d += a b. `a` is an Operand or a tile, `b` a tile.
 //   multiply_each(d, a, b)  starts d[i] += a b[i], for sums that live through a whole scan.
 //   wait<n>(d)              returns when all products but the last n are complete.
 //   store(tile, fragment)   writes a tile in shared memory.
 //   fence_async_proxy()     must come between such a store and any product or copy that reads it.
 //
 // A TensorTile is a tile that the policy's Copier moves to or from a tensor. Its rows are steps of
-// time, whichever axis is contiguous in memory.
+// time, whichever axis is contiguous in memory. A TensorOperand is such a tile in the form that
+// products take, which differs only in float32.
 #pragma once
 
 #include "cuda/common/tiles/copiers.cuh"
-#include "cuda/common/tiles/tile.cuh"
+#include "cuda/common/tiles/split.cuh"
 #include "cuda/ptx/mma.cuh"
 #include "cuda/ptx/wgmma.cuh"
 
@@ -22,6 +23,7 @@ template <typename T, bool kTimeMajor>
 struct WgmmaPolicy {
   using Element = T;
   using TensorTile = Tile<T, Layout::kSwizzled, kTimeMajor>;
+  using TensorOperand = TensorTile;
   using Copier = TmaCopier;
   static constexpr bool kWgmma = true;
   static constexpr bool kIsSupported = ptx::kHasWgmma;  // Elsewhere the kernels are empty.
@@ -103,6 +105,7 @@ template <typename T>
 struct MmaSyncPolicy {
   using Element = T;
   using TensorTile = Tile<T>;
+  using TensorOperand = TensorTile;
   using Copier = CpAsyncCopier;
   static constexpr bool kWgmma = false;
   static constexpr bool kIsSupported = true;
@@ -111,20 +114,16 @@ struct MmaSyncPolicy {
   static __device__ __forceinline__ void multiply(Accumulator& d, const Fragment<T>& a,
                                                   Tile<T, kLayout, kTransposed> b, bool add) {
     if (!add) d.clear();
-    if constexpr (kIsFloat<T>) {
-      multiply_floats(d, a, b);
-    } else {
-      const int low = lane() & 8, high = lane() / 16 * 8;
-      unrolled<16>([&](int i) {
-        const int k = i / 4, n = i % 4;
-        uint32_t words[4];
-        ptx::load_matrices<!kTransposed>(
-            words, kTransposed ? b.template at<uint4>(high + lane() % 8, low, 16 * n, 16 * k)
-                               : b.template at<uint4>(low + lane() % 8, high, 16 * k, 16 * n));
-        ptx::mma<T>(d.v + 8 * n, a.words + 4 * k, words[0], words[1]);
-        ptx::mma<T>(d.v + 8 * n + 4, a.words + 4 * k, words[2], words[3]);
-      });
-    }
+    const int low = lane() & 8, high = lane() / 16 * 8;
+    unrolled<16>([&](int i) {
+      const int k = i / 4, n = i % 4;
+      uint32_t words[4];
+      ptx::load_matrices<!kTransposed>(
+          words, kTransposed ? b.template at<uint4>(high + lane() % 8, low, 16 * n, 16 * k)
+                             : b.template at<uint4>(low + lane() % 8, high, 16 * k, 16 * n));
+      ptx::mma<T>(d.v + 8 * n, a.words + 4 * k, words[0], words[1]);
+      ptx::mma<T>(d.v + 8 * n + 4, a.words + 4 * k, words[2], words[3]);
+    });
   }
 
   template <Layout kLayout, bool kTransposed, typename Right>
@@ -136,13 +135,7 @@ struct MmaSyncPolicy {
   template <int kCount>
   static __device__ __forceinline__ void multiply_each(Accumulator (&d)[kCount],
                                                        const Fragment<T>& a, Tile<T> b) {
-    unrolled<kCount>([&](int i) {
-      if constexpr (!kIsFloat<T>) return multiply(d[i], a, b[i], true);
-      // Tensor cores round their sums towards zero, which would add up to more than float32 allows.
-      Accumulator term;
-      multiply(term, a, b[i], false);
-      unrolled<kThreadValues>([&](int j) { d[i][j] += term[j]; });
-    });
+    unrolled<kCount>([&](int i) { multiply(d[i], a, b[i], true); });
   }
 
   template <int kPending = 0>
@@ -155,46 +148,81 @@ struct MmaSyncPolicy {
   }
 
   static __device__ __forceinline__ void fence_async_proxy() {}
+};
 
- private:
-  // Splits a float into the sum of two TF32 values.
-  static __device__ __forceinline__ void split(float value, uint32_t& high, uint32_t& low) {
-    high = __float_as_uint(value) & 0xffffe000u;
-    low = __float_as_uint(value - __uint_as_float(high));
+// float32, as three bfloat16 products of the policy Parts (split.cuh).
+template <typename Parts>
+struct SplitPolicy {
+  using Element = float;
+  using TensorTile = Tile<float>;
+  using TensorOperand = SplitTile<>;
+  using Copier = typename Parts::Copier;
+  static constexpr bool kWgmma = Parts::kWgmma;
+  static constexpr bool kIsSupported = Parts::kIsSupported;
+
+  template <typename Right>
+  static __device__ __forceinline__ void multiply(Accumulator& d, SplitFragment& a, Right b,
+                                                  bool add) {
+    // Both parts must be complete before the first wgmma, or ptxas would serialize the others.
+    if constexpr (kWgmma) ptx::fence_operand(a.high.words);
+    multiply_parts(d, a.high, a.low, b, add);
   }
 
-  // Returns this thread's two values of b, among the 8 terms from k and the 8 columns from n.
-  template <Layout kLayout, bool kTransposed>
-  static __device__ __forceinline__ float2 terms_of(Tile<T, kLayout, kTransposed> b, int k, int n) {
-    if constexpr (kTransposed) return *b.template at<float2>(lane() / 4, first_column(), n, k);
-    return {*b.template at<float>(first_column(), lane() / 4, k, n),
-            *b.template at<float>(first_column() + 1, lane() / 4, k, n)};
-  }
-
-  // This is 3xTF32: three products of high and low parts give about 21 bits. The hardware's terms q
-  // and q + 4 stand for the columns 2q and 2q + 1, which a thread already has. If the loop over k
-  // were unrolled, the kernels would outgrow the instruction cache. Registers cannot be indexed, so
-  // the words of `a` move up by four in each iteration.
-  template <Layout kLayout, bool kTransposed>
-  static __device__ __forceinline__ void multiply_floats(Accumulator& d, Fragment<T> a,
-                                                         Tile<T, kLayout, kTransposed> b) {
-#pragma unroll 1
-    for (int k = 0; k < kTileSize; k += 8) {
-      uint32_t a_high[4], a_low[4];
-      unrolled<4>([&](int i) { split(a[i % 2 * 2 + i / 2], a_high[i], a_low[i]); });
-      unrolled<kThreadValues - 4>([&](int i) { a.words[i] = a.words[i + 4]; });
-      // A product waits for the previous one into the same sums, so seven others come between them.
-      uint32_t high[8][2], low[8][2];
-      unrolled<8>([&](int n) {
-        const float2 pair = terms_of(b, k, 8 * n);
-        split(pair.x, high[n][0], low[n][0]);
-        split(pair.y, high[n][1], low[n][1]);
-      });
-      unrolled<8>([&](int n) { ptx::mma<T>(d.v + 4 * n, a_low, high[n][0], high[n][1]); });
-      unrolled<8>([&](int n) { ptx::mma<T>(d.v + 4 * n, a_high, high[n][0], high[n][1]); });
-      unrolled<8>([&](int n) { ptx::mma<T>(d.v + 4 * n, a_high, low[n][0], low[n][1]); });
+  template <Layout kLayout, bool kTransposed, typename Right>
+  static __device__ __forceinline__ void multiply(Accumulator& d, SplitTile<kLayout, kTransposed> a,
+                                                  Right b, bool add) {
+    if constexpr (kWgmma) {
+      auto high = a.high(), low = a.low();
+      multiply_parts(d, high, low, b, add);
+    } else {
+      SplitFragment loaded = a.load();
+      multiply(d, loaded, b, add);
     }
   }
+
+  // Tensor cores round their sums towards zero, which over a whole scan would add up to more than
+  // float32 allows. So each term has an accumulator of its own, and is complete when this returns.
+  template <int kCount>
+  static __device__ __forceinline__ void multiply_each(Accumulator (&d)[kCount], SplitFragment& a,
+                                                       TensorOperand b) {
+    unrolled<kCount>([&](int i) {
+      Accumulator term;
+      multiply(term, a, b[i], false);
+      wait(term);
+      unrolled<kThreadValues>([&](int j) { d[i][j] += term[j]; });
+    });
+  }
+
+  // A product is several groups of wgmma, so none can be left pending by count.
+  static __device__ __forceinline__ void wait(Accumulator& d) { Parts::wait(d); }
+
+  template <Layout kLayout, bool kTransposed>
+  static __device__ __forceinline__ void store(SplitTile<kLayout, kTransposed> to,
+                                               const SplitFragment& from) {
+    Parts::store(to.high(), from.high);
+    Parts::store(to.low(), from.low);
+  }
+
+  template <typename T, bool kTransposed>
+  static __device__ __forceinline__ void store(Tile<T, Layout::kSwizzled, kTransposed> to,
+                                               const Fragment<T>& from) {
+    MmaSyncPolicy<T>::store(to, from);
+  }
+
+  static __device__ __forceinline__ void fence_async_proxy() { Parts::fence_async_proxy(); }
+
+ private:
+  // The small products come first, so that fewer roundings have the size of the whole sum.
+  template <typename Left, typename Right>
+  static __device__ __forceinline__ void multiply_parts(Accumulator& d, Left& high, Left& low,
+                                                        Right b, bool add) {
+    Parts::multiply(d, low, b.high(), add);
+    Parts::multiply(d, high, b.low(), true);
+    Parts::multiply(d, high, b.high(), true);
+  }
 };
+
+using SplitWgmmaPolicy = SplitPolicy<WgmmaPolicy<Part, /*kTimeMajor=*/false>>;
+using SplitMmaSyncPolicy = SplitPolicy<MmaSyncPolicy<Part>>;
 
 }  // namespace ssm::cuda::tiles

@@ -173,8 +173,8 @@ struct Fragment {
   }
 };
 
-// Neither layout has bank conflicts, whether it is read by rows or by columns. Tiles of float
-// ignore the choice, and have one swizzled layout of their own.
+// With 16-bit types neither layout has bank conflicts, whether it is read by rows or by columns.
+// Tiles of float are always swizzled, as two halves of 32 columns that lie one after the other.
 enum class Layout {
   // TMA's 128-byte swizzle: a row has 128 bytes, and its 16-byte vectors are permuted.
   kSwizzled,
@@ -187,6 +187,7 @@ enum class Layout {
 // A tile starts on a multiple of 1024 bytes. Its transpose is a view of the same memory.
 template <typename T, Layout kLayout = Layout::kSwizzled, bool kTransposed = false>
 struct Tile {
+  using Element = T;
   static constexpr int kBytes = kTileSize * kTileSize * sizeof(T);
 
   char* data;
@@ -203,8 +204,8 @@ struct Tile {
   __device__ __forceinline__ Word* at(int row, int column, int rows = 0, int columns = 0) const {
     int offset;
     if constexpr (kIsFloat<T>) {
-      const int swizzle = (row & 3) ^ (row >> 2 & 1);
-      offset = ((row * 256 + (column * 4 ^ swizzle * 32)) ^ columns * 4) + rows * 256;
+      offset = ((row * 128 + (column % 32 * 4 ^ row % 8 * 16)) ^ columns % 32 * 4) + rows * 128 +
+               (column / 32 + columns / 32) * (kBytes / 2);
     } else if constexpr (kLayout == Layout::kSwizzled) {
       offset = ((row * 128 + (column * 2 ^ row % 8 * 16)) ^ columns * 2) + rows * 128;
     } else {

@@ -15,12 +15,13 @@ CUtensorMapDataType map_type(DType dtype) {
   switch (dtype) {
     case DType::kFloat16: return CU_TENSOR_MAP_DATA_TYPE_FLOAT16;
     case DType::kBFloat16: return CU_TENSOR_MAP_DATA_TYPE_BFLOAT16;
-    default: throw std::logic_error("ssm_cuda: TMA tiles must have a 16-bit floating-point type");
+    case DType::kFloat32: return CU_TENSOR_MAP_DATA_TYPE_FLOAT32;
+    default: throw std::logic_error("ssm_cuda: TMA tiles must have a floating-point type");
   }
 }
 
-// Encodes a tensor map whose first axis is contiguous. A box has 64 elements along each of the
-// first two axes.
+// Encodes a tensor map whose first axis is contiguous. A box has one row of the swizzle along
+// that axis, and 64 elements along the second.
 void encode(ptx::TensorMap& map, DType dtype, char* base, const Axis (&axes)[5], bool time_major) {
   static const auto encoder =
       driver_function<decltype(&cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled", 12000);
@@ -30,7 +31,8 @@ void encode(ptx::TensorMap& map, DType dtype, char* base, const Axis (&axes)[5],
     sizes[i] = axes[i].size;
     strides[i] = axes[i].bytes;
   }
-  const cuuint32_t box[] = {kTileSize, kTileSize, 1, 1, 1};
+  const auto row = static_cast<cuuint32_t>(kSwizzleBytes / element_bytes(dtype));
+  const cuuint32_t box[] = {row, kTileSize, 1, 1, 1};
   const cuuint32_t dense[] = {1, 1, 1, 1, 1};
   const CUresult status =
       encoder(reinterpret_cast<CUtensorMap*>(&map), map_type(dtype), 5, base, sizes, strides + 1,
@@ -67,6 +69,7 @@ TiledTensor::TiledTensor(const TensorView& view, bool with_map, bool time_major)
   step_bytes = time.bytes;
   head_bytes = heads.bytes;
   width = static_cast<int>(columns.size);
+  dtype = view.dtype;
   if (!with_map) return;
   if (time_major) {
     encode(map, view.dtype, data, {time, columns, heads, batch, {1, kAccessBytes}}, true);

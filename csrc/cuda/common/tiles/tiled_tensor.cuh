@@ -18,11 +18,14 @@ inline TensorView as_stored(const TensorView& view, bool time_major) {
   return time_major ? transpose(view, 1, 3) : view;
 }
 
+inline constexpr int kSwizzleBytes = 128;  // The size of a row of the boxes that TMA moves.
+
 struct TiledTensor {
   ptx::TensorMap map{};  // Only TMA uses it.
   char* data = nullptr;
   int64_t batch_bytes = 0, step_bytes = 0, head_bytes = 0;
   int width = 0;  // It is zero for an absent tensor, which then reads as zero.
+  DType dtype = DType::kFloat32;
 
   TiledTensor() = default;
   // `view` must be tileable as stored. Only TMA takes a time-major tensor. Its boxes must then
