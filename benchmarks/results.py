@@ -25,7 +25,6 @@ class Row:
     errors: dict[str, float] = field(default_factory=dict)  # By the name of the result.
     by_wall: bool = False  # This and the next field are those of the row's Case.
     is_overhead: bool = False
-    note: str | None = None  # This says how a row was obtained, if run.py did not measure it.
 
     @property
     def time_us(self) -> float:

@@ -41,7 +41,6 @@ CHUNK: Selection = {
         "ssd-2.7b-gated": "Mamba-2 2.7B",
         "ssd-2.7b-packed": "Mamba-2 2.7B",
         "ssd-2.7b-float16": "Mamba-2 2.7B",
-        "ssd-2.7b-float32*": "Mamba-2 2.7B",
         "ssd-2.7b-portable": "Mamba-2 2.7B",
         "ssd-groups": "Eight groups",
         "ssd-short": "One short prompt",
@@ -100,10 +99,7 @@ HYBRID: Selection = {
 }
 HEADLINES: Selection = {
     "selective_scan-cuda": {"scan-2.8b": "Selective scan of Mamba 2.8B, bfloat16"},
-    "chunk_scan-cuda": {
-        "ssd-2.7b": "Chunk scan of Mamba-2 2.7B, bfloat16",
-        "ssd-2.7b-float32": "Chunk scan of Mamba-2 2.7B, float32",
-    },
+    "chunk_scan-cuda": {"ssd-2.7b": "Chunk scan of Mamba-2 2.7B, bfloat16"},
     "models-cuda": {
         "train-mamba1": "The 24 layers of Mamba 130M, bfloat16",
         "train-mamba2": "The 24 layers of Mamba-2 130M, bfloat16",
@@ -126,10 +122,6 @@ class Entry:
     def fullest(self) -> Comparison:
         """The pass that has the most results, and that needs the most memory."""
         return self.passes.get(BOTH) or self.passes[FORWARD]
-
-    @property
-    def marked_label(self) -> str:
-        return self.label + " †" * bool(self.fullest.ours.note)
 
     @property
     def baseline(self) -> str:
@@ -201,26 +193,23 @@ COLUMNS: dict[str, Callable[[Entry], str]] = {
 def table(selection: Selection, *columns: str, unit: str = "µs") -> str:
     chosen, unit_us = list(entries(selection)), {"µs": 1, "ms": 1e3}[unit]
     lines = [
-        {"case": entry.marked_label, "input": entry.fullest.ours.description}
+        {"case": entry.label, "input": entry.fullest.ours.description}
         | {f"{d}, {unit}": _times(entry.passes.get(d), unit_us) for d in (FORWARD, BOTH)}
         | {name: COLUMNS[name](entry) for name in columns}
         for entry in chosen
     ]
-    notes = _distinct(entry.fullest.ours.note for entry in chosen)
-    return "\n\n".join([markdown(lines, aligned=False), *(f"† {note}" for note in notes)])
+    return markdown(lines, aligned=False)
 
 
 def headlines() -> str:
     chosen = list(entries(HEADLINES))
     lines = [
-        {"workload": e.marked_label, "device": "GPU" if e.on_gpu else "CPU", "against": e.baseline}
+        {"workload": e.label, "device": "GPU" if e.on_gpu else "CPU", "against": e.baseline}
         | {d: e.passes[d].ratio_text() if d in e.passes else "" for d in (FORWARD, BOTH)}
         for e in chosen
     ]
     gpu, cpu = (load(f"chunk_scan-{device}").hardware for device in ("cuda", "cpu"))
     text = f"The GPU is an {gpu}. The CPU is two cores of an {cpu}."
-    if any(entry.fullest.ours.note for entry in chosen):
-        text += " † marks [a separate measurement](docs/performance.md#the-chunk-scan)."
     return f"{markdown(lines, aligned=False)}\n\n{text}"
 
 
@@ -306,7 +295,7 @@ def plot(chosen: Sequence[Entry], path: Path) -> None:
 
     figure = Figure(figsize=(11, 1 + 0.45 * len(chosen)), layout="constrained")
     panels = figure.subplots(1, 2, sharex=True, sharey=True)
-    labels = [f"{entry.marked_label}\n{entry.fullest.ours.description}" for entry in chosen]
+    labels = [f"{entry.label}\n{entry.fullest.ours.description}" for entry in chosen]
     for axes, direction in zip(panels, (FORWARD, BOTH), strict=True):
         ratios = [entry.passes[direction].ratio or 0 for entry in chosen]
         bars = axes.barh(labels, ratios, color="#9cc3e6")

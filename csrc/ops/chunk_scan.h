@@ -13,22 +13,33 @@ inline TensorView new_final_state(Call& call, const Shape& s) {
 }
 
 // An incoming gradient that the operator does not take is absent.
-inline BackwardParams read_backward(Call& call, const ForwardParams& forward) {
+inline BackwardParams read_backward(Call& call, const ForwardParams& forward,
+                                    bool has_final_state = true) {
   auto params = ops::backward_params<BackwardParams>(forward);
   const Shape& s = params.shape;
   params.grad_y = call.floating("grad_y").has_shape_of(call.floating("x"));
-  params.grad_final_state =
-      call.floating("grad_final_state")
-          .has_shape("(rows, H, P, N)", {s.state_rows, s.heads, s.head_dim, s.states});
+  const auto grad_final_state = call.floating("grad_final_state");
+  if (has_final_state) {
+    params.grad_final_state = grad_final_state.has_shape(
+        "(rows, H, P, N)", {s.state_rows, s.heads, s.head_dim, s.states});
+  }
   params.grad = ops::scan_gradients(call);
   return params;
+}
+
+// The final states of short rows are larger than their outputs. If they are not wanted, an empty
+// tensor stands for them.
+inline TensorView final_state_if_wanted(Call& call, const Shape& s) {
+  if (call.flag("return_final_state")) return new_final_state(call, s);
+  call.new_result({0});
+  return {};
 }
 
 template <typename Device>
 void forward(Call& call) {
   ForwardParams params = read(call);
   params.y = call.new_result_like("x");
-  params.final_state = new_final_state(call, params.shape);
+  params.final_state = final_state_if_wanted(call, params.shape);
   Device::run(call, params);
 }
 
@@ -36,13 +47,13 @@ template <typename Device>
 void summary(Call& call) {
   ForwardParams params = read(call);
   params.in.C = params.in.D = params.in.z = {};
-  params.final_state = new_final_state(call, params.shape);
+  params.final_state = final_state_if_wanted(call, params.shape);
   Device::run(call, params);
 }
 
 template <typename Device>
 void backward(Call& call) {
-  Device::run(call, read_backward(call, read(call)));
+  Device::run(call, read_backward(call, read(call), call.flag("return_final_state")));
 }
 
 template <typename Device>
@@ -83,7 +94,7 @@ void readout_backward(Call& call) {
 template <typename Device>
 void add_operators(ops::Registry& registry) {
   using ops::backward_schema;
-  const std::string& scan = ops::kScanArguments;
+  const std::string scan = ops::kScanArguments + ", bool return_final_state=True";
   registry.add("chunk_scan(" + scan + ") -> (Tensor, Tensor)", forward<Device>, read);
   registry.add("_chunk_scan_summary(" + scan + ") -> Tensor", summary<Device>);
   registry.add(backward_schema("chunk_scan", scan, ops::kScanGradients), backward<Device>);

@@ -27,7 +27,8 @@ struct Shape {
 struct ForwardParams {
   Shape shape;
   Inputs in;
-  TensorView y;            // It may be absent.
+  // Either may be absent.
+  TensorView y;
   TensorView final_state;  // float32
 };
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .._core.batching import Axes
@@ -12,6 +13,8 @@ from . import shapes
 
 
 def _shapes(a: Any) -> tuple[Tensor, Tensor]:
+    if not a.return_final_state:
+        return shapes.like_x(a), a.x.new_empty(0, dtype=torch.float32)
     return shapes.like_x(a), shapes.final_state(a, *a.x.shape[2:], a.B.shape[3])
 
 
@@ -83,5 +86,5 @@ def chunk_scan(
     """
     return SCAN(
         x, dt, A, B, C, D, z, dt_bias, dt_softplus, dt_limit, initial_state, seq_idx, cu_seqlens,
-        return_final_state=return_final_state,
+        return_final_state, return_final_state=return_final_state,
     )  # fmt: skip

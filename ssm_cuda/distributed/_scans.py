@@ -102,7 +102,7 @@ def chunk_scan(
     check.flags(return_final_state=return_final_state)
     a = checked(
         check, CHUNK_SCAN, x, dt, A, B, C, D, z, dt_bias, dt_softplus, dt_limit,
-        initial_state, seq_idx, cu_seqlens,
+        initial_state, seq_idx, cu_seqlens, True,
     )  # fmt: skip
     return _run(check, group, a, x.shape[1], bool(return_final_state))
 

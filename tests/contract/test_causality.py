@@ -37,6 +37,13 @@ def test_chunk_scan(each_chunk_plan, filler):
         assert_start_is_unchanged(ssm_cuda.chunk_scan, args, _testing.ACTIVATIONS, 1, filler, cut)
 
 
+def test_chunk_scan_with_the_largest_value(each_chunk_plan):
+    """`nan_to_num` gives it, and in float32 it would round to an infinite bfloat16."""
+    args = each_chunk_plan(_testing.chunk_scan_arguments(1, 100, 3, 20, 9))
+    largest = torch.finfo(args["x"].dtype).max
+    assert_start_is_unchanged(ssm_cuda.chunk_scan, args, ["x", "B", "C"], 1, largest, cut=70)
+
+
 @each_dtype
 @each_filler
 def test_chunk_scan_with_time_contiguous(device, dtype, filler):

@@ -14,7 +14,8 @@ NAMES = [name for name in OPERATORS if name in ssm_cuda.__all__]
 def test_each_argument_reaches_the_operator_under_its_name(name, monkeypatch):
     function, schema = getattr(ssm_cuda, name), OPERATORS[name].schema
     parameters = inspect.signature(function).parameters
-    assert [p for p in parameters if p not in ("out", "return_final_state")] == list(schema.names)
+    only_in_python = {"out", "return_final_state"} - set(schema.names)
+    assert [p for p in parameters if p not in only_in_python] == list(schema.names)
     assert list(parameters) == list(inspect.signature(getattr(ssm_cuda.reference, name)).parameters)
 
     # The function converts these before it passes them on.
@@ -27,5 +28,6 @@ def test_each_argument_reaches_the_operator_under_its_name(name, monkeypatch):
     passed = dict(zip(schema.names, *calls, strict=True))
     assert {key: passed[key] for key in given} == given
 
-    defaults = schema.Arguments._field_defaults
+    defaults = dict(schema.Arguments._field_defaults)
+    assert defaults.pop("return_final_state", True)  # Unlike a function, it gives every result.
     assert all(parameters[key].default == defaults[key] for key in defaults.keys() - converted)

@@ -33,6 +33,7 @@ CHUNK_PLANS = {
         {"head_tiles_per_block": 2, "splits": 3, "recomputes_prefix": True},
         ["bfloat16", "float32"],
     ),
+    "joined": ({"splits": 2, "joins_rows": True}, ["bfloat16", "float32"]),
     "mma_sync": (
         {"mma_sync": True, "head_tiles_per_block": 2, "splits": 2},
         ["bfloat16", "float16", "float32"],

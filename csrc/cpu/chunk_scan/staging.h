@@ -162,6 +162,7 @@ struct Staging {
   }
 
   void store_state(VectorMatrix from, const TensorView& t, int64_t row, int head) const {
+    if (!t.present()) return;
     for (int64_t c = 0; c < width; ++c)
       state_column(t, row, head, c).store_every(width, from[0] + c);
   }

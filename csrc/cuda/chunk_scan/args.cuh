@@ -53,6 +53,8 @@ struct States {
   int channels = 0, width = 0;
   Locations locations;
 
+  __device__ __forceinline__ bool exists() const { return channels > 0; }
+
   // Returns an empty matrix if there is no such state.
   template <typename T = float>
   __device__ __forceinline__ tiles::GlobalMatrix<T> at(int batch, int row,
@@ -107,6 +109,8 @@ struct Checkpoints {
   int head_tiles = 0;
   int width = 0;  // The states that a checkpoint keeps of each channel.
   int bytes = 0;  // The size of one checkpoint.
+
+  int64_t slots() const { return int64_t{inner_slots} + edge_slots; }
 
   __device__ __forceinline__ int interval_start(const Chunk& chunk) const {
     return chunk.sequence_start +
@@ -278,6 +282,7 @@ struct BackwardArgs : CommonArgs {
   int channels, all_head_tiles;
   int grid_chunks;    // The grid's size along time, and the stride of a block's loop over chunks.
   float* grad_steps;  // (batch, all_head_tiles, kStepGradients, length)
+  float* grad_D;      // (H, P, batch, grid_chunks): the terms of dD, if each channel has a D.
   BcGradient grad_bc[2];
   PartialSums sums;
   mamba3::Args mamba3;

@@ -141,7 +141,7 @@ Chunking::Chunking(const Problem& p, Workspace& workspace)
     : batch_(p.shape.batch), rank_shift_(p.rank_shift), sequences_(p.in.sequences) {
   const Shape& s = p.shape;
   if (std::max({s.batch, s.length, s.groups * tiles_per_group(s), s.head_dim, s.states}) >
-      INT_MAX - 1024) {
+      kMaxAxis) {
     throw std::invalid_argument("chunk_scan: on CUDA, each axis must be shorter than 2^31");
   }
   table_.length = static_cast<int>(s.length);

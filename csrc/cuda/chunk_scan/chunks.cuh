@@ -11,6 +11,9 @@
 
 namespace ssm::cuda::chunk_scan {
 
+inline constexpr int64_t kMaxAxis =
+    INT_MAX - 1024;  // The kernels count in ints, with some padding.
+
 struct alignas(16) Chunk {
   int start;
   int sequence_start, sequence_end;

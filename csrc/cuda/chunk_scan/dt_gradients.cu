@@ -8,7 +8,6 @@ using tiles::lane;
 using tiles::unrolled;
 
 constexpr int kParameters = 3;  // These are A, the bias and D.
-constexpr int kRunSteps = 256;  // One thread adds up so many steps of a channel's dD.
 
 // In dt the heads are contiguous, and in the StepGradients time is. A block therefore transposes a
 // panel of 64 steps by 32 heads in shared memory.
@@ -133,43 +132,6 @@ void sum_terms(const float* terms, int64_t count, std::initializer_list<TensorVi
   launch(sum_terms_kernel, {ceil_div(args.sums, kPanelWarps), kPanelThreads}, stream, args);
 }
 
-struct ChannelDArgs {
-  DeviceView<4> x, grad_y;
-  const float* gate_scales;
-  float* terms;
-  int64_t length, heads, head_dim, channels, row_runs, runs;
-};
-
-// A thread sums x dy for one channel over a run of steps.
-__global__ void __launch_bounds__(kPanelThreads)
-    channel_D_kernel(const __grid_constant__ ChannelDArgs args) {
-  constexpr int kAtOnce = 16;
-  const int64_t channel = global_thread() % args.channels;
-  const int64_t run = global_thread() / args.channels;
-  if (run >= args.runs) return;
-  const int64_t batch = run / args.row_runs;
-  const int64_t start = run % args.row_runs * kRunSteps;
-  const int64_t head = channel / args.head_dim;
-  const int64_t p = channel % args.head_dim;
-  float sum = 0.0f;
-  for (int64_t first = start; first < min(start + kRunSteps, args.length); first += kAtOnce) {
-    float x[kAtOnce], grad_y[kAtOnce];
-    const auto load = [&](const DeviceView<4>& from, float (&to)[kAtOnce]) {
-      const int64_t at = from.offset(batch, first, head, p);
-      from.gather(
-          to, [&](int i) { return first + i < args.length ? at + i * from.stride[1] : kAbsent; });
-    };
-    load(args.x, x);
-    load(args.grad_y, grad_y);
-    if (args.gate_scales) {
-      const float* scales = args.gate_scales + (batch * args.heads + head) * args.length;
-      unrolled<kAtOnce>([&](int i) { grad_y[i] *= scales[min(first + i, args.length - 1)]; });
-    }
-    unrolled<kAtOnce>([&](int i) { sum = fmaf(x[i], grad_y[i], sum); });
-  }
-  args.terms[channel * args.runs + run] = sum;
-}
-
 // These are the arguments of the two kernels for dA_cumsum, in which a warp has one head's chunk.
 struct CumsumArgs {
   DeviceView<4> sums, grad_sums;
@@ -227,8 +189,6 @@ __global__ void finish_readout_kernel(const __grid_constant__ CumsumArgs args) {
   }
 }
 
-int64_t row_runs(const Shape& s) { return ceil_div(s.length, kRunSteps); }
-
 }  // namespace
 
 DtGradients::DtGradients(const Problem& problem, Workspace& workspace) : problem_(problem) {
@@ -238,18 +198,30 @@ DtGradients::DtGradients(const Problem& problem, Workspace& workspace) : problem
   steps_ = workspace.take<float>(s.batch * s.heads * tiles_per_head(s) * count * s.length);
   head_terms_ = workspace.take<float>(kParameters * s.heads * panels_);
   if (problem.grad.D.rank == 2) {
-    channel_terms_ = workspace.take<float>(s.heads * s.head_dim * s.batch * row_runs(s));
+    channel_terms_ = workspace.take<float>(s.heads * s.head_dim * terms_per_channel());
   }
   if (problem.grad_dA_cumsum.present() && !problem.readout()) {
     cumsum_terms_ = workspace.take<float>(s.batch * s.heads * s.length);
   }
 }
 
-void DtGradients::finish(const TensorView& grad_y, const float* gate_scales,
-                         StreamHandle stream) const {
+int64_t DtGradients::terms_per_channel() const {
+  return problem_.shape.batch * expected_chunks(problem_);
+}
+
+void DtGradients::start(const ChunkTable& chunks, StreamHandle stream) const {
+  if (problem_.grad.D.rank != 2 || !chunks.list) return;
+  const int64_t count = problem_.shape.heads * problem_.shape.head_dim * terms_per_channel();
+  check(
+      cudaMemsetAsync(channel_terms_, 0, count * sizeof(float), static_cast<cudaStream_t>(stream)));
+}
+
+void DtGradients::finish(StreamHandle stream) const {
+  const Shape& s = problem_.shape;
   if (problem_.grad_dA_cumsum.present()) finish_cumsum(stream);
   finish_steps(stream);
-  if (problem_.grad.D.rank == 2) finish_channel_D(grad_y, gate_scales, stream);
+  if (problem_.grad.D.rank != 2) return;
+  sum_terms(channel_terms_, terms_per_channel(), {problem_.grad.D}, s.heads, s.head_dim, stream);
 }
 
 void DtGradients::finish_cumsum(StreamHandle stream) const {
@@ -292,25 +264,6 @@ void DtGradients::finish_steps(StreamHandle stream) const {
   sum_terms(head_terms_, panels_,
             {unsqueeze(grad.A, 1), unsqueeze(grad.dt_bias, 1), unsqueeze(head_D, 1)}, s.heads, 1,
             stream);
-}
-
-void DtGradients::finish_channel_D(const TensorView& grad_y, const float* gate_scales,
-                                   StreamHandle stream) const {
-  const Shape& s = problem_.shape;
-  ChannelDArgs args;
-  args.x = DeviceView<4>(problem_.in.x);
-  args.grad_y = DeviceView<4>(grad_y);
-  args.gate_scales = gate_scales;
-  args.terms = channel_terms_;
-  args.length = s.length;
-  args.heads = s.heads;
-  args.head_dim = s.head_dim;
-  args.channels = s.heads * s.head_dim;
-  args.row_runs = row_runs(s);
-  args.runs = s.batch * args.row_runs;
-  launch(channel_D_kernel, {ceil_div(args.channels * args.runs, kPanelThreads), kPanelThreads},
-         stream, args);
-  sum_terms(channel_terms_, args.runs, {problem_.grad.D}, s.heads, s.head_dim, stream);
 }
 
 }  // namespace ssm::cuda::chunk_scan

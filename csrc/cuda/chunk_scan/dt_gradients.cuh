@@ -11,23 +11,24 @@ class DtGradients {
  public:
   DtGradients(const Problem& problem, Workspace& workspace);
 
-  // Returns the memory that the backward kernel fills.
+  // These return the memory that the backward kernel fills. The second may be null.
   float* data() const { return steps_; }
+  float* channel_terms() const { return channel_terms_; }
 
-  // `grad_y` is the gradient of y before the gate.
-  void finish(const TensorView& grad_y, const float* gate_scales, StreamHandle stream) const;
+  // These come before and after the backward kernel's launches.
+  void start(const ChunkTable& chunks, StreamHandle stream) const;
+  void finish(StreamHandle stream) const;
 
  private:
   void finish_cumsum(StreamHandle stream) const;
   void finish_steps(StreamHandle stream) const;
-  void finish_channel_D(const TensorView& grad_y, const float* gate_scales,
-                        StreamHandle stream) const;
+  int64_t terms_per_channel() const;
 
   const Problem& problem_;
   int64_t panels_;  // The panels of 64 steps in the whole batch.
   float* steps_;
   float* head_terms_;               // (3, H, panels): terms of dA, the bias's gradient and dD.
-  float* channel_terms_ = nullptr;  // (H, P, runs): terms of dD, if each channel has a D.
+  float* channel_terms_ = nullptr;  // These are BackwardArgs::grad_D.
   float* cumsum_terms_ = nullptr;   // (batch, H, length): what reaches dt A from dA_cumsum.
 };
 

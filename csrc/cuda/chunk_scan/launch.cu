@@ -1,4 +1,6 @@
 // States each operator as a Problem, and adds what it does before or after that problem's pass.
+#include <utility>
+
 #include "cuda/chunk_scan/carry.cuh"
 #include "cuda/chunk_scan/launch.h"
 #include "cuda/chunk_scan/passes.cuh"
@@ -93,6 +95,33 @@ Problem problem_of(const ReadoutBackwardParams& params) {
   return p;
 }
 
+// A plain scan's rows can be joined if each follows the one before in memory.
+bool may_join_rows(const Problem& p) {
+  const Shape& s = p.shape;
+  if (s.batch < 2 || s.length == 0 || tiles_per_group(s) == 0 || s.batch * s.length > kMaxAxis ||
+      p.in.sequences.packed() || !p.y.present()) {
+    return false;
+  }
+  for (const TensorView* view : {&p.in.x, &p.in.dt, &p.in.B, &p.in.C, &p.in.z, &p.y}) {
+    if (view->present() && view->stride[0] != s.length * view->stride[1]) return false;
+  }
+  return true;
+}
+
+// Makes the batch's rows the sequences of one row, if the plan asks for that.
+Problem as_planned(Problem p, const Plan& plan) {
+  if (!plan.forward.joins_rows) return p;
+  p.period = p.shape.length;
+  p.shape.length *= std::exchange(p.shape.batch, 1);
+  for (TensorView* view : {&p.in.x, &p.in.dt, &p.in.B, &p.in.C, &p.in.z, &p.y}) {
+    if (view->present()) view->size[1] *= std::exchange(view->size[0], 1);
+  }
+  for (TensorView* states : {&p.in.initial_state, &p.final_state}) {
+    if (states->present()) *states = transpose(*states, 0, 1);
+  }
+  return p;
+}
+
 template <typename Params>
 inline constexpr bool kIsBackward = std::is_base_of_v<BackwardParams, Params>;
 
@@ -101,7 +130,7 @@ template <typename Params>
 class Operation {
  public:
   Operation(const Params& params, const Plan& plan, Workspace& workspace)
-      : problem_(problem_of(params)), pass_(problem_, plan, workspace) {}
+      : problem_(as_planned(problem_of(params), plan)), pass_(problem_, plan, workspace) {}
 
   void run(StreamHandle stream) const { pass_.run(stream); }
 
@@ -241,6 +270,8 @@ Plan plan(const Params& params, const Device& device, const Overrides& overrides
   work.updates_state = !p.readout();
   work.prefers_time_major = prefers_time_major(p);
   if (p.pool.present() && p.in.sequences.packed()) work.sequences = p.shape.state_rows;
+  work.may_join_rows =
+      std::is_same_v<Params, ForwardParams> && !work.prefers_time_major && may_join_rows(p);
   work.narrow_states = p.has_narrow_states();
   work.keeps_checkpoints = p.keeps_checkpoints();
   work.batch_invariant = overrides.batch_invariant && !kIsBackward<Params>;

@@ -151,7 +151,7 @@ Checkpoints BackwardPass::take_checkpoints(const TensorView& edge_states,
   out.head_tiles = plan_.round_groups * plan_.round_head_tiles;
   out.width = plan_.checkpoint_states;
   out.bytes = plan_.checkpoint_bytes();
-  const int64_t count = s.batch * (int64_t{out.inner_slots} + out.edge_slots) * out.head_tiles;
+  const int64_t count = s.batch * out.slots() * out.head_tiles;
   out.data = workspace.take<char>(count * out.bytes);
   if (plan_.type == DType::kFloat16) out.scales = workspace.take<float>(count);
   return out;
@@ -168,6 +168,7 @@ void BackwardPass::start(StreamHandle stream) const {
                        p.shape.length, stream);
   if (scan_.empty()) return;
   scan_.prepare({&z_, &grad_y_, &grad_final_state_}, stream);
+  grad_steps_.start(scan_.chunks(), stream);
   if (gated_.present()) run_gate(stream);
   if (repeats_forward()) repeat_forward(stream);
 }
@@ -181,8 +182,7 @@ void BackwardPass::finish(StreamHandle stream) const {
       }
     }
   }
-  if (needs_backward_kernel_ && !p.mamba3)
-    grad_steps_.finish(grad_y(), scan_.gate_scales(), stream);
+  if (needs_backward_kernel_ && !p.mamba3) grad_steps_.finish(stream);
   copy_out({&grad_x_, &grad_z_, &grad_B_, &grad_C_, &grad_initial_state_}, stream);
 }
 
@@ -248,7 +248,11 @@ void BackwardPass::run_round(int state_tile, const Round& round, const TensorVie
     return scan_.pass_states(state_tile, round, &reverse, 1, splits_, stream);
   }
   for (const int d : {kForward, kReverse}) both[d].checkpoints = checkpoints_[d];
-  scan_.pass_states(state_tile, round, both, 2, splits_, stream);
+  // Rows of one interval have no states to pass, unless some are given or wanted at their edges.
+  if (checkpoints_[kForward].slots() + checkpoints_[kReverse].slots() > 0 ||
+      p.grad.initial_state.present()) {
+    scan_.pass_states(state_tile, round, both, 2, splits_, stream);
+  }
 
   BackwardArgs args{};
   scan_.fill(args, state_tile, round, plan_.backward_head_tiles, plan_.backward);
@@ -270,6 +274,7 @@ void BackwardPass::run_round(int state_tile, const Round& round, const TensorVie
   args.all_head_tiles = p.shape.groups * tiles_per_group(p.shape);
   args.grid_chunks = plan_.backward_grid_chunks;
   args.grad_steps = grad_steps_.data();
+  args.grad_D = state_tile == 0 ? grad_steps_.channel_terms() : nullptr;
   args.sums = scan_.partial_sums(grad_x_sums_, state_tile);
 
   LaunchShape shape;

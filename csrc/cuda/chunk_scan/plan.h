@@ -46,6 +46,7 @@ struct Overrides : virtual Guarantees {
   int splits = 0;
   int rounds = 0;
   bool recomputes_prefix = false;  // It applies only where `splits` is set too.
+  bool joins_rows = false;         // So does this.
 
   static constexpr const char* kName = "chunk_scan";
 
@@ -57,6 +58,7 @@ struct Overrides : virtual Guarantees {
     visit("splits", splits);
     visit("rounds", rounds);
     visit("recomputes_prefix", recomputes_prefix);
+    visit("joins_rows", joins_rows);
   }
 };
 
@@ -73,6 +75,7 @@ struct Workload {
   bool keeps_checkpoints = false;   // A prefix may then have short chunks, so none is recomputed.
   bool batch_invariant = false;     // Time is then not split, since the batch would decide where.
   bool builds_tiles = false;        // It is true for Mamba-3.
+  bool may_join_rows = false;       // Whether the batch's rows can be viewed as one.
   bool narrow_states = false;       // Whether a prefill's kernels move 16-bit states.
   bool is_backward = false;         // Only Mamba-3 says so.
 };
@@ -89,6 +92,11 @@ struct ScanPlan {
   // recompute the state from the start of its sequence. That suits short sequences on a GPU that
   // has multiprocessors to spare.
   bool recomputes_prefix = false;
+
+  // A block that has only a short row spends its time filling and draining its pipeline. So the
+  // forward kernel can take the whole batch as the sequences of one row. Every split then has whole
+  // sequences, and needs no state from another.
+  bool joins_rows = false;
 
   // Whether there is a summary pass. A forward kernel that never updates its state needs neither
   // that nor a prefix.
@@ -142,6 +150,7 @@ struct Plan {
     visit("head_tiles_per_block", forward.head_tiles_per_block);
     visit("splits", forward.splits);
     visit("recomputes_prefix", forward.recomputes_prefix);
+    visit("joins_rows", forward.joins_rows);
     visit("forward_stages", forward.pipeline.stages);
     visit("forward_shared_bytes", forward.pipeline.shared_bytes);
     visit("summary_stages", forward.summary.stages);

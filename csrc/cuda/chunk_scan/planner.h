@@ -17,7 +17,7 @@ class Planner {
         (forced.shared_bytes ? forced.shared_bytes : device.shared_bytes) - kReservedSharedBytes;
     if (work.batch_invariant) {
       forced_.splits = 1;
-      forced_.recomputes_prefix = false;
+      forced_.recomputes_prefix = forced_.joins_rows = false;
     }
     const bool floats = work.type == DType::kFloat32;
     plan_.type = work.type;
@@ -138,7 +138,37 @@ class Planner {
     double cycles = HUGE_VAL;
     int64_t splits = 1;
     bool recomputes_prefix = false;
+    bool joins_rows = false;
   };
+
+  Candidate best_division(Pass pass, int head_tiles, int directions) const {
+    const Candidate split = best_split(pass, head_tiles, directions);
+    if (pass != Pass::kForward || !work_.may_join_rows) return split;
+    if (forced_.splits)
+      return forced_.joins_rows ? with_joined_rows(head_tiles, forced_.splits) : split;
+    // Only a launch of several waves has rows to spare for joining.
+    const int64_t row_blocks = blocks(head_tiles, plan_.round_groups);
+    Candidate best;
+    for (int waves = 1;
+         waves <= 8 && 2 * waves * multiprocessors_ <= row_blocks * work_.shape.batch; ++waves) {
+      const Candidate joined = with_joined_rows(head_tiles, waves * multiprocessors_ / row_blocks);
+      if (joined.cycles < best.cycles) best = joined;
+    }
+    return 1.1 * best.cycles < split.cycles ? best : split;
+  }
+
+  // Takes the most splits, up to a limit, whose equal shares of the chunks are whole sequences.
+  Candidate with_joined_rows(int head_tiles, int64_t max_splits) const {
+    const int64_t chunks = work_.shape.batch * work_.chunks;
+    Candidate candidate;
+    candidate.splits = at_least_1(max_splits);
+    while (ceil_div(chunks, candidate.splits) % work_.chunks != 0) --candidate.splits;
+    candidate.cycles =
+        launch_cycles(Pass::kForward, head_tiles, plan_.round_groups * candidate.splits,
+                      ceil_div(chunks, candidate.splits));
+    candidate.joins_rows = true;
+    return candidate;
+  }
 
   Candidate best_split(Pass pass, int head_tiles, int directions) const {
     const int64_t scans = at_least_1(directions * work_.shape.batch * plan_.round_groups);
@@ -204,7 +234,7 @@ class Planner {
     for (int head_tiles = 1; head_tiles <= max_head_tiles; ++head_tiles) {
       const Pipeline pipeline = scan_pipeline(pass, head_tiles);
       if (pipeline.stages == 0) break;
-      const Candidate split = best_split(pass, head_tiles, directions);
+      const Candidate split = best_division(pass, head_tiles, directions);
       const int forced = forced_.head_tiles_per_block;
       if (forced ? head_tiles > forced : split.cycles > best_cycles) continue;
       best_cycles = split.cycles;
@@ -212,7 +242,9 @@ class Planner {
       best.splits = static_cast<int>(split.splits);
       const bool needs_starts = work_.updates_state || pass != Pass::kForward;
       best.recomputes_prefix = needs_starts && split.recomputes_prefix;
-      best.summarizes = needs_starts && split.splits > 1 && !split.recomputes_prefix;
+      best.joins_rows = split.joins_rows;
+      best.summarizes =
+          needs_starts && split.splits > 1 && !split.recomputes_prefix && !split.joins_rows;
       best.pipeline = pipeline;
       best.summary = scan_pipeline(Pass::kSummary, head_tiles);
     }

@@ -35,7 +35,8 @@ def test_lengths(check, length):
     ("head_dim", "states"), [(1, 1), (3, 96), (32, 16), (64, 128), (80, 64), (128, 256), (113, 5)]
 )
 def test_state_sizes(check, head_dim, states):
-    check(arguments(1, 37, 2, head_dim, states))
+    heads = 2 if states > 1 else 16  # Two values alone would often cancel by chance.
+    check(arguments(1, 37, heads, head_dim, states))
 
 
 @pytest.mark.parametrize("head_dim", [32, 64, 80, 128])
@@ -66,9 +67,37 @@ def test_optional_arguments(check, left_out):
     check(arguments(2, 70, 4, 16, 8) | dict.fromkeys(left_out.split()))
 
 
-def test_skip_for_each_channel(check):
-    args = arguments(2, 40, 4, 21, 8)
+@pytest.mark.sanitize
+@pytest.mark.parametrize(
+    ("length", "head_dim", "states", "starts"),
+    [(40, 21, 8, None), (150, 70, 140, None), (150, 21, 8, range(0, 150, 7))],
+)
+def test_skip_for_each_channel(check, length, head_dim, states, starts):
+    args = arguments(2, length, 4, head_dim, states)
+    if starts:  # The first row has more chunks than a launch expects, and the second has fewer.
+        args["seq_idx"] = torch.stack([seq_idx_of(length, row, "cpu") for row in (starts, [])])
     check(args | {"D": args["x"][0, 0].flip(0)})
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("length", [1, 64, 100, 129])
+@pytest.mark.parametrize("initial", [False, True])
+def test_short_rows_without_final_states(place, length, initial):
+    args = place(arguments(5, length, 8, 16, 8) | ({} if initial else {"initial_state": None}))
+    y, _ = scan(**args)
+    assert torch.equal(ssm_cuda.chunk_scan(**args), y)
+    assert torch.ops.ssm_cuda.chunk_scan(**args, return_final_state=False)[1].shape == (0,)
+    assert_right(args)
+    assert_right(args, {"y": torch.randn_like(y)})
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("x_dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("z_dtype", [None, torch.float32, torch.bfloat16, torch.float16])
+def test_mixed_types_in_whole_rows(place, x_dtype, z_dtype):
+    """A GPU's float32 kernels read and write such tensors in place, each in its own type."""
+    args = arguments(1, 3 * CHUNK + 1, 3, 40, 136, device=place.device)
+    assert_right(args | {"x": args["x"].to(x_dtype), "z": z_dtype and args["z"].to(z_dtype)})
 
 
 @pytest.mark.parametrize("softplus", [False, True])
@@ -167,7 +196,11 @@ def test_agrees_with_the_selective_scan(device):
         return_final_state=True,
     )
     expected = y.mT.unflatten(2, (4, 6)), final_state.unflatten(1, (4, 6))
-    torch.testing.assert_close(scan(**args), expected)
+    # A GPU's tensor cores are held to the float32 bounds, and not value by value.
+    torch.testing.assert_close(
+        scan(**Placement("cpu", torch.float32)(args)), expected, check_device=False
+    )
+    assert_right(args)
 
 
 # As a model passes x, B and C to a scan that continues from its convolution.

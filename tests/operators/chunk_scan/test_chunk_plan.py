@@ -71,6 +71,19 @@ def test_short_splits_recompute_their_prefix_on_spare_multiprocessors():
     assert plan(8, 512, 16, 64, 128, 1).splits == 1
 
 
+@pytest.mark.parametrize(("batch", "length"), [(256, 64), (83, 197), (600, 1)])
+def test_many_short_rows_are_joined_and_split_between_sequences(batch, length):
+    p = plan(batch, length, 80, 64, 128, 1, may_join_rows=True)
+    chunks = -(-length // 64)
+    assert p.joins_rows and p.splits < batch / 2
+    assert -(-batch * chunks // p.splits) % chunks == 0
+
+
+@pytest.mark.parametrize("shape", [(4, 4096, 80), (8, 2048, 24), (2, 64, 80)])
+def test_rows_that_are_long_or_few_are_not_joined(shape):
+    assert not plan(*shape, 64, 128, 1, may_join_rows=True).joins_rows
+
+
 @pytest.mark.parametrize("dtype", list(_testing.BOUNDS))
 @pytest.mark.parametrize("groups", [1, 8])
 @pytest.mark.parametrize("states", [16, 64, 256])

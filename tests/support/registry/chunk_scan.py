@@ -83,7 +83,9 @@ SMALL = {"length": 5, "heads": 8, "head_dim": 4, "states": 3, "groups": 2}
 
 register(
     "chunk_scan",
-    schemas=[f"chunk_scan({RECURRENCE}, {PACKING}) -> (Tensor, Tensor)"],
+    schemas=[
+        f"chunk_scan({RECURRENCE}, {PACKING}, bool return_final_state=True) -> (Tensor, Tensor)"
+    ],
     recipe=_draw_chunk_scan,
     outputs=("y", "final_state"),
     alone_tolerance=0,

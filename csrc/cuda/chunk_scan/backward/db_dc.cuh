@@ -43,6 +43,7 @@ class DbDcWarpgroup {
         barriers.ready.wait(pipe.phase);  // Every warp has carried its part, and the scales are in.
 
         unrolled<2>([&](int i) { add_state_term(sum[i], in, output(i)); });
+        if (args.grad_D && number == 0) store_D_terms(block, in, head_tile);
         const float warp_dot = sum_warp(state_dot);
         if (lane() == 0) {
           in.scalars.state_dot[number * kWarpgroupWarps + warp_in_warpgroup()] = warp_dot;
@@ -114,6 +115,23 @@ class DbDcWarpgroup {
     if (lane() % 4 < 2) {
       in.scalars.dots[out.side * kTilesN + out.tile_n][own_row(lane() % 2)] = row_dot;
     }
+  }
+
+  // Each channel's term of dD lies on the diagonal of x^T dy. A block that may have any number of
+  // chunks adds their terms to zeros.
+  static __device__ __forceinline__ void store_D_terms(const Block& block, const Stage& in,
+                                                       int index) {
+    const BackwardArgs& args = block.args;
+    Accumulator product;
+    Mma::multiply(product, in.activation(kForward).t(), in.activation(kReverse), false);
+    Mma::wait(product);
+    const float term = diagonal_of(product) * in.gate_scale();
+    const HeadTile tile = args.head_tiles.at(block.group, block.head_block, index);
+    const int channel = tile.channel + own_row(lane() % 2);
+    if (lane() % 4 >= 2 || channel >= args.channels) return;
+    const int64_t row = (int64_t{tile.head} * args.channels + channel) * args.batch + block.batch;
+    float& sum = args.grad_D[row * args.grid_chunks + block.first_chunk];
+    sum = args.chunks.list ? sum + term : term;
   }
 
   // Returns dCB^T for dB, or dCB for dC. The tile in shared memory holds dCB^T.

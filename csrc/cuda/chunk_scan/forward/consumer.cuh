@@ -102,7 +102,7 @@ class ForwardConsumer {
       store_rounded<Mma>(in.x.t(), args_.y.dtype, y);
       barriers.empty.arrive();
 
-      if (chunk.closes(false)) {
+      if (chunk.closes(false) && args_.final.exists()) {
         args_.final.of<Recurrence>(block_.batch, args_.chunks.exit_row(chunk, false), head_tile())
             .store(state_.tile);
       }
