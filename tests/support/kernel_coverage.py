@@ -41,6 +41,9 @@ def selective_scans(dtype):
             limited = args | {"dt_limit": (0.0, limit)}
             plan = {"splits": 3, "stream_k_blocks": blocks}
             yield ssm_cuda.selective_scan, limited, {"selective_scan": plan}
+    for length in (299, 300):
+        args = _testing.selective_scan_arguments(2, 24, length, 2, dtype=dtype)
+        yield ssm_cuda.selective_scan, args, {"selective_scan": {"few_states_channels": 16}}
     args = _testing.selective_scan_arguments(1, 8, 40, dtype=dtype, state_rows=3)
     packed = args | {"cu_seqlens": torch.tensor([0, 9, 9, 40])}
     yield ssm_cuda.selective_scan, packed | {"return_final_state": True}

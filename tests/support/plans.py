@@ -19,6 +19,7 @@ CUDA_PLANS = {
     "thirds": {"splits": 3},
     "tiles": {"splits": 128},
     "stream_k": {"splits": 3, "stream_k_blocks": 5},
+    "few_states": {"few_states_channels": 16},
 }
 
 # What is forced on the chunk scan's plan, and the types that it is tried with.

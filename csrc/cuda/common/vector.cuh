@@ -92,7 +92,7 @@ struct Vector {
             narrow_pair<kType>(v[4], v[5]), narrow_pair<kType>(v[6], v[7])};
   }
 
-  // Stores one element, two elements, or whole 16 bytes.
+  // Stores one element, two, four, or whole 16 bytes.
   static __device__ __forceinline__ void store(char* at, const float (&v)[kCount],
                                                bool wanted = true) {
     if constexpr (kCount == 1) {
@@ -108,6 +108,9 @@ struct Vector {
         ptx::store_if(reinterpret_cast<uint4*>(at + 4 * i), {bits(0), bits(1), bits(2), bits(3)},
                       wanted);
       }
+    } else if constexpr (kCount == 4) {
+      const uint2 pairs{narrow_pair<kType>(v[0], v[1]), narrow_pair<kType>(v[2], v[3])};
+      if (wanted) __stwb(reinterpret_cast<uint2*>(at), pairs);
     } else {
       ptx::store_if(reinterpret_cast<uint4*>(at), narrow(v), wanted);
     }

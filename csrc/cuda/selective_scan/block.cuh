@@ -114,6 +114,15 @@ __device__ __forceinline__ int outer_row(const ScanArgs& args, const Block& bloc
   return args.boundaries.rows ? Boundaries::kNoRow : block.batch;
 }
 
+// Carries `h` across many steps, which make `from_zero` of a zero state and decay a state by
+// exp2(2 * half_exponent). With a positive A, that decay can overflow where the state does not. It
+// is therefore applied in two halves, and not at all to a zero.
+__device__ __forceinline__ float cross_steps(float h, float half_exponent, float from_zero,
+                                             bool restarts) {
+  const float root = ptx::exp2(half_exponent);
+  return restarts || h == 0.0f ? from_zero : fmaf(h * root, root, from_zero);
+}
+
 // StateSlots locates the states of one channel that one lane keeps in registers. Slots past the end
 // of the channels or of the states are zero throughout.
 template <int kStates>
@@ -223,10 +232,7 @@ struct StateSlots {
     const bool restarts = args.summaries.restarts[row];
 #pragma unroll
     for (int s = 0; s < kStates; ++s) {
-      // With a positive A, the decay of a whole split can overflow where the state does not. It is
-      // therefore applied in two halves, and not at all to a zero.
-      const float root = ptx::exp2(0.5f * dt_sum * scaled_A[s]);
-      h[s] = restarts || h[s] == 0.0f ? from_zero[s] : fmaf(h[s] * root, root, from_zero[s]);
+      h[s] = cross_steps(h[s], 0.5f * dt_sum * scaled_A[s], from_zero[s], restarts);
     }
   }
 

@@ -1,5 +1,6 @@
 #include <climits>
 
+#include "cuda/selective_scan/few_states/layout.cuh"
 #include "cuda/selective_scan/launch.h"
 #include "cuda/selective_scan/layout.cuh"
 
@@ -51,12 +52,13 @@ struct AccumulatedOutput {
 
 struct ScanBuffers {
   Boundaries boundaries;
-  float4* bc;
-  Summaries summaries;
+  float4* bc = nullptr;
+  Summaries summaries{};
 
   template <typename Params>
   ScanBuffers(const Params& p, const Plan& plan, Workspace& workspace)
       : boundaries(p.in.sequences, p.shape.batch, p.shape.length, workspace) {
+    if (plan.few_states_channels) return;
     const Shape& s = p.shape;
     bc = workspace.take<float4>(s.batch * s.groups * s.tiles() * kTileQuads *
                                 bc_rows(plan.lane_states));
@@ -111,13 +113,14 @@ struct BackwardBuffers : ScanBuffers {
         grad_dt(p.grad.dt, p.shape, plan, workspace),
         grad_z(p.grad.z, p.shape, plan, workspace) {
     const Shape& s = p.shape;
+    const int few_channels = plan.few_states_channels;
     if (p.grad.B.present() || p.grad.C.present()) {
-      const int64_t blocks = channel_blocks(s, kBackwardChannels);
-      partial.bc =
-          workspace.take<float4>(blocks * s.tiles() * kTileQuads * bc_rows(plan.lane_states));
+      const int64_t blocks = channel_blocks(s, few_channels ? few_channels : kBackwardChannels);
+      const int64_t rows = few_channels ? 2 * s.states : bc_rows(plan.lane_states);
+      partial.bc = workspace.take<float4>(blocks * s.tiles() * kTileQuads * rows);
     }
     const int64_t channels = plan.splits * s.batch * s.dim;
-    partial.A = workspace.take<float>(channels * kStateTileSize);
+    partial.A = workspace.take<float>(channels * (few_channels ? s.states : kStateTileSize));
     partial.D = workspace.take<float>(channels);
     partial.dt_bias = workspace.take<float>(channels);
   }
@@ -175,6 +178,29 @@ SummedGradients summed_gradients(const BackwardParams& p, const StateTile& state
   return grad;
 }
 
+// These two return body(activations).
+template <typename Body>
+auto with_activations(const ForwardParams& p, Body body) {
+  return body(Views{&p.in.x, &p.in.dt, &p.in.z, &p.y});
+}
+
+template <typename Body>
+auto with_activations(const BackwardParams& p, Body body) {
+  return body(Views{&p.in.x, &p.in.dt, &p.in.z, &p.grad_y, &p.grad.x, &p.grad.dt, &p.grad.z});
+}
+
+template <typename Params>
+bool has_plain_rows(const Params& p) {
+  return with_activations(
+      p, [&](Views views) { return few_states::have_plain_rows(p.shape, p.in.sequences, views); });
+}
+
+template <typename Params>
+few_states::Extras few_states_extras(const Params& p, const Plan& plan) {
+  return with_activations(
+      p, [&](Views views) { return few_states::extras_of(p.shape, p.in, plan, views); });
+}
+
 bool fits_pipelined_scan(const ForwardParams& p) {
   Layout layout(p.shape, p.in.x, p.in.dt, p.in.reverse);
   for (const TensorView* view : {&p.in.x, &p.in.z, &p.y}) layout.add(*view, layout.order());
@@ -200,6 +226,9 @@ void scan_state_tiles(const ForwardParams& p, const Plan& plan, const ForwardBuf
     args.entries = routes.entries;
     args.exits = routes.exits;
     args.packed = layout.packed();
+    if (plan.few_states_channels) {
+      return few_states::scan_forward(args, few_states_extras(p, plan), stream);
+    }
     pack_bc(args, bc_values(p.in.B, state_tile), bc_values(p.in.C, state_tile), /*by_state=*/false,
             args.stream_k, stream);
     if (p.only_summary()) {
@@ -230,24 +259,32 @@ void scan_all_splits(BackwardArgs args, const Plan& plan, StreamHandle stream) {
   }
 }
 
-}  // namespace
-
-Plan plan(const ForwardParams& p, const Device& device, const Overrides& overrides) {
+Workload workload(const ForwardParams& p) {
   Workload work{p.shape};
   work.result_type = p.y.present() ? p.y.dtype : p.in.x.dtype;
   work.only_summary = p.only_summary();
   work.pipelined = fits_pipelined_scan(p);
+  return work;
+}
+
+}  // namespace
+
+Plan plan(const ForwardParams& p, const Device& device, const Overrides& overrides) {
+  Workload work = workload(p);
+  work.plain_rows = has_plain_rows(p);
   return plan_workload(work, device, overrides);
 }
 
+// The scans for few states know nothing of pools.
 Plan plan(const SelectiveScanUpdate& update, const Device& device, const Overrides& overrides) {
-  return plan(update.scan, device, overrides);
+  return plan_workload(workload(update.scan), device, overrides);
 }
 
 Plan plan(const BackwardParams& p, const Device& device, const Overrides& overrides) {
   Workload work{p.shape};
   work.result_type = p.in.x.dtype;
   work.backward = true;
+  work.plain_rows = has_plain_rows(p);
   work.only_summary = p.only_summary();
   return plan_workload(work, device, overrides);
 }
@@ -309,6 +346,11 @@ void run(const BackwardParams& p, const Plan& plan, void* memory, StreamHandle s
     args.partial = buffers.partial;
     args.first_state_tile = state_tile.first;
     args.packed = layout.packed();
+    if (plan.few_states_channels) {
+      const few_states::Extras extras = few_states_extras(p, plan);
+      few_states::scan_backward(args, extras, stream);
+      return few_states::reduce_gradients(args, extras, summed_gradients(p, state_tile), stream);
+    }
     pack_bc(args, bc_values(p.in.B, state_tile), bc_values(p.in.C, state_tile), /*by_state=*/true,
             StreamKArgs{}, stream);
     if (p.only_summary()) {

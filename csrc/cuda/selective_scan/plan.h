@@ -27,11 +27,24 @@ int residency_of(const Device& device, int by_registers) {
 // A block combines the summaries of all the splits before its own, so more would not be faster.
 inline constexpr int kMaxSplits = 128;
 
+// The scans of few_states/ have these limits and residencies.
+namespace few_states {
+
+inline constexpr int kMaxStates = 4;
+inline constexpr int kMaxBlockChannels = 128;
+inline constexpr int kForwardResidency = 5;
+inline constexpr int kBackwardResidency = 3;
+
+}  // namespace few_states
+
 // Zero leaves a choice to the plan.
 struct Overrides : virtual Guarantees {
   int64_t splits = 0;
   // With this the forward pass has one split. The backward pass needs `splits` to be forced too.
   int64_t stream_k_blocks = 0;
+  // It applies where the scans for few states can run. A negative number rules them out, and so
+  // does forcing only the fields above.
+  int64_t few_states_channels = 0;
 
   static constexpr const char* kName = "selective_scan";
 
@@ -39,6 +52,7 @@ struct Overrides : virtual Guarantees {
   void fields(Visit visit) {
     visit("splits", splits);
     visit("stream_k_blocks", stream_k_blocks);
+    visit("few_states_channels", few_states_channels);
   }
 };
 
@@ -56,6 +70,9 @@ struct Plan {
   // (stream_k.cuh).
   int64_t stream_k_blocks = 0;
 
+  // If this is not zero, the scans of few_states/ run, and a block has this many channels.
+  int few_states_channels = 0;
+
   static constexpr const char* kName = "selective_scan";
 
   template <typename Visit>
@@ -65,6 +82,7 @@ struct Plan {
     visit("splits", splits);
     visit("split_tiles", split_tiles);
     visit("stream_k_blocks", stream_k_blocks);
+    visit("few_states_channels", few_states_channels);
   }
 };
 
@@ -106,14 +124,18 @@ inline Plan plan_with_splits(const Shape& shape, int64_t splits) {
   return plan;
 }
 
+// Returns how many steps in a row may each take an exponential. See limit_drift.
+inline int64_t accurate_steps(DType result) {
+  return result == DType::kFloat32 ? 8192 : (result == DType::kFloat16 ? 32768 : 65536);
+}
+
 // The hardware's exponential is off by up to 1e-7 just below 1, mostly the same way, and that adds
 // up over the steps that a slowly decaying state is carried through. A split's summary takes one
 // exponential for all its steps. So a long scan is split, whatever that costs, which keeps the
 // error below 3e-4 in float32, and within the bounds of the 16-bit types.
 inline Plan limit_drift(Plan plan, const Shape& shape, DType result) {
   constexpr int64_t kMaxAccurateSplits = 1024;  // Beyond this, the summaries' own errors dominate.
-  const int64_t whole_steps =
-      result == DType::kFloat32 ? 8192 : (result == DType::kFloat16 ? 32768 : 65536);
+  const int64_t whole_steps = accurate_steps(result);
   const int64_t split_tiles =
       std::max(whole_steps / 4 / kTileSteps, ceil_div(shape.tiles(), kMaxAccurateSplits));
   const bool is_split = plan.splits > 1 && plan.stream_k_blocks == 0;
@@ -238,7 +260,43 @@ struct Workload {
   bool backward;
   bool only_summary;
   bool pipelined;  // Whether the pipelined forward kernel runs, which alone has stream-K.
+  // Whether the sequences are not packed, and all the activations have contiguous steps and the
+  // same distance between channels.
+  bool plain_rows;
 };
+
+// Returns the channels of a block of the scans for few states, or zero if the other kernels run.
+// Large blocks share B and C more widely, and leave fewer partial sums of their gradients. So the
+// blocks are the largest that still come in two waves.
+inline int few_states_channels(const Workload& work, const Device& device,
+                               const Overrides& overrides) {
+  constexpr int kMinChannels = 16, kWaves = 2;
+  // A state that crosses 256 steps meets the errors of 18 exponentials.
+  constexpr int kDriftGain = 8;
+  const Shape& shape = work.shape;
+  // The bits of a scan over lanes depend on where in its row a sequence starts.
+  const bool can_run = work.plain_rows && !work.only_summary && shape.length > 0 &&
+                       shape.states > 0 && shape.states <= few_states::kMaxStates &&
+                       (work.backward || !overrides.batch_invariant);
+  if (!can_run) return 0;
+  if (overrides.few_states_channels != 0 || overrides.splits > 0 || overrides.stream_k_blocks > 0) {
+    return std::clamp<int64_t>(overrides.few_states_channels, 0, few_states::kMaxBlockChannels);
+  }
+  // These scans never split time.
+  if (channel_blocks(shape, kMinChannels) < device.multiprocessors ||
+      shape.length > kDriftGain * accurate_steps(work.result_type)) {
+    return 0;
+  }
+  const int residency =
+      work.backward ? few_states::kBackwardResidency : few_states::kForwardResidency;
+  int channels = few_states::kMaxBlockChannels;
+  while (channels > kMinChannels &&
+         channel_blocks(shape, channels) < kWaves * residency * device.multiprocessors) {
+    channels /= 2;
+  }
+  const int64_t even = ceil_div(shape.group_channels(), ceil_div(shape.group_channels(), channels));
+  return static_cast<int>(ceil_div(even, kMinChannels) * kMinChannels);
+}
 
 // Splits are counted from the start of a batch row, and a summary has other bits than the steps
 // that it stands for. Stream-K changes no bit.
@@ -250,6 +308,11 @@ inline Plan plan_unsplit(const Workload& work, const Device& device, const Overr
 
 inline Plan plan_workload(const Workload& work, const Device& device, const Overrides& overrides) {
   const Shape& shape = work.shape;
+  if (const int channels = few_states_channels(work, device, overrides)) {
+    Plan plan = plan_with_splits(shape, 1);
+    plan.few_states_channels = channels;
+    return plan;
+  }
   if (overrides.batch_invariant && !work.backward && !work.only_summary) {
     return plan_unsplit(work, device, overrides);
   }

@@ -1,0 +1,287 @@
+// The backward scan for few states. window.cuh has the division of the work, and backward_tile.cuh
+// the algebra.
+//
+// The windows are taken from last to first. In a pass, each tile's four lanes recompute their
+// states from its checkpoint, and a scan over the whole team then passes the gradient back.
+//
+// A lane has the same steps in every pass of a window, so it adds up its terms of dB and dC without
+// a shuffle. When all the passes are done, the block adds up its teams in a fixed order, and leaves
+// one partial sum for all its channels.
+#include "cuda/selective_scan/few_states/slots.cuh"
+
+namespace ssm::cuda::selective_scan::few_states {
+namespace {
+
+struct Shared {
+  struct ChannelWithSums : Channel {
+    float grad_A[kMaxStates];
+    float grad_D_and_bias[2];
+  };
+
+  // Each input's gradient takes its place, and y takes that of grad_y.
+  struct Warp {
+    Slots x, dt, z, grad_y;
+  };
+
+  struct State {
+    Slots bc[2];
+    Slots grad_bc[2][kWarps];
+  };
+
+  InputStarts inputs;
+  char *grad_y, *grad_x, *grad_dt, *grad_z, *y;
+  ChannelWithSums channels[kMaxBlockChannels];
+  alignas(16) Warp warps[kWarps];
+  State states[kMaxStates];
+};
+
+// Adds left * right to the lane's own sums.
+__device__ __forceinline__ void accumulate(Slots& sums, const float* left, const float* right) {
+  FloatVector values;
+  sums.read(values);
+#pragma unroll
+  for (int i = 0; i < kVectorSize; ++i) values[i] = fmaf(left[i], right[i], values[i]);
+  sums.write(values);
+}
+
+// A Pass is a lane's work on its steps of one channel.
+struct Pass {
+  const BackwardArgs& args;
+  const Team& team;
+  Shared::ChannelWithSums& channel;
+  Shared::Warp& slots;
+  const Shared::State* inputs;  // Their B and C start at the lane's steps.
+  Shared::State* sums;          // The first warp's sums start at the lane's own.
+  FloatVector dt, dt_x, dy;
+  FloatVector y = {}, grad_dt_x = {}, grad_exponent = {};  // These are sums over the states.
+
+  // The inputs and the slope of dt wait in `slots` until `finish`, which saves their registers.
+  __device__ __forceinline__ void prepare() {
+    FloatVector slope;
+    slots.dt.read(dt);
+    slots.x.read(dt_x);
+    slots.grad_y.read(dy);
+#pragma unroll
+    for (int i = 0; i < kVectorSize; ++i) dt[i] += channel.dt_bias;
+    transform_dt(args.dt_transform, dt, slope);
+    team.clear_padding(dt);
+    slots.dt.write(slope);
+#pragma unroll
+    for (int i = 0; i < kVectorSize; ++i) dt_x[i] *= dt[i];
+    if (!args.z.data) return;
+    FloatVector z;
+    slots.z.read(z);
+#pragma unroll
+    for (int i = 0; i < kVectorSize; ++i) dy[i] *= silu(z[i]);
+  }
+
+  // Each of a tile's lanes has the checkpoint of one state.
+  __device__ __forceinline__ void scan(float checkpoint) {
+    static_assert(kMaxStates == kTileLanes);
+    const LaneScan<kTileLevels, false> onward(team, dt);
+    const LaneScan<kTeamLevels, true> back(team, dt);
+#pragma unroll 1
+    for (int s = 0; s < args.states; ++s) {
+      const float scaled_A = channel.scaled_A[s];
+      const float start = back.is_first() ? channel.carry[s] : 0.0f;
+      FloatVector B, C, g;
+      inputs[s].bc[kB].read(B);
+      inputs[s].bc[kC].read(C);
+      const Walk walk(onward, __shfl_sync(kAllLanes, checkpoint, s, kTileLanes), scaled_A, dt, dt_x,
+                      B);
+
+      float carry = start;  // It holds a_(t+1) * g_(t+1).
+#pragma unroll
+      for (int i = kVectorSize - 1; i >= 0; --i) carry = fmaf(dy[i], C[i], carry) * walk.decay[i];
+      const float passed = back.run(carry, scaled_A);
+      carry = back.is_first() ? start : passed;
+
+      float grad_A = 0.0f;
+#pragma unroll
+      for (int i = kVectorSize - 1; i >= 0; --i) {
+        g[i] = fmaf(dy[i], C[i], carry);
+        carry = g[i] * walk.decay[i];
+        const float w = carry * walk.h[i];
+        grad_A = fmaf(w, dt[i], grad_A);
+        grad_exponent[i] = fmaf(w, scaled_A, grad_exponent[i]);
+        grad_dt_x[i] = fmaf(g[i], B[i], grad_dt_x[i]);
+        y[i] = fmaf(C[i], walk.h[i + 1], y[i]);
+      }
+      accumulate(sums[s].grad_bc[kB][0], g, dt_x);
+      accumulate(sums[s].grad_bc[kC][0], walk.h + 1, dy);
+      grad_A = team.sum(grad_A);
+      if (back.is_first()) {
+        channel.carry[s] = passed;
+        channel.grad_A[s] += grad_A;
+      }
+    }
+  }
+
+  __device__ __forceinline__ void finish() {
+    const float D = channel.D;
+    FloatVector x, grad_x, grad_dt;
+    slots.x.read(x);
+    slots.dt.read(grad_dt);
+    float grad_D = 0.0f, grad_dt_bias = 0.0f;
+#pragma unroll
+    for (int i = 0; i < kVectorSize; ++i) {
+      grad_x[i] = fmaf(grad_dt_x[i], dt[i], D * dy[i]);
+      grad_dt[i] *= fmaf(grad_dt_x[i], x[i], grad_exponent[i] * kLn2);
+      grad_D = fmaf(dy[i], x[i], grad_D);
+      if (team.real_steps >> i & 1) grad_dt_bias += grad_dt[i];
+    }
+    slots.x.write(grad_x);
+    slots.dt.write(grad_dt);
+    const float sum = team.sum(fold_pair(grad_D, grad_dt_bias, 1), 2);
+    if (team.lane < 2) channel.grad_D_and_bias[team.lane] += sum;
+
+    if (!args.z.data && !args.y.to.data) return;
+#pragma unroll
+    for (int i = 0; i < kVectorSize; ++i) y[i] = fmaf(D, x[i], y[i]);
+    if (args.z.data) {
+      FloatVector z, grad_z;
+      slots.z.read(z);
+      slots.grad_y.read(grad_z);
+#pragma unroll
+      for (int i = 0; i < kVectorSize; ++i) {
+        grad_z[i] *= silu_slope(z[i]) * y[i];
+        y[i] *= silu(z[i]);
+      }
+      slots.z.write(grad_z);
+    }
+    slots.grad_y.write(y);
+  }
+};
+
+// Adds up the teams' sums of dB and dC. A thread has one quad of one of the two.
+__device__ __forceinline__ void write_bc_sums(const BackwardArgs& args, const Window& window,
+                                              Shared& shared) {
+  constexpr int kQuads = kSlots / kQuad;
+  static_assert(2 * kQuads == kThreads);
+  const int which = threadIdx.x / kQuads, own = threadIdx.x % kQuads;
+  const int window_quads = window.steps() / kQuad, row_quads = args.tiles * kTileQuads;
+  const int in_row = window.first / kQuad + own;
+  if (!args.partial.bc || own >= window_quads || in_row >= row_quads) return;
+#pragma unroll 1
+  for (int s = 0; s < args.states; ++s) {
+    float4 sum{};
+#pragma unroll 1
+    for (int quad = own; quad < kQuads; quad += window_quads) {
+#pragma unroll
+      for (const Slots& sums : shared.states[s].grad_bc[which]) {
+        float terms[kQuad];
+        sums.read<kQuad>(terms, quad * kQuad);
+        sum = add(sum, pack(terms));
+      }
+    }
+    const int64_t row = (int64_t{blockIdx.x} * args.states + s) * 2 + which;
+    args.partial.bc[row * row_quads + in_row] = sum;
+  }
+}
+
+template <int kPiece>
+__device__ __forceinline__ void scan_window(const Args<BackwardArgs>& args, const Block& block,
+                                            const Window& window, Shared& shared) {
+  const Pieces<kPiece> pieces(args, args.extras, window);
+  const Team team(args.extras, window);
+  const Checkpoints checkpoints(args, block, window, team);
+  Shared::Warp* const warp = shared.warps + threadIdx.x / kWarpSize;
+  Shared::Warp& moved = *from_slot(warp, pieces.first_slot());
+  Shared::Warp& slots = *from_slot(warp, threadIdx.x % kWarpSize * kVectorSize);
+  const Shared::State* const inputs = from_slot(shared.states, team.lane * kVectorSize);
+  Shared::State* const sums = from_slot(shared.states, threadIdx.x * kVectorSize);
+  auto* const channels = ptx::pinned_shared(shared.channels + team.channel);
+
+  Raw raw_x = {}, raw_dt = {}, raw_z = {}, raw_grad_y = {};
+  Vector<DType::kFloat32, 1> raw_checkpoint = {};
+  const auto load = [&](int pass) {
+    if (pass >= block.channels) return;
+    const auto place = pieces.place(block, pass);
+    pieces.load(raw_dt, shared.inputs.dt, args.dt.dtype, place);
+    pieces.load(raw_x, shared.inputs.x, args.x.dtype, place);
+    pieces.load(raw_grad_y, shared.grad_y, args.grad_y.dtype, place);
+    if (args.z.data) pieces.load(raw_z, shared.inputs.z, args.z.dtype, place);
+    const int state = team.lane % kTileLanes;
+    raw_checkpoint.load(reinterpret_cast<const char*>(checkpoints.at(args, pass, state)),
+                        state < args.states && checkpoints.exist(pass));
+  };
+  load(0);
+#pragma unroll 1
+  for (int s = 0; s < args.states; ++s) {
+    stage_bc(shared.states[s].bc, args, args.extras, shared.inputs, window, s);
+  }
+  __syncthreads();
+#pragma unroll 1
+  for (int s = 0; s < args.states; ++s) {
+    const FloatVector zeros = {};
+    sums[s].grad_bc[kB][0].write(zeros);
+    sums[s].grad_bc[kC][0].write(zeros);
+  }
+
+#pragma unroll 1
+  for (int pass = 0; pass < block.channels; pass += window.pass_channels()) {
+    pieces.stage(moved.dt, raw_dt, args.dt.dtype);
+    pieces.stage(moved.x, raw_x, args.x.dtype);
+    pieces.stage(moved.grad_y, raw_grad_y, args.grad_y.dtype);
+    if (args.z.data) pieces.stage(moved.z, raw_z, args.z.dtype);
+    const float checkpoint = raw_checkpoint[0];
+    load(pass + window.pass_channels());
+    __syncwarp();
+
+    Pass own{args, team, channels[pass], slots, inputs, sums};
+    own.prepare();
+    own.scan(checkpoint);
+    own.finish();
+    __syncwarp();
+    const auto place = pieces.place(block, pass);
+    const auto store = [&](const Output& output, char* const& start, const Slots& from) {
+      if (output.to.data) pieces.store(start, output.to.dtype, from, place);
+    };
+    store(args.grad_x, shared.grad_x, moved.x);
+    store(args.grad_dt, shared.grad_dt, moved.dt);
+    store(args.grad_z, shared.grad_z, moved.z);
+    store(args.y, shared.y, moved.grad_y);
+  }
+  __syncthreads();
+  write_bc_sums(args, window, shared);
+}
+
+template <int kPiece>
+__global__ void __launch_bounds__(kThreads, kBackwardResidency)
+    few_states_backward_kernel(const __grid_constant__ Args<BackwardArgs> args) {
+  extern __shared__ float4 memory[];
+  Shared& shared = *reinterpret_cast<Shared*>(memory);
+  const Block block(args, args.extras.block_channels, blockIdx.x);
+  if (threadIdx.x == 0) {
+    shared.inputs.find(args, args.extras, block);
+    shared.grad_y = block_start(args.grad_y, block);
+    shared.grad_x = block_start(args.grad_x.to, block);
+    shared.grad_dt = block_start(args.grad_dt.to, block);
+    shared.grad_z = block_start(args.grad_z.to, block);
+    shared.y = block_start(args.y.to, block);
+  }
+  __syncthreads();
+  Shared::ChannelWithSums& own = shared.channels[threadIdx.x];
+  own = {};
+  own.load(args, block, args.grad_final_state);
+  for (int first = (args.extras.end - 1) / kSlots * kSlots; first >= 0; first -= kSlots) {
+    scan_window<kPiece>(args, block, Window(args, first), shared);
+  }
+
+  own.store_carry(args, block, args.grad_initial_state);
+  if (threadIdx.x >= block.channels) return;
+  const int64_t at = block.batch * args.dim + block.first_channel + threadIdx.x;
+#pragma unroll 1
+  for (int s = 0; s < args.states; ++s) args.partial.A[at * args.states + s] = own.grad_A[s];
+  args.partial.D[at] = own.grad_D_and_bias[0];
+  args.partial.dt_bias[at] = own.grad_D_and_bias[1];
+}
+
+}  // namespace
+
+void scan_backward(const BackwardArgs& args, const Extras& extras, StreamHandle stream) {
+  launch_passes<Shared>(few_states_backward_kernel<kQuad>, few_states_backward_kernel<1>, args,
+                        extras, stream);
+}
+
+}  // namespace ssm::cuda::selective_scan::few_states

@@ -1,0 +1,131 @@
+// The forward scan for few states. window.cuh has the division of the work.
+//
+// A warp starts the loads of its next pass before it scans the present one. The block meets twice
+// in each window: when B and C are staged, and when all the passes are done.
+#include "cuda/selective_scan/few_states/slots.cuh"
+
+namespace ssm::cuda::selective_scan::few_states {
+namespace {
+
+struct Shared {
+  struct Warp {
+    Slots x;  // y takes its place.
+    Slots dt, z;
+  };
+
+  struct State {
+    Slots bc[2];
+  };
+
+  InputStarts inputs;
+  char* y;
+  Channel channels[kMaxBlockChannels];
+  alignas(16) Warp warps[kWarps];
+  State states[kMaxStates];
+};
+
+template <int kPiece>
+__device__ __forceinline__ void scan_window(const Args<ForwardArgs>& args, const Block& block,
+                                            const Window& window, Shared& shared) {
+  const Pieces<kPiece> pieces(args, args.extras, window);
+  const Team team(args.extras, window);
+  const Checkpoints checkpoints(args, block, window, team);
+  Shared::Warp* const warp = shared.warps + threadIdx.x / kWarpSize;
+  Shared::Warp& moved = *from_slot(warp, pieces.first_slot());
+  Shared::Warp& slots = *from_slot(warp, threadIdx.x % kWarpSize * kVectorSize);
+  const Shared::State* const states = from_slot(shared.states, team.lane * kVectorSize);
+  Channel* const channels = ptx::pinned_shared(shared.channels + team.channel);
+
+  Raw raw_x = {}, raw_dt = {}, raw_z = {};
+  const auto load = [&](int pass) {
+    if (pass >= block.channels) return;
+    const auto place = pieces.place(block, pass);
+    pieces.load(raw_dt, shared.inputs.dt, args.dt.dtype, place);
+    pieces.load(raw_x, shared.inputs.x, args.x.dtype, place);
+    if (args.z.data) pieces.load(raw_z, shared.inputs.z, args.z.dtype, place);
+  };
+  load(0);
+#pragma unroll 1
+  for (int s = 0; s < args.states; ++s) {
+    stage_bc(shared.states[s].bc, args, args.extras, shared.inputs, window, s);
+  }
+  __syncthreads();
+
+#pragma unroll 1
+  for (int pass = 0; pass < block.channels; pass += window.pass_channels()) {
+    pieces.stage(moved.dt, raw_dt, args.dt.dtype);
+    pieces.stage(moved.x, raw_x, args.x.dtype);
+    if (args.z.data) pieces.stage(moved.z, raw_z, args.z.dtype);
+    load(pass + window.pass_channels());
+    __syncwarp();
+
+    Channel& channel = channels[pass];
+    FloatVector dt, slope, dt_x, y;
+    slots.dt.read(dt);
+    slots.x.read(dt_x);
+#pragma unroll
+    for (int i = 0; i < kVectorSize; ++i) dt[i] += channel.dt_bias;
+    transform_dt(args.dt_transform, dt, slope);
+    team.clear_padding(dt);
+#pragma unroll
+    for (int i = 0; i < kVectorSize; ++i) {
+      y[i] = channel.D * dt_x[i];
+      dt_x[i] *= dt[i];
+    }
+
+    const LaneScan<kTeamLevels, false> scan(team, dt);
+    const bool saves = team.lane % kTileLanes == 0 && checkpoints.exist(pass);
+#pragma unroll 1
+    for (int s = 0; s < args.states; ++s) {
+      FloatVector B, C;
+      states[s].bc[kB].read(B);
+      states[s].bc[kC].read(C);
+      const float start = scan.is_first() ? channel.carry[s] : 0.0f;
+      const Walk walk(scan, start, channel.scaled_A[s], dt, dt_x, B);
+      if (scan.is_first()) channel.carry[s] = walk.leaving;
+      if (saves) __stwb(checkpoints.at(args, pass, s), walk.h[0]);
+#pragma unroll
+      for (int i = 0; i < kVectorSize; ++i) y[i] = fmaf(C[i], walk.h[i + 1], y[i]);
+    }
+
+    if (args.z.data) {
+      FloatVector z;
+      slots.z.read(z);
+#pragma unroll
+      for (int i = 0; i < kVectorSize; ++i) y[i] *= silu(z[i]);
+    }
+    slots.x.write(y);
+    __syncwarp();
+    pieces.store(shared.y, args.y.to.dtype, moved.x, pieces.place(block, pass));
+  }
+  __syncthreads();
+}
+
+// Single elements need more registers for their offsets.
+template <int kPiece>
+__global__ void __launch_bounds__(kThreads, kForwardResidency - (kPiece == 1))
+    few_states_forward_kernel(const __grid_constant__ Args<ForwardArgs> args) {
+  extern __shared__ float4 memory[];
+  Shared& shared = *reinterpret_cast<Shared*>(memory);
+  const Block block(args, args.extras.block_channels, blockIdx.x);
+  Channel& own = shared.channels[threadIdx.x];
+  if (threadIdx.x == 0) {
+    shared.inputs.find(args, args.extras, block);
+    shared.y = block_start(args.y.to, block);
+  }
+  __syncthreads();
+  own.load(args, block, args.initial_state);
+  for (int first = 0; first < args.extras.end; first += kSlots) {
+    scan_window<kPiece>(args, block, Window(args, first), shared);
+  }
+  own.store_carry(args, block, args.final_state);
+}
+
+}  // namespace
+
+void scan_forward(const ForwardArgs& args, const Extras& extras, StreamHandle stream) {
+  launch_passes<Shared>(few_states_forward_kernel<kQuad>, few_states_forward_kernel<1>, args,
+                        extras, stream);
+}
+
+}  // namespace ssm::cuda::selective_scan::few_states
