@@ -41,6 +41,8 @@ def selective_scans(dtype):
             limited = args | {"dt_limit": (0.0, limit)}
             plan = {"splits": 3, "stream_k_blocks": blocks}
             yield ssm_cuda.selective_scan, limited, {"selective_scan": plan}
+        if states == 16:
+            yield ssm_cuda.selective_scan, args | {"reverse": True}
     for length in (299, 300):
         args = _testing.selective_scan_arguments(2, 24, length, 2, dtype=dtype)
         yield ssm_cuda.selective_scan, args, {"selective_scan": {"few_states_channels": 16}}

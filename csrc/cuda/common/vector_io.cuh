@@ -161,12 +161,6 @@ struct GenericIo {
             [&](int i) { return static_cast<uint16_t>(pairs[i / 2] >> (i % 2 * 16)); });
   }
 
- private:
-  template <typename View>
-  static __device__ __forceinline__ bool as_vectors(const View& view, int count) {
-    return view.aligned && count == kVectorSize;
-  }
-
   static __device__ __forceinline__ void reverse(FloatVector& values) {
 #pragma unroll
     for (int i = 0; i < kVectorSize / 2; ++i) {
@@ -174,6 +168,12 @@ struct GenericIo {
       values[i] = values[kVectorSize - 1 - i];
       values[kVectorSize - 1 - i] = first;
     }
+  }
+
+ private:
+  template <typename View>
+  static __device__ __forceinline__ bool as_vectors(const View& view, int count) {
+    return view.aligned && count == kVectorSize;
   }
 
   template <typename Bits>

@@ -35,8 +35,9 @@ struct ScanArgs {
   TiledView x, dt, z;
   VectorOrder order;     // Every activation but dt and its gradient has this order.
   VectorOrder dt_order;  // It can differ from `order` only if that is not along time.
-  bool packed;  // It is set if all the kernel's activations are whole vectors of x's 16-bit type.
-  float4* bc;   // Its shape is (batch, groups, tiles, kTileQuads, bc_rows). See bc_tiles.cuh.
+  bool packed;   // It is set if all the kernel's activations are whole vectors of x's 16-bit type.
+  bool flipped;  // It is set in place of `packed` if those vectors all run against the scan.
+  float4* bc;    // Its shape is (batch, groups, tiles, kTileQuads, bc_rows). See bc_tiles.cuh.
   DeviceView<2> A;
   DeviceView<1> D, dt_bias;
   DeviceView<3> initial_state;

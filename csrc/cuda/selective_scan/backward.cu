@@ -177,11 +177,13 @@ __global__ void __launch_bounds__(kThreads, kBackwardResidency)
 }  // namespace
 
 void scan_backward(const BackwardArgs& args, int64_t blocks, StreamHandle stream) {
-  with_variant(args, [&](auto variant) {
+  const auto run = [&](auto variant) {
     using V = decltype(variant);
     const LaunchShape shape{blocks, kThreads, sizeof(BackwardShared<V::kStates>)};
     launch(backward_kernel<V>, shape, stream, args);
-  });
+  };
+  if (!args.flipped || args.lane_states == 1) return with_variant(args, run);
+  with_packed_io(args.x.dtype, [&](auto io) { run(Variant<4, FlippedIo<decltype(io)>, true>{}); });
 }
 
 }  // namespace ssm::cuda::selective_scan

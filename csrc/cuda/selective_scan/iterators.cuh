@@ -6,6 +6,22 @@
 
 namespace ssm::cuda::selective_scan {
 
+// This is a PackedIo that reverses every vector. That only renames registers.
+template <typename Packed>
+struct FlippedIo : Packed {
+  static __device__ __forceinline__ void widen(FloatVector& out, const typename Packed::Raw& raw,
+                                               const TiledView& view, int count, bool) {
+    Packed::widen(out, raw, view, count, false);
+    GenericIo::reverse(out);
+  }
+
+  static __device__ __forceinline__ void store(char* at, FloatVector& values, const TiledView& view,
+                                               int count, bool) {
+    GenericIo::reverse(values);
+    Packed::store(at, values, view, count, false);
+  }
+};
+
 // Coords locates a thread's vectors in a kernel's two orders. Whatever the variant fixes is a
 // constant here, and costs no branch.
 template <typename V>

@@ -207,7 +207,7 @@ bool fits_pipelined_scan(const ForwardParams& p) {
   layout.add(p.in.dt, layout.dt_order());
   const bool one_wide_state_tile =
       p.shape.states > kLanesPerChannel && p.shape.states <= kStateTileSize;
-  return layout.packed() && one_wide_state_tile && !p.in.reverse && !p.in.dt_transform.clamp &&
+  return (layout.packed() || layout.flipped()) && one_wide_state_tile && !p.in.dt_transform.clamp &&
          p.shape.length <= INT_MAX / 2;
 }
 
@@ -226,6 +226,7 @@ void scan_state_tiles(const ForwardParams& p, const Plan& plan, const ForwardBuf
     args.entries = routes.entries;
     args.exits = routes.exits;
     args.packed = layout.packed();
+    args.flipped = layout.flipped();
     if (plan.few_states_channels) {
       return few_states::scan_forward(args, few_states_extras(p, plan), stream);
     }
@@ -346,6 +347,7 @@ void run(const BackwardParams& p, const Plan& plan, void* memory, StreamHandle s
     args.partial = buffers.partial;
     args.first_state_tile = state_tile.first;
     args.packed = layout.packed();
+    args.flipped = layout.flipped();
     if (plan.few_states_channels) {
       const few_states::Extras extras = few_states_extras(p, plan);
       few_states::scan_backward(args, extras, stream);

@@ -29,16 +29,18 @@ class Layout {
         reverse_(reverse),
         order_(best_order(x, shape)),
         dt_order_(order_.along_time ? order_ : best_order(dt, shape)),
-        packed_(x.dtype != DType::kFloat32 &&
-                !(reverse && (order_.along_time || dt_order_.along_time))) {}
+        packed_(x.dtype != DType::kFloat32) {}
 
   VectorOrder order() const { return order_; }
   VectorOrder dt_order() const { return dt_order_; }
-  bool packed() const { return packed_; }
+  bool packed() const { return packed_ && !(reverse_ && dt_order_.along_time); }
+  bool flipped() const { return packed_ && reverse_ && order_.along_time; }
 
   TiledView add(const TensorView& view, VectorOrder order) {
     if (!view.present()) return {};
     TiledView tiled(view);
+    // The stride of an only step may be anything, and even a copy of no bytes must be aligned.
+    if (shape_.length == 1) tiled.stride[kStepAxis] = 0;
     tiled.stride[kTileAxis] = tiled.stride[kStepAxis] * (reverse_ ? -kTileSteps : kTileSteps);
     tiled.stride[kVectorAxis] = tiled.stride[order.along_time ? kStepAxis : kChannelAxis];
     tiled.aligned = has_aligned_vectors(view, shape_, order.along_time);

@@ -1,5 +1,5 @@
 // The scan of forward.cu for its commonest case, and the summaries of its splits. That case has
-// aligned 16-bit activations and five to sixteen states, without `reverse` or a limit on dt.
+// aligned 16-bit activations and five to sixteen states, without a limit on dt.
 //
 // cp.async copies the tiles to shared memory as they are, and ldmatrix hands each lane its own
 // elements, whichever axis is contiguous. A warp therefore does all the work of its eight channels
@@ -14,6 +14,9 @@
 //
 // The tile ends with a wait for cp.async and one __syncthreads. After that, the other stage is full
 // and every warp has finished with this one.
+//
+// With `reverse`, the copies put a tile's vectors in scan order, and the first tile starts with its
+// padding. That form needs dt in the order of x, and takes its summaries from summary.cu.
 //
 // The tensor cores could take both products, but they gain nothing. They save a tenth of the
 // cycles, and an H100 lowers its clock by as much for any kernel that uses them.
@@ -36,13 +39,17 @@ struct RawVector {
     return along_time ? row : column * kVectorSize;
   }
 
-  __device__ __forceinline__ int step(bool along_time) const { return channel(!along_time); }
+  // Returns the vector's first step in global memory.
+  __device__ __forceinline__ int step(bool along_time, bool reverse) const {
+    const int position = channel(!along_time);
+    return reverse ? kTileSteps - position - (along_time ? kVectorSize : 1) : position;
+  }
 };
 
 // A StageLoader does a thread's share of the copies between global memory and the two stages. It
 // has no branches, so that it can be interleaved with the scan. `steps` counts from the start of
 // the stage's tile to the end of the split.
-template <bool kReadout, bool kAlongTime, bool kDtAlongTime>
+template <bool kReadout, bool kAlongTime, bool kDtAlongTime, bool kReverse>
 class StageLoader {
  public:
   // The loader begins with the second stage, for the tile before the split.
@@ -51,13 +58,15 @@ class StageLoader {
       : args_(args) {
     const RawVector own;
     const auto start = [&](const TiledView& tensor, bool along_time, int tile) {
-      return ptx::opaque(
-          tensor.bytes() + block.batch * tensor.stride[kBatchAxis] +
-          (block.first_channel + own.channel(along_time)) * tensor.stride[kChannelAxis] +
-          tile * tensor.stride[kTileAxis] + own.step(along_time) * tensor.stride[kStepAxis]);
+      return ptx::opaque(tensor.bytes() + block.batch * tensor.stride[kBatchAxis] +
+                         (block.first_channel + own.channel(along_time)) *
+                             tensor.stride[kChannelAxis] +
+                         (kReverse ? tile + 1 - args.tiles : tile) * tensor.stride[kTileAxis] +
+                         own.step(along_time, kReverse) * tensor.stride[kStepAxis]);
     };
     const auto step = [&](bool along_time) {
-      return ptx::pinned(own.channel(along_time) < block.channels ? own.step(along_time) : INT_MAX);
+      return ptx::pinned(own.channel(along_time) < block.channels ? own.step(along_time, kReverse)
+                                                                  : INT_MAX);
     };
     const auto displaced = [&](int vectors) {
       return ptx::pinned_shared(
@@ -93,13 +102,14 @@ class StageLoader {
     ptx::copy_async_or_zero(own_activations_->next_x.vectors, x_, first_step_ < steps - kTileSteps);
   }
 
-  __device__ __forceinline__ void fetch(int steps) const {
+  // The stage's own tile has the steps in global memory that are below `own_steps`.
+  __device__ __forceinline__ void fetch(int steps, int own_steps) const {
     fetch_next_inputs(steps);
     ptx::copy_async_or_zero(own_bc_->bc, bc_, steps > 0);
     if constexpr (kReadout) {
       ptx::copy_async_or_zero(own_bc_->bc + kBVectors, bc_ + kBVectors, steps > 0);
       ptx::copy_async_or_zero(own_activations_->z.vectors, z_,
-                              first_step_ < (args_.z.data ? steps : 0));
+                              first_step_ < (args_.z.data ? own_steps : 0));
     }
   }
 
@@ -107,7 +117,7 @@ class StageLoader {
   // a tile before the split, with no steps.
   __device__ __forceinline__ void recycle(int steps, int later_steps) {
     const uint4 done = *own_activations_->z.vectors;
-    fetch(later_steps);
+    fetch(later_steps, later_steps);
     store(done, steps);
   }
 
@@ -141,28 +151,31 @@ __device__ __forceinline__ void fetch_edges(Stage& stage, const Edges* edges) {
   ptx::copy_async<sizeof(Edges)>(&stage.edges, edges);
 }
 
-template <typename Io, bool kReadout, bool kAlongTime, bool kDtAlongTime>
+template <typename Io, bool kReadout, bool kAlongTime, bool kDtAlongTime, bool kReverse>
 __device__ __forceinline__ void scan_tile_range(const ForwardArgs& args, const Block& block,
                                                 Shared& shared) {
   const StreamKScheduler scheduler{args, shared.ticket};
   Stage* stage = ptx::pinned_shared(shared.stages);
   Stage* other = ptx::pinned_shared(shared.stages + 1);
   const int last_tile = block.end_tile - 1;
-  int steps =
-      ptx::pinned((last_tile - block.first_tile) * kTileSteps + block.steps(args, last_tile));
+  // The padding of a reverse scan counts among the steps.
+  int steps = ptx::pinned((last_tile - block.first_tile) * kTileSteps +
+                          (kReverse ? kTileSteps : block.steps(args, last_tile)));
+  const int first_steps = kReverse ? block.steps(args, block.first_tile) : steps;
+  int padding = kReverse ? kTileSteps - first_steps : 0;
   if (threadIdx.x == 0) {
     shared.block = block;
     shared.edges = args.boundaries.at(block.batch, 0);
     if (args.boundaries.edges && steps > 0) fetch_edges(*stage, shared.edges + block.first_tile);
   }
-  StageLoader<kReadout, kAlongTime, kDtAlongTime> loader(args, block, shared.stages);
-  loader.fetch_next_inputs(steps + kTileSteps);
+  StageLoader<kReadout, kAlongTime, kDtAlongTime, kReverse> loader(args, block, shared.stages);
+  loader.fetch_next_inputs(first_steps + kTileSteps);
   loader.next_stage();
-  loader.fetch(steps);
+  loader.fetch(steps, first_steps);
   loader.next_stage();
   __syncthreads();
 
-  Warp<Elementwise<Io, kAlongTime, kDtAlongTime>, kReadout> warp(
+  Warp<Elementwise<Io, kAlongTime, kDtAlongTime, kReverse>, kReadout> warp(
       args, shared.block, shared.warp_buffers[threadIdx.x / kWarpSize]);
   auto& recurrence = warp.recurrence;
   if constexpr (kReadout) {
@@ -201,11 +214,13 @@ __device__ __forceinline__ void scan_tile_range(const ForwardArgs& args, const B
       done_steps = steps;
       steps -= kTileSteps;
     };
-    if (steps < kTileSteps || (edges.starts | edges.ends) != 0) {
+    if (padding > 0 || steps < kTileSteps || (edges.starts | edges.ends) != 0) {
       run_tile([&] {
         start_copies();
-        warp.run_irregular_tile(*stage, edges, tile(), steps);
+        warp.run_irregular_tile(*stage, edges, tile(), padding, steps);
       });
+      if (kReverse) done_steps = kTileSteps - padding;
+      padding = 0;
       continue;
     }
     // Where no tile needs the branches above, all the whole tiles follow in a loop without them. A
@@ -232,7 +247,7 @@ __device__ __forceinline__ void scan_tile_range(const ForwardArgs& args, const B
   }
 }
 
-template <typename Io, bool kReadout, bool kAlongTime, bool kDtAlongTime>
+template <typename Io, bool kReadout, bool kAlongTime, bool kDtAlongTime, bool kReverse>
 __global__ void __launch_bounds__(kThreads, kReadout ? kPipelinedResidency : kForwardResidency)
     pipelined_kernel(const __grid_constant__ ForwardArgs args) {
   __shared__ Shared shared;
@@ -240,7 +255,7 @@ __global__ void __launch_bounds__(kThreads, kReadout ? kPipelinedResidency : kFo
   if constexpr (kReadout) scheduler.take_ticket_number();
   for (int channel_block = scheduler.last_channel_block();; --channel_block) {
     if (threadIdx.x == 0) shared.channel_block = channel_block;
-    scan_tile_range<Io, kReadout, kAlongTime, kDtAlongTime>(
+    scan_tile_range<Io, kReadout, kAlongTime, kDtAlongTime, kReverse>(
         args, scheduler.tile_range(channel_block), shared);
     channel_block = shared.channel_block;
     if (!kReadout || !scheduler.has_block_before(channel_block)) return;
@@ -248,11 +263,15 @@ __global__ void __launch_bounds__(kThreads, kReadout ? kPipelinedResidency : kFo
   }
 }
 
-template <typename Io, bool kAlongTime, bool kDtAlongTime>
+template <typename Io, bool kAlongTime, bool kDtAlongTime, bool kReverse = false>
 void summarize_and_scan(const ForwardArgs& args, StreamHandle stream) {
-  launch(pipelined_kernel<Io, false, kAlongTime, kDtAlongTime>,
-         {args.blocks(kForwardChannels, args.splits - 1), kThreads}, stream, args);
-  launch(pipelined_kernel<Io, true, kAlongTime, kDtAlongTime>,
+  if constexpr (kReverse) {
+    summarize_splits(args, stream);
+  } else {
+    launch(pipelined_kernel<Io, false, kAlongTime, kDtAlongTime, false>,
+           {args.blocks(kForwardChannels, args.splits - 1), kThreads}, stream, args);
+  }
+  launch(pipelined_kernel<Io, true, kAlongTime, kDtAlongTime, kReverse>,
          {args.stream_k.blocks ? args.stream_k.blocks : args.blocks(kForwardChannels, args.splits),
           kThreads},
          stream, args);
@@ -260,6 +279,10 @@ void summarize_and_scan(const ForwardArgs& args, StreamHandle stream) {
 
 template <typename Io>
 void summarize_and_scan(const ForwardArgs& args, StreamHandle stream) {
+  if (args.reverse) {
+    return args.order.along_time ? summarize_and_scan<Io, true, true, true>(args, stream)
+                                 : summarize_and_scan<Io, false, false, true>(args, stream);
+  }
   if (args.order.along_time) return summarize_and_scan<Io, true, true>(args, stream);
   args.dt_order.along_time ? summarize_and_scan<Io, false, true>(args, stream)
                            : summarize_and_scan<Io, false, false>(args, stream);

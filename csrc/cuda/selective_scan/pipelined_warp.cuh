@@ -101,14 +101,14 @@ struct Recurrence {
     if (kReadout) ptx::store_shared(terms + 2 * pair_in_span * WarpBuffer::kPairStride, sums);
   }
 
-  // Scans a span that has the edge of a sequence, or only `count` steps.
+  // Scans a span that has the edge of a sequence, or only the steps from `skipped` up to `count`.
   __device__ __forceinline__ void scan_stepwise(const Stage& stage, Edges edges, int tile, int span,
-                                                int count) {
+                                                int skipped, int count) {
     const StateSlots<kStates> slots = this->slots();
     restarted |= edges.starts != 0;
     float before = 0.0f;
 #pragma unroll 1
-    for (int position = span * kSpan; position < span * kSpan + count; ++position) {
+    for (int position = span * kSpan + skipped; position < span * kSpan + count; ++position) {
       if (edges.starts >> position & 1) {
         slots.enter(h, args, args.boundaries.row_at(tile, position, block.batch));
       }
@@ -140,8 +140,12 @@ struct Recurrence {
 
 // The flags here choose between results and not between paths. A branch would cut the tile's work
 // into basic blocks that the compiler cannot interleave.
-template <typename Io, bool kAlongTime, bool kDtAlongTime>
+template <typename Io, bool kAlongTime, bool kDtAlongTime, bool kReverse>
 struct Elementwise {
+  // If set, each vector of a RawTile has its steps against the scan's order.
+  static constexpr bool kFlips = kReverse && kAlongTime;
+  static_assert(!kReverse || kAlongTime == kDtAlongTime);
+
   const ForwardArgs& args;
   PairCoord<kAlongTime> coord;
   PairCoord<kDtAlongTime> dt_coord;
@@ -151,7 +155,8 @@ struct Elementwise {
   __device__ __forceinline__ Elementwise(const ForwardArgs& args, const Block& block,
                                          WarpBuffer& buffer)
       : args(args) {
-    const int row = threadIdx.x / kSpanPairs, pair = threadIdx.x % kSpanPairs;
+    const int row = threadIdx.x / kSpanPairs,
+              pair = (kFlips ? ~threadIdx.x : threadIdx.x) % kSpanPairs;
     own = ptx::pinned_shared(buffer.vectors + pair * WarpBuffer::kPairStride + row % kWarpChannels);
     if (row >= block.channels) return;
     D = args.D.load(block.first_channel + row);
@@ -179,7 +184,7 @@ struct Elementwise {
   }
 
   __device__ __forceinline__ Prepared prepare(uint32_t raw_dt, uint32_t raw_x) const {
-    const float2 x = widen_pair<Io::kType>(raw_x), raw = widen_pair<Io::kType>(raw_dt);
+    const float2 x = widen(raw_x), raw = widen(raw_dt);
     const float first = unclamped_dt(args.dt_transform, raw.x + dt_bias);
     const float second = unclamped_dt(args.dt_transform, raw.y + dt_bias);
     return {{first, second, first * x.x, second * x.y}, x};
@@ -191,7 +196,7 @@ struct Elementwise {
 
   // This is the part of `finish` that need not wait for the scan.
   __device__ __forceinline__ float2 gates(uint32_t raw_z) const {
-    const float2 z = widen_pair<Io::kType>(raw_z);
+    const float2 z = widen(raw_z);
     return {ptx::opaque(silu(z.x)), ptx::opaque(silu(z.y))};
   }
 
@@ -206,7 +211,13 @@ struct Elementwise {
       y.x *= gates.x;
       y.y *= gates.y;
     }
-    return narrow_pair<Io::kType>(y.x, y.y);
+    return kFlips ? narrow_pair<Io::kType>(y.y, y.x) : narrow_pair<Io::kType>(y.x, y.y);
+  }
+
+ private:
+  static __device__ __forceinline__ float2 widen(uint32_t raw) {
+    const float2 pair = widen_pair<Io::kType>(raw);
+    return kFlips ? float2{pair.y, pair.x} : pair;
   }
 };
 
@@ -265,22 +276,24 @@ struct Warp {
     if (kReadout) elementwise.coord.write(stage.z, kTileSpans - 1, y);
   }
 
-  // Does the same span by span, for a tile that is short or has the edge of a sequence.
+  // Does the same span by span, for a tile that is short or has the edge of a sequence. Its
+  // first `padding` positions are no steps.
   __device__ __forceinline__ void run_irregular_tile(Stage& stage, Edges edges, int tile,
-                                                     int steps) {
+                                                     int padding, int steps) {
 #pragma unroll 1
     for (int span = 0; span < kTileSpans && span * kSpan < steps; ++span) {
       const int count = min(steps - span * kSpan, kSpan);
+      const int skipped = padding > 0 ? max(padding - span * kSpan, 0) : 0;
       const uint8_t in_span = (edges.starts | edges.ends) >> span * kSpan;
       const auto prepared = elementwise.prepare(stage, span);
-      if (count == kSpan && in_span == 0) {
+      if (skipped == 0 && count == kSpan && in_span == 0) {
 #pragma unroll 2
         for (int pair = 0; pair < kSpanPairs; ++pair) {
           recurrence.write_shared(
               pair, recurrence.scan(recurrence.read(stage, span * kSpanPairs + pair)));
         }
       } else {
-        recurrence.scan_stepwise(stage, edges, tile, span, count);
+        recurrence.scan_stepwise(stage, edges, tile, span, skipped, count);
       }
       __syncwarp();
       uint32_t z[1];
