@@ -36,7 +36,7 @@ struct ForwardParams {
   Shape shape;
   Inputs in;
   TensorView y;
-  TensorView final_state;  // float32
+  TensorView final_state;  // float32; it may be absent, except in a summary
   float* checkpoints;      // (batch, tiles, dim * N), in an order of the device's own; or null
 
   // (batch, dim). If present, the call is a summary: it has no y, checkpoints or cu_seqlens. A sum
@@ -52,11 +52,12 @@ struct BackwardParams {
   const float* checkpoints;
   TensorView grad_y;
   TensorView grad_final_state;  // Absent means zero.
-  ScanGradients grad;
+  ScanGradients grad;           // Its dt may be in.dt itself.
+  TensorView y;  // If present, the forward pass's y is written again. It may be grad_y.
 
   // Whether a walk of the state's gradient is all that is needed. That takes no checkpoints.
   bool only_summary() const {
-    return !grad.any_but_initial_state() && !in.sequences.cu_seqlens.present();
+    return !grad.any_but_initial_state() && !y.present() && !in.sequences.cu_seqlens.present();
   }
 };
 

@@ -32,7 +32,7 @@ constexpr int sharing(int width) { return kLanes == 16 && width > 1 ? 2 : 1; }
 struct BackwardTask : Task {
   const BackwardParams& params;
   float* grad_BC_partials;  // (2, N, length), or null
-  Steps x, dt, dt_derivative, dt_x, dy, grad_z_per_y;
+  Steps x, dt, dt_derivative, dt_x, dy, gates, grad_z_per_y;
   Steps y, grad_dt_x, grad_exponent;  // These are sums over the states.
   Vec grad_D[kMaxVectors] = {}, grad_dt_bias[kMaxVectors] = {};
 
@@ -107,6 +107,7 @@ struct BackwardTask : Task {
     activation(in.z, run, v).load(z, in.reverse);
     for (int t = 0; t < run.steps; ++t) {
       const GateGradients gate(dy[t], z[t]);
+      gates[t] = silu(z[t]);
       grad_z_per_y[t] = gate.grad_z_per_y;
       dy[t] = gate.grad_y;
     }
@@ -201,9 +202,15 @@ struct BackwardTask : Task {
     grad_dt_bias[v] += bias_sum;
     activation(params.grad.x, run, v).store(grad_x, in.reverse);
     activation(params.grad.dt, run, v).store(grad_dt, in.reverse);
+    if (params.y.present()) write_y(run, v);
     if (!params.grad.z.present()) return;
     for (int t = 0; t < run.steps; ++t) y[t] *= grad_z_per_y[t];
     activation(params.grad.z, run, v).store(y, in.reverse);
+  }
+
+  void write_y(const Run& run, int v) {
+    for (int t = 0; t < run.steps; ++t) gates[t] = in.z.present() ? y[t] * gates[t] : y[t];
+    activation(params.y, run, v).store(gates, in.reverse);
   }
 
   void save_grad_BC_partials(const Run& run) const {

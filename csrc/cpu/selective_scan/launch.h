@@ -15,7 +15,7 @@ inline void map_results(const ForwardParams& p, int threads) {
 }
 
 inline void map_results(const BackwardParams& p, int threads) {
-  map_pages({p.grad.x, p.grad.dt, p.grad.z}, threads);
+  map_pages({p.grad.x, p.grad.dt, p.grad.z, p.y}, threads);
 }
 
 template <typename Params>

@@ -87,7 +87,7 @@ struct PartialSums {
 struct BackwardArgs : ScanArgs {
   TiledView grad_y;
   DeviceView<3> grad_final_state;
-  Output grad_x, grad_dt, grad_z;
+  Output grad_x, grad_dt, grad_z, y;
   DeviceView<3> grad_initial_state;
   PartialSums partial;
   bool first_state_tile;

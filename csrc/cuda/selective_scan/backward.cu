@@ -6,10 +6,10 @@
 //
 //   TileIo        starts the loads of tile i, and prefetches tile i - 1 to L2
 //   barrier       the gradients of tile i + 1 are complete in shared memory
-//   TileIo        stores those gradients, and then stages tile i in their place
-//   barrier       tile i is staged, and its copy of B and C has arrived
-//   BcLoader      starts the copy of B and C for tile i - 1, into the other buffer
-//   TileBackward  recomputes tile i from its checkpoint, and walks it in reverse
+//   TileIo        stores those gradients (and y, if it is wanted), and then stages tile i in their
+//   place barrier       tile i is staged, and its copy of B and C has arrived BcLoader      starts
+//   the copy of B and C for tile i - 1, into the other buffer TileBackward  recomputes tile i from
+//   its checkpoint, and walks it in reverse
 //
 // There are no atomics. Each block leaves its partial sums over channels and steps for reduce.cu.
 #include "cuda/selective_scan/backward_tile.cuh"
@@ -35,7 +35,7 @@ struct TileIo {
   Shared& shared;
   Coords<V> coords;
   InputIterator<Io> dt, x, grad_y, z;
-  OutputIterator<Io> grad_dt, grad_x, grad_z;
+  OutputIterator<Io> grad_dt, grad_x, grad_z, y;
   float4* sums;  // The partial sums of dB and dC for the next tile go here.
 
   __device__ __forceinline__ TileIo(const BackwardArgs& args, const Block& block, Shared& shared,
@@ -49,7 +49,8 @@ struct TileIo {
         z(args, args.z, block, coords.x, tile),
         grad_dt(args, args.grad_dt, block, coords.dt, tile),
         grad_x(args, args.grad_x, block, coords.x, tile),
-        grad_z(args, args.grad_z, block, coords.x, tile) {
+        grad_z(args, args.grad_z, block, coords.x, tile),
+        y(args, args.y, block, coords.x, tile) {
     const int64_t blocks_before = block.tile_row(args, tile) * args.group_blocks(kBackwardChannels);
     sums = ptx::opaque(args.partial.bc + (blocks_before + block.index_in_group) * kSums);
   }
@@ -82,33 +83,49 @@ struct TileIo {
     coords.x.put(shared.x, values, panel);
     grad_y.widen(values, raw.grad_y, steps, panel);
     if (z.present()) {
-      FloatVector gate;
+      FloatVector gate, sigmoids;
       z.widen(gate, raw.z, steps, panel);
 #pragma unroll
       for (int i = 0; i < kVectorSize; ++i) {
         const float s = sigmoid(gate[i]), scaled = values[i] * s;
         slope[i] = scaled * fmaf(gate[i], 1.0f - s, 1.0f);
         values[i] = scaled * gate[i];
+        sigmoids[i] = s;
       }
       coords.x.put(shared.gate_slope, slope, panel);
+      if (y.present()) {
+#pragma unroll
+        for (int i = 0; i < kVectorSize; ++i) gate[i] *= sigmoids[i];
+        coords.x.put(shared.gate, gate, panel);
+      }
     }
     coords.x.put(shared.dy, values, panel);
   }
 
-  __device__ __forceinline__ void write_gradients(int steps) {
-    const auto write = [&](OutputIterator<Io>& iterator, const typename Shared::Tile& tile) {
-      if (!iterator.present()) return;
+  // Stores the values of a shared tile, times those of `factors` if that is not null.
+  static __device__ __forceinline__ void write(OutputIterator<Io>& iterator, int steps,
+                                               const typename Shared::Tile& tile,
+                                               const typename Shared::Tile* factors = nullptr) {
+    if (!iterator.present()) return;
 #pragma unroll(Io::kPacked ? kPanels : 1)
-      for (int panel = 0; panel < kPanels; ++panel) {
-        FloatVector values;
-        iterator.coord.get(values, tile, panel);
-        iterator.store(values, steps, panel);
+    for (int panel = 0; panel < kPanels; ++panel) {
+      FloatVector values, by;
+      iterator.coord.get(values, tile, panel);
+      if (factors) {
+        iterator.coord.get(by, *factors, panel);
+#pragma unroll
+        for (int i = 0; i < kVectorSize; ++i) values[i] *= by[i];
       }
-      iterator.advance(kPreviousTile);
-    };
-    write(grad_x, shared.x);
-    write(grad_dt, shared.dt);
-    write(grad_z, shared.gate_slope);
+      iterator.store(values, steps, panel);
+    }
+    iterator.advance(kPreviousTile);
+  }
+
+  __device__ __forceinline__ void write_gradients(int steps) {
+    write(grad_x, steps, shared.x);
+    write(grad_dt, steps, shared.dt);
+    write(grad_z, steps, shared.dy, &shared.gate_slope);
+    write(y, steps, shared.dy, z.present() ? &shared.gate : nullptr);
   }
 
   // Adds up the warps' sums of dB and dC.

@@ -303,20 +303,19 @@ struct TileBackward {
   }
 
   // Completes the sums over states. The lane is left with two steps of its first channel, and
-  // writes their gradients over the inputs.
+  // writes their gradients and y over the inputs.
   __device__ __forceinline__ void finish_elements(int quad, const float (&y)[kQuad],
                                                   const float (&grad_dt_x)[kQuad],
                                                   const float (&grad_exponent)[kQuad]) {
     const int offset = offsets[0] + quad * kQuad + lane.part % 2 * kHalf;
     const float D = shared.params.D[rows[0]];
-    float dt[kHalf], x[kHalf], dy[kHalf], dt_slope[kHalf], gate_slope[kHalf];
+    float dt[kHalf], x[kHalf], dy[kHalf], dt_slope[kHalf];
     shared.dt.read(dt, offset);
     shared.x.read(x, offset);
     shared.dy.read(dy, offset);
     shared.dt_slope.read(dt_slope, offset);
-    shared.gate_slope.read(gate_slope, offset);
 
-    float grad_x[kHalf], grad_dt[kHalf], grad_z[kHalf];
+    float grad_x[kHalf], grad_dt[kHalf], ungated[kHalf];
 #pragma unroll
     for (int t = 0; t < kHalf; ++t) {
       const auto complete = [&](const float (&sum)[kQuad]) {
@@ -325,14 +324,14 @@ struct TileBackward {
       const float dt_x = complete(grad_dt_x);
       grad_x[t] = fmaf(dt_x, dt[t], D * dy[t]);
       grad_dt[t] = fmaf(dt_x, x[t], complete(grad_exponent) * kLn2) * dt_slope[t];
-      grad_z[t] = fmaf(D, x[t], complete(y)) * gate_slope[t];
+      ungated[t] = fmaf(D, x[t], complete(y));
       grad_D = fmaf(dy[t], x[t], grad_D);
       grad_dt_bias += grad_dt[t];
     }
     __syncwarp();
     shared.x.write(offset, grad_x);
     shared.dt.write(offset, grad_dt);
-    shared.gate_slope.write(offset, grad_z);
+    shared.dy.write(offset, ungated);
   }
 };
 

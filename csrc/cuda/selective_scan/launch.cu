@@ -102,14 +102,15 @@ struct UpdateBuffers : ForwardBuffers {
 };
 
 struct BackwardBuffers : ScanBuffers {
-  AccumulatedOutput grad_x, grad_dt, grad_z;
+  AccumulatedOutput grad_x, grad_dt, grad_z, y;
   PartialSums partial{};
 
   BackwardBuffers(const BackwardParams& p, const Plan& plan, Workspace& workspace)
       : ScanBuffers(p, plan, workspace),
         grad_x(p.grad.x, p.shape, plan, workspace),
         grad_dt(p.grad.dt, p.shape, plan, workspace),
-        grad_z(p.grad.z, p.shape, plan, workspace) {
+        grad_z(p.grad.z, p.shape, plan, workspace),
+        y(p.y, p.shape, plan, workspace) {
     const Shape& s = p.shape;
     if (p.grad.B.present() || p.grad.C.present()) {
       const int64_t blocks = channel_blocks(s, kBackwardChannels);
@@ -305,6 +306,7 @@ void run(const BackwardParams& p, const Plan& plan, void* memory, StreamHandle s
     args.grad_x = buffers.grad_x.of(state_tile, layout, args.order);
     args.grad_dt = buffers.grad_dt.of(state_tile, layout, args.dt_order);
     args.grad_z = buffers.grad_z.of(state_tile, layout, args.order);
+    args.y = buffers.y.of(state_tile, layout, args.order);
     args.grad_initial_state = DeviceView<3>(state_tile.of(p.grad.initial_state, 2));
     args.partial = buffers.partial;
     args.first_state_tile = state_tile.first;

@@ -92,8 +92,10 @@ struct BackwardShared {
 
   Tile dt;          // The gradient of the raw dt replaces it.
   Tile x;           // dx replaces it.
-  Tile gate_slope;  // It holds the incoming gradient times silu'(z), and dz replaces it.
-  Tile dy, dt_slope;
+  Tile dy;          // y before the gate replaces it.
+  Tile gate_slope;  // It holds the incoming gradient times silu'(z).
+  Tile gate;        // It holds silu(z), if y is wanted.
+  Tile dt_slope;
   BcTiles<kStates> bc;
   ChannelParams<kBackwardChannels> params;
 
