@@ -55,7 +55,7 @@ ForwardParams in_groups(ForwardParams p) {
 
 BackwardParams in_groups(BackwardParams p) {
   Gradients& grad = p.grad;
-  arrange(p.shape, p.in, {&p.grad_y, &p.grad_sum, &grad.x, &grad.z, &grad.residual});
+  arrange(p.shape, p.in, {&p.grad_y, &p.grad_sum, &grad.x, &grad.z, &grad.residual, &p.y});
   grad.weight = unflatten(grad.weight, 0, p.shape.groups);
   grad.bias = unflatten(grad.bias, 0, p.shape.groups);
   return p;

@@ -41,6 +41,9 @@ struct BackwardParams {
   TensorView grad_y;
   TensorView grad_sum;  // Absent means zero.
   Gradients grad;
+  // If present, the forward pass's y is written again. It may be grad_y, and needs a norm without a
+  // bias.
+  TensorView y;
 };
 
 // It sets the shape's groups and size. It leaves the results absent, and the tensors in the

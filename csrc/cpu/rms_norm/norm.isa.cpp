@@ -89,7 +89,7 @@ void differentiate(const rms_norm::BackwardParams& p, const Group& g, Vec* weigh
   const Row weight = g.parameter(p.in.weight), bias = g.parameter(p.in.bias);
   const Row grad_y = g.row(p.grad_y), grad_sum = g.row(p.grad_sum);
   const Row grad_x = g.row(p.grad.x), grad_z = g.row(p.grad.z);
-  const Row grad_residual = g.row(p.grad.residual);
+  const Row grad_residual = g.row(p.grad.residual), y = g.row(p.y);
   const bool gates_first = g.gates_first(), gates_last = g.gates_last();
   Vec *u = g.array(Buffers::kInput), *dy = g.array(Buffers::kGradY);
   Vec *gate = g.array(Buffers::kGate), *gate_derivative = g.array(Buffers::kGateDerivative);
@@ -121,6 +121,7 @@ void differentiate(const rms_norm::BackwardParams& p, const Group& g, Vec* weigh
     } else if (gates_last) {
       grad_z.store(dy[i] * (unit * w + bias.load(at, lanes)) * gate_derivative[i], at, lanes);
     }
+    y.store(gates_last ? unit * w * gate[i] : unit * w, at, lanes);
     du += grad_sum.load(at, lanes);
     grad_x.store(du, at, lanes);
     grad_residual.store(du, at, lanes);

@@ -6,7 +6,7 @@
 // The kernel is persistent: there are only as many row groups (row_group.cuh) as run at once. Each
 // keeps its group of columns and goes through many rows, so that its partial sums for the weight
 // and the bias stay on chip. For each row it loads its fragment, prefetches the next row to L2,
-// reduces the two means, and stores the gradients.
+// reduces the two means, and stores the gradients, and y if it is wanted.
 //
 // Shared memory has two parts. PartialSums is dynamic, and private to each thread. `scratch` serves
 // the reduction. It has two buffers that alternate, so that a row costs only one barrier.
@@ -17,7 +17,7 @@ namespace ssm::cuda::rms_norm {
 namespace {
 
 struct BackwardArgs : NormArgs {
-  NormView<4> grad_y, grad_sum, grad_x, grad_z, grad_residual;
+  NormView<4> grad_y, grad_sum, grad_x, grad_z, grad_residual, y;
   ParameterSums sums;  // It has one part for each row group that works on the same columns.
   int parameters;      // This many parameters need partial sums: none, the weight, or both.
 };
@@ -147,6 +147,7 @@ class Fragment {
 #pragma unroll
       for (float& factor : scale) factor = r;
       at.multiply(scale, args_.weight);
+      if (args_.y.data) store_y(k, scale, gate);
       if (args_.gates_first) {
 #pragma unroll
         for (int i = 0; i < kVectorSize; ++i) {
@@ -173,6 +174,14 @@ class Fragment {
   }
 
  private:
+  __device__ __forceinline__ void store_y(int k, const FloatVector& scale,
+                                          const FloatVector& gate) const {
+    FloatVector y;
+#pragma unroll
+    for (int i = 0; i < kVectorSize; ++i) y[i] = u_[k][i] * scale[i] * gate[i];
+    coords_[k].store(y, args_.y);
+  }
+
   // The gate is computed again after the reduction, since there are no registers to keep it in.
   __device__ __forceinline__ void read(int k, FloatVector& dy, FloatVector& gate,
                                        FloatVector& slope) const {
@@ -227,7 +236,7 @@ __global__ void __launch_bounds__(kResident<Io>, 1)
 
 template <typename Body>
 void with_backward_policy(const BackwardParams& p, Body body) {
-  with_policy(p.shape, {&p.in.x, &p.in.z, &p.grad_y, &p.grad.x, &p.grad.z},
+  with_policy(p.shape, {&p.in.x, &p.in.z, &p.grad_y, &p.grad.x, &p.grad.z, &p.y},
               {&p.in.weight, &p.in.bias, &p.in.residual, &p.grad_sum, &p.grad.residual}, body);
 }
 
@@ -269,6 +278,7 @@ void run(const BackwardParams& p, const Plan& plan, void* memory, StreamHandle s
   args.grad_x = NormView<4>(p.grad.x);
   args.grad_z = NormView<4>(p.grad.z);
   args.grad_residual = NormView<4>(p.grad.residual);
+  args.y = NormView<4>(p.y);
   args.sums = take_sums(p, plan, workspace);
   args.parameters = summed_parameters(p);
   const int64_t blocks = ceil_div(plan.parts * p.shape.groups, plan.block_rows);
