@@ -187,7 +187,7 @@ auto with_activations(const ForwardParams& p, Body body) {
 
 template <typename Body>
 auto with_activations(const BackwardParams& p, Body body) {
-  return body(Views{&p.in.x, &p.in.dt, &p.in.z, &p.grad_y, &p.grad.x, &p.grad.dt, &p.grad.z});
+  return body(Views{&p.in.x, &p.in.dt, &p.in.z, &p.grad_y, &p.grad.x, &p.grad.dt, &p.grad.z, &p.y});
 }
 
 template <typename Params>
