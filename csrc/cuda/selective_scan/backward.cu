@@ -116,6 +116,7 @@ struct TileIo {
 #pragma unroll
         for (int i = 0; i < kVectorSize; ++i) values[i] *= by[i];
       }
+      iterator.add_earlier(values, steps, panel);
       iterator.store(values, steps, panel);
     }
     iterator.advance(kPreviousTile);
@@ -126,6 +127,16 @@ struct TileIo {
     write(grad_dt, steps, shared.dt);
     write(grad_z, steps, shared.dy, &shared.gate_slope);
     write(y, steps, shared.dy, z.present() ? &shared.gate : nullptr);
+  }
+
+  __device__ __forceinline__ void prefetch_earlier_sums(int steps) const {
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) {
+      grad_x.prefetch_earlier(steps, panel);
+      grad_dt.prefetch_earlier(steps, panel);
+      grad_z.prefetch_earlier(steps, panel);
+      y.prefetch_earlier(steps, panel);
+    }
   }
 
   // Adds up the warps' sums of dB and dC.
@@ -182,6 +193,7 @@ __global__ void __launch_bounds__(kThreads, kBackwardResidency)
 
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) tile_io.stage(raw[panel], steps, panel);
+    if (!args.first_state_tile) tile_io.prefetch_earlier_sums(steps);
     ptx::wait_for_copies();
     __syncthreads();
     if (later_steps > 0) bc.fetch(tile - 1, kPreviousTile);

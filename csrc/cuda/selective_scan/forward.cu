@@ -198,6 +198,7 @@ struct TileIo {
   __device__ __forceinline__ void fetch_gate(int steps) {
     z.load(raw_z, z.present() ? steps : 0);
     z.advance(kNextTile);
+    y.prefetch_earlier(steps);
   }
 
   __device__ __forceinline__ void stage_inputs(int steps) {
@@ -221,6 +222,7 @@ struct TileIo {
     coords.x.per_row(D, shared.params.D, 0);
 #pragma unroll
     for (int i = 0; i < kVectorSize; ++i) out[i] = fmaf(D[i], input[i], out[i]);
+    y.add_earlier(out, steps);
     if (z.present()) {
       FloatVector gate;
       z.widen(gate, raw_z, steps);

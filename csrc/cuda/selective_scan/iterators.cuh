@@ -98,16 +98,24 @@ struct OutputIterator : InputIterator<Io> {
     if constexpr (!Io::kPacked) addend.advance(direction);
   }
 
-  __device__ __forceinline__ void store(FloatVector& values, int steps, int panel = 0) const {
-    if (!Io::kPacked && addend.present()) {
-      // Earlier launches wrote the addend, and this thread alone overwrites these elements of it.
-      typename Io::Raw raw;
-      FloatVector sum;
-      addend.load(raw, steps, panel);
-      addend.widen(sum, raw, steps, panel);
+  // `add_earlier` waits for its load, so a kernel calls this a tile's work before.
+  __device__ __forceinline__ void prefetch_earlier(int steps, int panel = 0) const {
+    if (!Io::kPacked && addend.present()) addend.prefetch(steps, panel);
+  }
+
+  // Adds the sum of the state tiles before. Earlier launches wrote it, and this thread alone
+  // overwrites these elements of it.
+  __device__ __forceinline__ void add_earlier(FloatVector& values, int steps, int panel = 0) const {
+    if (Io::kPacked || !addend.present()) return;
+    typename Io::Raw raw;
+    FloatVector sum;
+    addend.load(raw, steps, panel);
+    addend.widen(sum, raw, steps, panel);
 #pragma unroll
-      for (int i = 0; i < kVectorSize; ++i) values[i] += sum[i];
-    }
+    for (int i = 0; i < kVectorSize; ++i) values[i] += sum[i];
+  }
+
+  __device__ __forceinline__ void store(FloatVector& values, int steps, int panel = 0) const {
     Io::store(this->address(panel), values, this->tensor, this->count(steps, panel),
               this->coord.flip);
   }

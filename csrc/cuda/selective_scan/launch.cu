@@ -220,6 +220,7 @@ void scan_state_tiles(const ForwardParams& p, const Plan& plan, const ForwardBuf
     const StateTile state_tile(s, plan, index);
     Layout layout(s, p.in.x, p.in.dt, p.in.reverse);
     ForwardArgs args{scan_args(s, p.in, p.checkpoints, plan, buffers, state_tile, layout)};
+    if (!state_tile.last) args.z = {};  // The gate applies to the whole sum.
     args.stream_k = buffers.stream_k;
     args.y = buffers.y.of(state_tile, layout, args.order);
     args.final_state = DeviceView<3>(state_tile.of(p.final_state, 2));
