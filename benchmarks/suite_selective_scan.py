@@ -121,6 +121,8 @@ def _trials(problem: Problem, layout: str) -> Iterator[Trial]:
         return differentiable.trials(name, scan, args, gradient, compare, sample.mask(gradient))
 
     yield from trials_of(OURS, ssm_cuda.selective_scan, grad_y)
+    if args.get("reverse"):  # No baseline has it.
+        return
     for name, scan in baseline_scans(device):
         for trial in trials_of(name, scan, grad_y.to(dtype)):
             # The backward pass through transformers' Python loop takes minutes.
@@ -154,6 +156,7 @@ def _case(
     description = [f"({batch}, {dim}, {length})", f"N = {states}", dtype_name(dtype)]
     description += [f"G = {groups}"] * bool(groups) + [layout] * bool(layout)
     description += ["no z"] * ("z" in changes) + ["our y in float32"] * ("out_dtype" in changes)
+    description += ["reverse"] * ("reverse" in changes)
     description += [f"threads = {threads}"] * (device == "cpu")
     trials = functools.partial(
         _trials, Problem(shape, device, dtype, tuple(changes.items())), layout
@@ -172,7 +175,12 @@ def cases() -> Iterator[Case]:
     for name, shape in models.items():
         yield _case(f"scan-{name}", shape)
     yield _case("scan-2.8b-float32", models["2.8b"], dtype=torch.float32)
-    yield _case("scan-vmamba", (128, 384, 3136, 1, 4), z=None, out_dtype=torch.float32)
+    yield _case("scan-130m-64-states", (8, 1536, 2048, 64, None))
+    yield _case("scan-130m-reverse", models["130m"], reverse=True)
+    yield _case("scan-vision-reverse", models["vision"], layout="channel-last", reverse=True)
+    for stage in range(4):
+        shape = (128, 384 << stage, 3136 >> 2 * stage, 1, 4)
+        yield _case(f"scan-vmamba-{stage + 1}", shape, z=None, out_dtype=torch.float32)
     for layout in ("channel-last", "mixed"):
         for name, shape in models.items():
             yield _case(f"scan-{name}-{layout}", shape, layout=layout)

@@ -31,7 +31,6 @@ SELECTIVE: Selection = {
         "scan-prefill": "One prompt",
         "scan-long": "A long sequence",
         "scan-vision": "Vision Mamba",
-        "scan-vmamba": "VMamba",
     }
 }
 CHUNK: Selection = {

@@ -25,6 +25,7 @@ std::string selective_scan_plan(Fields& given, DType dtype, const cuda::Device& 
   work.result_type = dtype;
   work.backward = given.take("backward");
   work.pipelined = given.take("pipelined", 1);
+  work.packed_io = given.take("packed_io");
   work.plain_rows = given.take("plain_rows", 1);
   given.require_all_taken();
   return runners::describe(cuda::selective_scan::plan_workload(work, device, overrides));

@@ -78,6 +78,15 @@ def test_packed_and_reversed(device, name):
     assert_packing_changes_no_bit(name, scan, args, LENGTHS, reverse=True)
 
 
+@pytest.mark.parametrize("swapped", [(), ("x", "dt", "z")], ids=str)
+def test_packed_and_reversed_in_whole_vectors(cuda, swapped):
+    options = {"state_rows": len(LENGTHS), "dtype": torch.bfloat16, "device": cuda}
+    args = _testing.selective_scan_arguments(1, 40, sum(LENGTHS), **options)
+    args |= {name: swap_inner_axes(args[name]) for name in swapped}
+    with batch_invariance():
+        assert_packing_changes_no_bit("selective_scan", scan, args, LENGTHS, reverse=True)
+
+
 def test_packed_with_a_sequence_whose_decays_are_not_rounded(device):
     lengths = [50, 8200, 7]
     args = _testing.selective_scan_arguments(

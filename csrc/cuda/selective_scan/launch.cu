@@ -202,10 +202,15 @@ few_states::Extras few_states_extras(const Params& p, const Plan& plan) {
       p, [&](Views views) { return few_states::extras_of(p.shape, p.in, plan, views); });
 }
 
-bool fits_pipelined_scan(const ForwardParams& p) {
+Layout layout_of(const ForwardParams& p) {
   Layout layout(p.shape, p.in.x, p.in.dt, p.in.reverse);
   for (const TensorView* view : {&p.in.x, &p.in.z, &p.y}) layout.add(*view, layout.order());
   layout.add(p.in.dt, layout.dt_order());
+  return layout;
+}
+
+bool fits_pipelined_scan(const ForwardParams& p) {
+  const Layout layout = layout_of(p);
   const bool one_wide_state_tile =
       p.shape.states > kLanesPerChannel && p.shape.states <= kStateTileSize;
   return (layout.packed() || layout.flipped()) && one_wide_state_tile && !p.in.dt_transform.clamp &&
@@ -274,6 +279,7 @@ Workload workload(const ForwardParams& p) {
 
 Plan plan(const ForwardParams& p, const Device& device, const Overrides& overrides) {
   Workload work = workload(p);
+  work.packed_io = layout_of(p).packed();
   work.plain_rows = has_plain_rows(p);
   return plan_workload(work, device, overrides);
 }

@@ -115,20 +115,22 @@ def test_cu_seqlens_in_aligned_16_bits(each_plan, dtype, swapped):
 
 
 @pytest.mark.sanitize
+@both_directions
 @pytest.mark.parametrize("length", [1, 3, 9, TILE + 1, 197])
-def test_channel_last_lengths(each_plan, length):
+def test_channel_last_lengths(each_plan, reverse, length):
     """The channels are a multiple of 8, so any length takes the fastest kernels."""
-    args = arguments(2, 40, length, dtype=torch.bfloat16, device=each_plan)
+    args = arguments(2, 40, length, dtype=torch.bfloat16, device=each_plan) | {"reverse": reverse}
     assert_right(args | {name: swap_inner_axes(args[name]) for name in ("x", "z", "dt")})
 
 
 @pytest.mark.sanitize
+@both_directions
 @pytest.mark.parametrize("blocks", [1, 2, 5, 11, 1000])
 @pytest.mark.parametrize("packed", [False, True])
-def test_forward_stream_k_changes_no_bit(cuda, blocks, packed):
+def test_forward_stream_k_changes_no_bit(cuda, reverse, blocks, packed):
     """Shares of several sequences, of parts of two, and of the middle of one."""
     length = 4 * TILE + 8
-    args = arguments(3, 72, length, dtype=torch.bfloat16, device=cuda)
+    args = arguments(3, 72, length, dtype=torch.bfloat16, device=cuda) | {"reverse": reverse}
     if packed:
         args["seq_idx"] = seq_idx_of(length, [5, 32, 70], cuda).expand(3, -1)
 

@@ -5,6 +5,10 @@ import math
 import pytest
 import torch
 from support import assert_same_bits, each_dtype
+from support.draws import TYPES, Draw
+from support.outcomes import faults_of
+from support.recipes import Call
+from support.registry.common import with_any_dt
 from support.selective_scan import arguments, assert_right, halving
 
 import ssm_cuda
@@ -39,6 +43,22 @@ def test_lengths(device, reverse, states, length):
 def test_types_without_a_gate(device, dtype, out_dtype, length):
     args = arguments(2, 24, length, 1, 4, dtype=dtype, device=device)
     assert_right(args | {"z": None, "initial_state": None, "out_dtype": out_dtype})
+
+
+def test_random_calls(device, seeds):
+    """The operator's own recipe seldom gives all the activations one stride between channels."""
+    for seed in seeds:
+        draw = Draw(seed)
+        groups = draw.randint(1, 3)
+        shape = draw.randint(1, 3), groups * draw.size(40, 1), draw.size(700, 1)
+        args = with_any_dt(draw, arguments(*shape, draw.randint(1, 4), groups, **draw.options()))
+        args = draw.retyped(draw.some_of(args, "D", "z", "initial_state"))
+        args = {k: v.to(device) if torch.is_tensor(v) else v for k, v in args.items()}
+        args |= {name: draw.placed(args[name], device) for name in "ABC"}
+        args |= {"reverse": draw.chance(0.3), "out_dtype": draw.choice(TYPES)}
+        draw.placed = torch.Tensor.to  # The incoming gradients stay contiguous.
+        call = Call(ssm_cuda.selective_scan, args | {"return_final_state": True}, draw)
+        assert not faults_of(call), f"seed {seed}{call}"
 
 
 def test_more_channels_than_a_block_has(device):

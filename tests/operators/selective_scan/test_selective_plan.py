@@ -66,6 +66,42 @@ def test_forward_stream_k_evens_out_the_multiprocessors():
     assert plan(1, 132 * 32, 2048).stream_k_blocks == 0
 
 
+@both_passes
+@pytest.mark.parametrize(("dim", "length"), [(384, 3136), (768, 784), (1536, 196), (3072, 49)])
+def test_few_states_have_blocks_that_divide_a_group_evenly(backward, dim, length):
+    p = plan(128, dim, length, 1, groups=4, backward=backward)
+    assert p.splits == 1 and p.few_states_channels >= 32
+    assert dim // 4 % p.few_states_channels == 0
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"states": 5},
+        {"plain_rows": False},
+        {"batch_invariant": True},
+        {"states": 3, "packed_io": True},
+        {"batch": 1},
+        {"length": 10**6},
+    ],
+    ids=str,
+)
+def test_calls_that_keep_lanes_over_states(change):
+    problem = {"batch": 128, "dim": 384, "length": 3136, "states": 1}
+    assert plan(**problem).few_states_channels > 0
+    assert plan(**problem | change).few_states_channels == 0
+
+
+@pytest.mark.parametrize(
+    ("forced", "channels"),
+    [({"few_states_channels": 8}, 8), ({"few_states_channels": -1}, 0), ({"splits": 1}, 0)],
+    ids=str,
+)
+def test_the_kernels_for_few_states_can_be_forced_or_ruled_out(forced, channels):
+    with _testing.force_plans(selective_scan=forced):
+        assert plan(128, 384, 3136, 1).few_states_channels == channels
+
+
 def test_forced_fields_replace_the_plans_own_until_their_block_ends():
     chosen = plan(4, 5120, 4096, backward=True)
     with _testing.force_plans(selective_scan={"splits": 4}):
