@@ -209,7 +209,8 @@ Layout layout_of(const ForwardParams& p) {
   return layout;
 }
 
-bool fits_pipelined_scan(const ForwardParams& p) {
+bool fits_pipelined_scan(const ForwardParams& p, bool general_reverse) {
+  if (p.in.reverse && general_reverse) return false;
   const Layout layout = layout_of(p);
   const bool one_wide_state_tile =
       p.shape.states > kLanesPerChannel && p.shape.states <= kStateTileSize;
@@ -233,7 +234,7 @@ void scan_state_tiles(const ForwardParams& p, const Plan& plan, const ForwardBuf
     args.entries = routes.entries;
     args.exits = routes.exits;
     args.packed = layout.packed();
-    args.flipped = layout.flipped();
+    args.flipped = layout.flipped() && !plan.general_reverse;
     if (plan.few_states_channels) {
       return few_states::scan_forward(args, few_states_extras(p, plan), stream);
     }
@@ -241,7 +242,7 @@ void scan_state_tiles(const ForwardParams& p, const Plan& plan, const ForwardBuf
             args.stream_k, stream);
     if (p.only_summary()) {
       summarize_whole(args, DeviceView<2>(p.dt_sums), stream);
-    } else if (fits_pipelined_scan(p)) {
+    } else if (fits_pipelined_scan(p, plan.general_reverse)) {
       scan_forward_pipelined(args, stream);
     } else {
       summarize_splits(args, stream);
@@ -267,18 +268,18 @@ void scan_all_splits(BackwardArgs args, const Plan& plan, StreamHandle stream) {
   }
 }
 
-Workload workload(const ForwardParams& p) {
+Workload workload(const ForwardParams& p, const Overrides& overrides) {
   Workload work{p.shape};
   work.result_type = p.y.present() ? p.y.dtype : p.in.x.dtype;
   work.only_summary = p.only_summary();
-  work.pipelined = fits_pipelined_scan(p);
+  work.pipelined = fits_pipelined_scan(p, overrides.general_reverse);
   return work;
 }
 
 }  // namespace
 
 Plan plan(const ForwardParams& p, const Device& device, const Overrides& overrides) {
-  Workload work = workload(p);
+  Workload work = workload(p, overrides);
   work.packed_io = layout_of(p).packed();
   work.plain_rows = has_plain_rows(p);
   return plan_workload(work, device, overrides);
@@ -286,7 +287,7 @@ Plan plan(const ForwardParams& p, const Device& device, const Overrides& overrid
 
 // The scans for few states know nothing of pools.
 Plan plan(const SelectiveScanUpdate& update, const Device& device, const Overrides& overrides) {
-  return plan_workload(workload(update.scan), device, overrides);
+  return plan_workload(workload(update.scan, overrides), device, overrides);
 }
 
 Plan plan(const BackwardParams& p, const Device& device, const Overrides& overrides) {
@@ -356,7 +357,7 @@ void run(const BackwardParams& p, const Plan& plan, void* memory, StreamHandle s
     args.partial = buffers.partial;
     args.first_state_tile = state_tile.first;
     args.packed = layout.packed();
-    args.flipped = layout.flipped();
+    args.flipped = layout.flipped() && !plan.general_reverse;
     if (plan.few_states_channels) {
       const few_states::Extras extras = few_states_extras(p, plan);
       few_states::scan_backward(args, extras, stream);

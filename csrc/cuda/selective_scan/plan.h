@@ -45,6 +45,7 @@ struct Overrides : virtual Guarantees {
   // It applies where the scans for few states can run. A negative number rules them out, and so
   // does forcing only the fields above.
   int64_t few_states_channels = 0;
+  bool general_reverse = false;
 
   static constexpr const char* kName = "selective_scan";
 
@@ -53,6 +54,7 @@ struct Overrides : virtual Guarantees {
     visit("splits", splits);
     visit("stream_k_blocks", stream_k_blocks);
     visit("few_states_channels", few_states_channels);
+    visit("general_reverse", general_reverse);
   }
 };
 
@@ -73,6 +75,10 @@ struct Plan {
   // If this is not zero, the scans of few_states/ run, and a block has this many channels.
   int few_states_channels = 0;
 
+  // If this is set, `reverse` does without the kernels that are compiled for it alone. That is only
+  // ever forced, to time them.
+  bool general_reverse = false;
+
   static constexpr const char* kName = "selective_scan";
 
   template <typename Visit>
@@ -83,6 +89,7 @@ struct Plan {
     visit("split_tiles", split_tiles);
     visit("stream_k_blocks", stream_k_blocks);
     visit("few_states_channels", few_states_channels);
+    visit("general_reverse", general_reverse);
   }
 };
 
@@ -309,7 +316,7 @@ inline Plan plan_unsplit(const Workload& work, const Device& device, const Overr
   return plan;
 }
 
-inline Plan plan_workload(const Workload& work, const Device& device, const Overrides& overrides) {
+inline Plan divide_work(const Workload& work, const Device& device, const Overrides& overrides) {
   const Shape& shape = work.shape;
   if (const int channels = few_states_channels(work, device, overrides)) {
     Plan plan = plan_with_splits(shape, 1);
@@ -330,6 +337,12 @@ inline Plan plan_workload(const Workload& work, const Device& device, const Over
                        : work.backward   ? plan_backward(shape, device)
                                          : plan_forward(shape, device, work.pipelined);
   return limit_drift(fastest, shape, work.result_type);
+}
+
+inline Plan plan_workload(const Workload& work, const Device& device, const Overrides& overrides) {
+  Plan plan = divide_work(work, device, overrides);
+  plan.general_reverse = overrides.general_reverse;
+  return plan;
 }
 
 }  // namespace ssm::cuda::selective_scan

@@ -141,6 +141,18 @@ def test_forward_stream_k_changes_no_bit(cuda, reverse, blocks, packed):
     torch.testing.assert_close(scan(stream_k_blocks=blocks), scan(splits=1), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("swapped", ["", "x z dt"])
+def test_the_kernels_for_reverse_change_no_output(cuda, swapped):
+    args = arguments(2, 72, 3 * TILE + 8, dtype=torch.bfloat16, device=cuda) | {"reverse": True}
+    args |= {name: swap_inner_axes(args[name]) for name in swapped.split()}
+
+    def scan(general):
+        with _testing.force_plans(selective_scan={"splits": 1, "general_reverse": general}):
+            return ssm_cuda.selective_scan(**args, return_final_state=True)
+
+    torch.testing.assert_close(scan(general=False), scan(general=True), rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("A", [0.0, 0.5, -500.0])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_decay_of_either_sign(each_plan, A, dtype):
