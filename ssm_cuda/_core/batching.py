@@ -32,6 +32,7 @@ class Axes:
             when the samples become channels.
         recomputed: What the forward pass saves in a layout that cannot be divided among samples.
             Each mapped call of the backward operator makes its own.
+        dropped: The same, for what the backward operator can do without. A mapped call gets None.
     """
 
     def __init__(
@@ -39,9 +40,11 @@ class Axes:
         shapes: Mapping[str, str],
         for_channels: Callable[[dict[str, Any]], dict[str, Any]] | None = None,
         recomputed: Sequence[str] = (),
+        dropped: Sequence[str] = (),
     ) -> None:
         self._shapes = {name: shape for names, shape in shapes.items() for name in names.split()}
         self.for_channels, self.recomputed = for_channels, frozenset(recomputed)
+        self.dropped = frozenset(dropped)
 
     def place(self, name: str, rank: int, axis: str) -> _Place | None:
         for shape in self._shapes.get(name.removeprefix("grad_"), "").split("|"):
@@ -64,7 +67,7 @@ class _MappedCall:
     ) -> None:
         self.schema, self.axes, self.size = schema, axes, size
         self.args = dict(zip(schema.names, schema.Arguments(*args), strict=True))
-        self.args |= {name: None for name in axes.recomputed if name in self.args}
+        self.args |= {name: None for name in axes.recomputed | axes.dropped if name in self.args}
         self.mapped = {
             name: self.args[name].movedim(dim, 0)
             for name, dim in zip(schema.names, in_dims, strict=False)
