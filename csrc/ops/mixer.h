@@ -1,7 +1,8 @@
 // All of a Mamba layer after its input projection, as one operator for each model and pass.
 //
-// The backward pass computes again what is cheap: the convolution, dt, and the input of the output
-// projection. So the forward pass saves one tensor beside its arguments.
+// The backward pass computes the convolution and dt again, which is cheap, and its kernels write
+// the input of the output projection again as they go. So the forward pass saves only one large
+// tensor beside its arguments: Mamba's checkpoints, or Mamba-2's scan result.
 #pragma once
 
 #include <torch/csrc/stable/ops.h>
@@ -46,15 +47,20 @@ class Layer {
  protected:
   Layer(Call& call, const Model& model) : call_(call), m_(model) {
     const OptionalTensor& A_log = call.tensor("A_log");
-    if (A_log && !m_.is_step()) {
-      // Our own allocations say "out of memory" when they fail, and torch's would not.
-      Tensor A = call.empty_like(*A_log, ops::ScalarType::Float);
-      const bool is_float32 = m_.A.dtype == DType::kFloat32;
-      ops::aten("aten::exp", "out", is_float32 ? *A_log : torch::stable::copy_(A, *A_log), A);
-      A_ = ops::aten("aten::neg_", "", A);
-      m_.A = view_of(A_);
-    }
+    if (!A_log || m_.is_step()) return;
+    A_ = call.tensor("made_A") ? *call.tensor("made_A") : make_A(*A_log);
+    m_.A = view_of(A_);
   }
+
+  Tensor make_A(const Tensor& A_log) const {
+    // Our own allocations say "out of memory" when they fail, and torch's would not.
+    Tensor A = call_.empty_like(A_log, ops::ScalarType::Float);
+    const bool is_float32 = m_.A.dtype == DType::kFloat32;
+    ops::aten("aten::exp", "out", is_float32 ? A_log : torch::stable::copy_(A, A_log), A);
+    return ops::aten("aten::neg_", "", A);
+  }
+
+  bool has_output_projection() const { return call_.tensor("out_weight").has_value(); }
 
   Tensor matrix(int64_t width, bool is_channel_first = false) const {
     const ops::ScalarType dtype = call_.tensor("projected")->scalar_type();
@@ -88,17 +94,9 @@ class Layer {
     return restrided(matrix, {m_.batch, m_.length, width}, {m_.length * width, width, 1});
   }
 
-  // The scans always write a final state, which a layer without a cache has no use for.
   template <typename Params>
-  void run_without_state(Params params, ops::Sizes state_shape) const {
-    const Tensor final_state = call_.empty(state_shape, ops::ScalarType::Float);
-    params.final_state = view_of(final_state);
-    Device::run(call_, params);
-  }
-
-  template <typename Params>
-  void run_scan(const Params& params, ops::Sizes state_shape) const {
-    if (!m_.has_cache()) return run_without_state(params, state_shape);
+  void run_scan(const Params& params) const {
+    if (!m_.has_cache()) return Device::run(call_, params);
     Device::run(call_,
                 ScanUpdate<Params>{params, m_.ssm_state, SlotMapping(m_.slots, m_.ssm_state)});
   }
@@ -113,16 +111,19 @@ class Layer {
     }
     auto params = m_.template convolution<causal_conv1d::ForwardParams>(x);
     params.y = transpose(by_step(y), 1, 2);
-    run_without_state(params, {params.shape.state_rows, m_.channels, params.shape.kept});
+    Device::run(call_, params);
   }
 
-  // The first result is y itself if the call has no output projection.
+  // The first result is y itself if the call has no output projection. A_ follows it in training.
   void add_output(Tensor y) const {
     if (const OptionalTensor& weight = call_.tensor("out_weight")) {
       y = linear(matrix(weight->size(0)), y, *weight, call_.tensor("out_bias"));
     }
     call_.add_result(as_steps(y));
+    if (is_differentiated()) call_.add_result(A_ ? *A_ : call_.empty({0}, ops::ScalarType::Float));
   }
+
+  bool is_differentiated() const { return call_.has_result("made_A"); }
 
   // What follows is for the backward pass.
 
@@ -137,17 +138,23 @@ class Layer {
     }
   }
 
-  // Finds the gradients of the output projection. That of its input y goes to `grad_y`.
-  Tensor differentiate_output(const Tensor& y, const Tensor& grad_y) const {
-    const OptionalTensor& weight = call_.tensor("out_weight");
-    if (!weight) call_.fail("a backward pass needs out_weight");
+  // Calls body(grad_y, y), where y is the input of the output projection, and then finds the
+  // gradients of that projection. `body` must write y if that is present, and it then is grad_y's
+  // memory. `saved_y` spares it that.
+  template <typename Body>
+  void differentiate_output(bool is_channel_first, const OptionalTensor& saved_y, Body body) const {
+    if (!has_output_projection()) return body(view_of(call_.tensor("grad_out")), TensorView{});
     const Tensor grad_out = as_matrix(*call_.tensor("grad_out"));
-    differentiate_weight("out_weight", grad_out, y);
+    const Tensor buffer =
+        linear(matrix(m_.dim, is_channel_first), grad_out, transposed(*call_.tensor("out_weight")));
+    const OptionalTensor& grad_weight = call_.gradient_tensor("out_weight");
+    body(by_step(buffer), grad_weight && !saved_y ? by_step(buffer) : TensorView{});
+    if (grad_weight)
+      linear(*grad_weight, transposed(grad_out), transposed(saved_y.value_or(buffer)));
     if (OptionalTensor gradient = call_.gradient_tensor("out_bias")) {
       const int64_t tokens_axis[] = {0};
       torch::stable::sum_out(*gradient, grad_out, tokens_axis);
     }
-    return linear(grad_y, grad_out, transposed(*weight));
   }
 
   // `params` has the gradients of the activations and of D. This adds the others.
@@ -189,9 +196,11 @@ class Mamba1Layer : Layer<Device, Mamba1> {
   explicit Mamba1Layer(Call& call) : Base(call, read_mamba1(call)) {}
 
   // mamba_ssm's own layer has time contiguous, and the kernels are fastest if all tensors agree.
-  Tensor channels() const {
-    return matrix(m_.dim, m_.projected.stride[2] != 1 && call_.tensor("out_weight"));
+  bool is_channel_first() const {
+    return m_.projected.stride[2] != 1 && this->has_output_projection();
   }
+
+  Tensor channels() const { return matrix(m_.dim, is_channel_first()); }
 
   // A decoding step's few rows have a kernel of their own.
   Tensor project(const Tensor& out, const Tensor& x, const Tensor& weight) const {
@@ -231,45 +240,59 @@ class Mamba1Layer : Layer<Device, Mamba1> {
         m_.template scan<selective_scan::ForwardParams>(by_step(x), by_step(dt), by_step(selected));
     params.y = transpose(by_step(y), 1, 2);
     params.checkpoints = checkpoints;
-    this->run_scan(params, {params.shape.state_rows, m_.dim, m_.states});
+    this->run_scan(params);
     return y;
   }
 
-  Tensor mix(const Tensor& selected) const {
+  Tensor new_checkpoints(bool is_wanted) const {
+    return call_.empty({is_wanted ? m_.scan_shape().checkpoint_floats() : 0},
+                       ops::ScalarType::Float);
+  }
+
+  static float* floats_of(const OptionalTensor& checkpoints) {
+    return checkpoints && checkpoints->numel() > 0 ? static_cast<float*>(view_of(checkpoints).data)
+                                                   : nullptr;
+  }
+
+  Tensor mix(const Tensor& selected, const OptionalTensor& checkpoints) const {
     const Tensor x = channels();
     this->convolve(x);
     project(selected, x, *call_.tensor("x_weight"));
-    return scan(x, dt_of(selected), selected, nullptr);
+    return scan(x, dt_of(selected), selected, floats_of(checkpoints));
   }
 
   void run_forward() const {
     const Tensor selected = matrix(m_.selected_width());
-    this->add_output(mix(selected));
-    if (call_.has_result("selected")) call_.add_result(selected);
+    if (!this->is_differentiated()) return this->add_output(mix(selected, std::nullopt));
+    const Tensor checkpoints = new_checkpoints(m_.keeps_checkpoints());
+    this->add_output(mix(selected, checkpoints));
+    call_.add_result(selected);
+    call_.add_result(checkpoints);
   }
 
-  // Runs the scan again, and differentiates it and the output projection. It returns the gradients
-  // of x and of dt.
-  std::pair<Tensor, Tensor> rescan(const Tensor& x, const Tensor& selected,
-                                   const Tensor& grad_selected,
-                                   const Tensor& grad_projected) const {
-    const Tensor dt = dt_of(selected);
+  // Differentiates the scan and the output projection. It returns the gradient of x, and that of dt
+  // replaces dt.
+  Tensor differentiate_mix(const Tensor& x, const Tensor& dt, const Tensor& selected,
+                           const Tensor& grad_selected, const Tensor& grad_projected) const {
+    OptionalTensor checkpoints = call_.tensor("checkpoints"), rescanned;
+    if (!checkpoints || !m_.keeps_checkpoints()) {
+      checkpoints = new_checkpoints(true);
+      rescanned = scan(x, dt, selected, floats_of(checkpoints));
+    }
+    const Tensor grad_x = channels();
     auto params = m_.template scan<selective_scan::BackwardParams>(by_step(x), by_step(dt),
                                                                    by_step(selected));
-    const Tensor checkpoints =
-        call_.empty({params.shape.checkpoint_floats()}, ops::ScalarType::Float);
-    const Tensor y = scan(x, dt, selected, static_cast<float*>(checkpoints.data_ptr()));
-    const Tensor grad_y = this->differentiate_output(y, channels());
-
-    const Tensor& grad_x = y;  // y is no longer needed.
-    const Tensor grad_dt = channels();
-    params.checkpoints = static_cast<const float*>(checkpoints.data_ptr());
-    params.grad_y = transpose(by_step(grad_y), 1, 2);
-    m_.split(view_of(grad_projected), by_step(grad_x), by_step(grad_dt), by_step(grad_selected),
+    params.checkpoints = floats_of(checkpoints);
+    m_.split(view_of(grad_projected), by_step(grad_x), by_step(dt), by_step(grad_selected),
              params.grad);
     params.grad.D = call_.gradient("D");
-    this->differentiate_scan(params);
-    return {grad_x, grad_dt};
+    const auto run = [&](const TensorView& grad_y, const TensorView& y) {
+      params.grad_y = transpose(grad_y, 1, 2);
+      params.y = transpose(y, 1, 2);
+      this->differentiate_scan(params);
+    };
+    this->differentiate_output(is_channel_first(), rescanned, run);
+    return grad_x;
   }
 
   void differentiate_low_rank(const Tensor& grad_dt, const Tensor& grad_selected) const {
@@ -288,7 +311,9 @@ class Mamba1Layer : Layer<Device, Mamba1> {
     const Tensor grad_selected = matrix(m_.selected_width());
     const Tensor x = channels();
     this->convolve(x);
-    const auto [grad_x, grad_dt] = rescan(x, selected, grad_selected, grad_projected);
+    const Tensor dt = dt_of(selected);
+    const Tensor grad_x = differentiate_mix(x, dt, selected, grad_selected, grad_projected);
+    const Tensor& grad_dt = dt;
 
     differentiate_low_rank(grad_dt, grad_selected);
     this->differentiate_weight("dt_weight", grad_dt, low_rank(selected));
@@ -317,7 +342,12 @@ class Mamba2Layer : Layer<Device, Mamba2> {
     auto params = m_.template scan<chunk_scan::ForwardParams>(by_step(xBC));
     params.y = m_.by_head(by_step(y));
     const chunk_scan::Shape& s = params.shape;
-    this->run_scan(params, {s.state_rows, s.heads, s.head_dim, s.states});
+    OptionalTensor unused;  // The chunk scan always writes a final state.
+    if (!m_.has_cache()) {
+      unused = call_.empty({s.state_rows, s.heads, s.head_dim, s.states}, ops::ScalarType::Float);
+    }
+    params.final_state = view_of(unused);
+    this->run_scan(params);
     return y;
   }
 
@@ -341,34 +371,41 @@ class Mamba2Layer : Layer<Device, Mamba2> {
     if (m_.is_step()) return run_step();
     const Tensor scanned = convolve_and_scan();
     this->add_output(normed(scanned));
-    if (call_.has_result("scanned")) call_.add_result(scanned);
+    if (this->is_differentiated()) call_.add_result(m_.keeps_scanned ? scanned : matrix(0));
   }
 
-  // Differentiates the output projection and the norm. It returns the gradient of the scan's
-  // result.
+  // It returns the gradient of the scan's result.
   Tensor differentiate_norm(const Tensor& grad_projected) const {
-    const Tensor& scanned = *call_.tensor("scanned");
-    const Tensor y = normed(scanned);
-    const Tensor grad_y = this->differentiate_output(y, matrix(m_.dim));
-    if (!m_.has_norm()) return grad_y;
-    const Tensor& grad_scanned = y;  // y is no longer needed.
-    auto params = m_.template norm<rms_norm::BackwardParams>(by_step(scanned));
-    params.grad_y = by_step(grad_y);
+    const Tensor grad_scanned = matrix(m_.dim);
+    auto params = m_.template norm<rms_norm::BackwardParams>(by_step(*call_.tensor("scanned")));
     params.grad.x = by_step(grad_scanned);
     params.grad.z = m_.gate(view_of(grad_projected));
     params.grad.weight = call_.gradient("norm_weight");
-    Device::run(call_, in_groups(params));
+    const auto run = [&](const TensorView& grad_y, const TensorView& y) {
+      params.grad_y = grad_y;
+      params.y = y;
+      Device::run(call_, in_groups(params));
+    };
+    this->differentiate_output(/*is_channel_first=*/false, std::nullopt, run);
     return grad_scanned;
   }
 
   void run_backward() const {
     const Tensor grad_projected = this->new_grad_projected();
-    const Tensor grad_scanned = differentiate_norm(grad_projected);
+    const auto run = [&](const TensorView& grad_scanned, const TensorView&) {
+      differentiate_mix(grad_scanned, grad_projected);
+    };
+    if (m_.has_norm()) return run(by_step(differentiate_norm(grad_projected)), {});
+    this->differentiate_output(/*is_channel_first=*/false, call_.tensor("scanned"), run);
+  }
+
+  // Differentiates the scan and the convolution.
+  void differentiate_mix(const TensorView& grad_scanned, const Tensor& grad_projected) const {
     const Tensor xBC = matrix(m_.channels);
     this->convolve(xBC);
     const Tensor grad_xBC = matrix(m_.channels);
     auto params = m_.template scan<chunk_scan::BackwardParams>(by_step(xBC));
-    params.grad_y = m_.by_head(by_step(grad_scanned));
+    params.grad_y = m_.by_head(grad_scanned);
     m_.split(view_of(grad_projected), by_step(grad_xBC), params.grad);
     params.grad.D = m_.D_by_head(call_.gradient("D"));
     this->differentiate_scan(params);
@@ -380,16 +417,27 @@ inline const std::string kLayerArguments =
     "Tensor projected, Tensor conv_weight, Tensor? conv_bias, Tensor? A, Tensor? A_log, "
     "Tensor? D, Tensor? dt_bias, ";
 
-// `parameters` follow those that both models have. `saved` is the forward pass's extra result.
+// The parts of the schemas in which the models differ.
+struct OwnSchemas {
+  std::string parameters;  // These follow the arguments that both models have.
+  std::string options;     // These come last in a call without a cache.
+  std::string results;     // The forward pass adds these for the backward pass.
+  std::string saved;       // The backward pass takes them in this form.
+};
+
 template <typename Kernels>
-void add_model(ops::Registry& registry, const std::string& name, const std::string& parameters,
-               const std::string& saved, ops::Registry::Check read) {
-  const std::string layer = kLayerArguments + parameters;
-  const std::string scan =
-      layer + ", Tensor? out_weight=None, Tensor? out_bias=None, " + ops::kSequenceArguments;
+void add_model(ops::Registry& registry, const std::string& name, const OwnSchemas& own,
+               ops::Registry::Check read) {
+  const std::string layer = kLayerArguments + own.parameters;
+  const std::string scan = layer + ", Tensor? out_weight=None, Tensor? out_bias=None, " +
+                           ops::kSequenceArguments + own.options;
   registry.add("_" + name + "(" + scan + ") -> Tensor", Kernels::forward, read);
-  registry.add("_" + name + "_forward(" + scan + ") -> (Tensor, " + saved + ")", Kernels::forward);
-  registry.add(ops::backward_schema(name, scan, saved + ", Tensor grad_out"), Kernels::backward);
+  registry.add(
+      "_" + name + "_forward(" + scan + ") -> (Tensor, Tensor made_A, " + own.results + ")",
+      Kernels::forward);
+  registry.add(
+      ops::backward_schema(name, scan, "Tensor made_A, " + own.saved + ", Tensor grad_out"),
+      Kernels::backward);
   registry.add("_" + name + "_step(Tensor(a!) conv_state, Tensor(b!) ssm_state, " + layer +
                    ", Tensor? state_indices=None, Tensor? dst_indices=None) -> Tensor",
                Kernels::forward, read);
@@ -400,11 +448,18 @@ void add_model(ops::Registry& registry, const std::string& name, const std::stri
 
 template <typename Device>
 void add_operators(ops::Registry& registry) {
-  add_model<Mamba1Layer<Device>>(registry, "mamba_mixer", "Tensor x_weight, Tensor dt_weight",
-                                 "Tensor selected", read_mamba1);
+  add_model<Mamba1Layer<Device>>(registry, "mamba_mixer",
+                                 {.parameters = "Tensor x_weight, Tensor dt_weight",
+                                  .options = ", bool reverse=False",
+                                  .results = "Tensor selected, Tensor checkpoints",
+                                  .saved = "Tensor selected, Tensor? checkpoints"},
+                                 read_mamba1);
   const std::string mamba2 =
       "float[]? dt_limit, int groups, Tensor? norm_weight, float eps, bool norm_before_gate";
-  add_model<Mamba2Layer<Device>>(registry, "mamba2_mixer", mamba2, "Tensor scanned", read_mamba2);
+  add_model<Mamba2Layer<Device>>(
+      registry, "mamba2_mixer",
+      {.parameters = mamba2, .options = "", .results = "Tensor scanned", .saved = "Tensor scanned"},
+      read_mamba2);
   registry.add(
       "_mamba2_mixer_deferred_step(Tensor(a!) conv_state, Tensor(b!) ssm_state, "
       "Tensor(c!) ring_x, Tensor(d!) ring_B, Tensor(e!) ring_dt, " +

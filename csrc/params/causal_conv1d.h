@@ -30,7 +30,7 @@ struct ForwardParams {
   Shape shape;
   Inputs in;
   TensorView y;
-  TensorView final_state;  // float32
+  TensorView final_state;  // float32, or absent
 };
 
 // A gradient that is absent is not computed.

@@ -11,6 +11,8 @@ Operand read_A(const Arguments& args) {
   const Operand A = args.floating("A");
   const Operand A_log = args.floating("A_log");
   if (A.present() == A_log.present()) args.fail("pass either A or A_log");
+  if (A_log.present()) args.float32("made_A").has_shape_of(A_log);
+  if (A.present()) args.float32("made_A").has_shape("(0,)", {0});
   return A.present() ? A : A_log;
 }
 
@@ -36,10 +38,20 @@ Operand read_matrix(const Arguments& args, const char* name) {
 
 void check_output(const Arguments& args, const Mixer& m) {
   const Operand weight = read_matrix(args, "out_weight");
-  const int64_t width = weight.size(0);
+  const int64_t width = weight.present() ? weight.size(0) : m.dim;
   weight.has_shape("(d_model, dim)", {width, m.dim});
-  read_matrix(args, "out_bias").has_shape("(d_model,)", {width});
+  const Operand bias = read_matrix(args, "out_bias").has_shape("(d_model,)", {width});
+  if (bias.present() && !weight.present()) args.fail("out_bias needs out_weight");
   read_matrix(args, "grad_out").has_shape("(batch, length, d_model)", {m.batch, m.length, width});
+}
+
+void check_checkpoints(const Arguments& args, const Mamba1& m) {
+  const int64_t floats = m.keeps_checkpoints() ? m.scan_shape().checkpoint_floats() : 0;
+  const TensorView saved =
+      args.float32("checkpoints").has_shape("(batch * tiles * dim * N or 0,)", {floats});
+  if (saved.present() && floats > 1 && saved.stride[0] != 1) {
+    args.fail("checkpoints must be a contiguous tensor");
+  }
 }
 
 // `sizes` are those of one slot of the scan's state.
@@ -124,10 +136,12 @@ Mamba1 read_mamba1(const Arguments& args) {
   m.D = args.floating("D").has_shape("(dim,)", {m.dim});
   m.dt_bias = args.floating("dt_bias").has_shape("(dim,)", {m.dim});
   m.dt_transform.softplus = true;
+  m.reverse = args.flag("reverse");
   dt_weight.has_shape("(dim, rank)", {m.dim, m.dt_rank});
   read_matrix(args, "x_weight").has_shape("(rank + 2 * N, dim)", {m.selected_width(), m.dim});
   read_matrix(args, "selected")
       .has_shape("(tokens, rank + 2 * N)", {m.batch * m.length, m.selected_width()});
+  check_checkpoints(args, m);
   check_output(args, m);
   read_cache(args, m, "(slots, dim, N)", m.dim, m.states);
   return m;
@@ -161,7 +175,9 @@ Mamba2 read_mamba2(const Arguments& args) {
   m.norm_inputs.weight = args.floating("norm_weight").has_shape("(dim,)", {m.dim});
   m.norm_inputs.eps = rms_norm::read_eps(args);
   m.norm_inputs.norm_before_gate = args.flag("norm_before_gate");
-  read_matrix(args, "scanned").has_shape("(tokens, dim)", {m.batch * m.length, m.dim});
+  m.keeps_scanned = m.has_norm() || args.find("out_weight").present;
+  read_matrix(args, "scanned")
+      .has_shape("(tokens, dim or 0)", {m.batch * m.length, m.keeps_scanned ? m.dim : 0});
   check_output(args, m);
   read_cache(args, m, "(slots, H, P, N)", m.heads, head_dim, m.states);
   if (args.find("ring_x").present) m.deferred = read_deferred(args, m);

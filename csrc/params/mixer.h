@@ -25,6 +25,7 @@ struct Mixer {
   TensorView projected, conv_weight, conv_bias, A, D, dt_bias;
   Sequences sequences;
   DtTransform dt_transform;
+  bool reverse;  // Only Mamba-1 without a cache can run backwards in time.
 
   // Only a step or a prefill has these. A step's kernels take A_log in place of A.
   TensorView conv_state, ssm_state;
@@ -50,6 +51,7 @@ struct Mixer {
     params.in.state = conv_state;
     params.in.sequences = sequences;
     params.in.silu = true;
+    params.in.reverse = reverse;
     return params;
   }
 
@@ -75,6 +77,17 @@ struct Mamba1 : Mixer {
   // A step's params, without the activations.
   state_update::Params step() const;
 
+  selective_scan::Shape scan_shape() const {
+    return {batch, dim, length, states, /*groups=*/1, sequences.state_rows(batch)};
+  }
+
+  // The forward pass saves the scan's checkpoints if those of a tile are no larger than its x.
+  // Otherwise the backward pass scans forward again.
+  bool keeps_checkpoints() const {
+    return states * element_bytes(DType::kFloat32) <=
+           selective_scan::kTileSteps * element_bytes(projected.dtype);
+  }
+
   int64_t selected_width() const { return dt_rank + 2 * states; }
   TensorView conv_input(const TensorView& whole) const { return narrow(whole, 2, 0, dim); }
 
@@ -97,11 +110,9 @@ struct Mamba1 : Mixer {
   template <typename Params>
   Params scan(const TensorView& x, const TensorView& dt, const TensorView& selected) const {
     auto params = with_parameters<Params>();
-    params.shape.dim = dim;
-    params.shape.length = length;
-    params.shape.groups = 1;
-    params.shape.state_rows = sequences.state_rows(batch);
+    params.shape = scan_shape();
     params.in.sequences = sequences;
+    params.in.reverse = reverse;
     split(projected, x, dt, selected, params.in);
     return params;
   }
@@ -112,6 +123,8 @@ struct Mamba2 : Mixer {
   int64_t heads, groups;
   rms_norm::Inputs norm_inputs;  // Without a weight there is no norm, and the scan has the gate.
   std::optional<deferred_update::Params> deferred;  // A step may have a ring.
+
+  bool keeps_scanned;  // Only a norm and an output projection need the scan's result again.
 
   // It leaves y absent.
   mamba2_step::Params step() const;

@@ -18,10 +18,14 @@ from .._core.dtypes import autocast_dtype
 from .._core.operator import Operator
 from .._core.schema import optional_schema
 from . import mixer_parts
+from .selective_scan import TILE_STEPS, checkpoint_floats
 
 _AUTOCAST = ("x_weight", "dt_weight", "out_weight", "out_bias")
-# The saved tensor has a row for each token, in the order of the batch.
-_AXES = Axes({"projected out": "batch length width", "seq_idx selected scanned": "batch other"})
+# The saved matrices have a row for each token, in the order of the batch.
+_AXES = Axes(
+    {"projected out": "batch length width", "seq_idx selected scanned": "batch other"},
+    dropped=["checkpoints"],
+)
 
 
 def _cast(operator: Operator, x: Tensor, args: Sequence[Any]) -> Sequence[Any]:
@@ -45,26 +49,33 @@ class FusedMixer:
     """`parameters` are the arguments of the schema between `projected` and `out_weight`.
 
     Args:
-        saved_width: Gives the width of the one tensor that the forward pass saves.
+        dim: Gives the number of the scan's channels.
+        saved: Gives empty tensors for what only this model's forward pass saves.
         parts: The layer as public operators.
         stages: What those operators cost.
+        options: The defaults of the arguments that follow `cu_seqlens`.
     """
 
     def __init__(
         self,
         name: str,
-        saved_width: Callable[[Any], int],
+        dim: Callable[[Any], int],
+        saved: Callable[[Any], Sequence[Tensor]],
         parts: Callable[[Any], Tensor],
         stages: Callable[[Any], Sequence[mixer_parts.Stage]],
+        options: Sequence[Any] = (),
     ) -> None:
-        def shapes(a: Any) -> tuple[Tensor, Tensor]:
-            batch, length, _ = a.projected.shape
-            out = a.projected.new_empty(batch, length, a.out_weight.shape[0])
-            return out, out.new_empty(batch * length, saved_width(a))
+        def shapes(a: Any) -> tuple[Tensor, ...]:
+            width = dim(a) if a.out_weight is None else a.out_weight.shape[0]
+            out = a.projected.new_empty(*a.projected.shape[:2], width)
+            if a.A_log is None:
+                return out, out.new_empty(0, dtype=torch.float32), *saved(a)
+            return out, torch.empty_like(a.A_log, dtype=torch.float32), *saved(a)
 
         def plain(*args: Any) -> Tensor:
             return parts(self._scan.schema.Arguments(*args))
 
+        self._options = options
         cost = mixer_parts.cost_of(stages)
         self._scan: Operator = Operator(name, shapes, cost, _AXES, plain=plain)
         self._step = Operator(f"{name}_step", shapes, cost, is_traced=False)
@@ -73,11 +84,15 @@ class FusedMixer:
             self._deferred_step = Operator(f"{name}_deferred_step", shapes, cost, is_traced=False)
 
     def train(
-        self, projected: Tensor, parameters: Sequence[Any], out_weight: Tensor,
-        out_bias: Tensor | None, seq_idx: Tensor | None, cu_seqlens: Tensor | None,
+        self, projected: Tensor, parameters: Sequence[Any], out_weight: Tensor | None,
+        out_bias: Tensor | None, seq_idx: Tensor | None, cu_seqlens: Tensor | None, *options: Any,
     ) -> Tensor | None:  # fmt: skip
-        """The layer's output, if the call will be differentiated by the native kernels."""
-        args = projected, *parameters, out_weight, out_bias, seq_idx, cu_seqlens
+        """The layer's output, if the call will be differentiated by the native kernels.
+
+        Without `out_weight`, it is the input of the output projection.
+        """
+        last = options or self._options
+        args = projected, *parameters, out_weight, out_bias, seq_idx, cu_seqlens, *last
         is_served = (
             torch.is_grad_enabled()
             and any(isinstance(value, Tensor) and value.requires_grad for value in args)
@@ -92,10 +107,10 @@ class FusedMixer:
 
     def infer(
         self, projected: Tensor, parameters: Sequence[Any], seq_idx: Tensor | None,
-        cu_seqlens: Tensor | None,
+        cu_seqlens: Tensor | None, *options: Any,
     ) -> Tensor | None:  # fmt: skip
         """The input of the output projection, for a call without a gradient."""
-        args = projected, *parameters, None, None, seq_idx, cu_seqlens
+        args = projected, *parameters, None, None, seq_idx, cu_seqlens, *(options or self._options)
         if not _saves_host_time(self._scan, projected, args):
             return None
         return self._scan.run(_cast(self._scan, projected, args), needs_gradient=False)
@@ -133,9 +148,38 @@ class FusedMixer:
         return self._deferred_step.run(args, needs_gradient=False)
 
 
+def _per_token(a: Any, width: int) -> Tensor:
+    batch, length, _ = a.projected.shape
+    matrix: Tensor = a.projected.new_empty(batch * length, width)
+    return matrix
+
+
+def _saved_by_mamba(a: Any) -> tuple[Tensor, Tensor]:
+    """It keeps the checkpoints where `keeps_checkpoints` of csrc/params/mixer.h does."""
+    batch, length, _ = a.projected.shape
+    dim, states = mixer_parts.mamba_sizes(a)
+    is_kept = states * torch.float32.itemsize <= TILE_STEPS * a.projected.dtype.itemsize
+    floats = checkpoint_floats(batch, dim, length, states) if is_kept else 0
+    return _per_token(a, a.x_weight.shape[0]), a.projected.new_empty(floats, dtype=torch.float32)
+
+
+def _mamba2_dim(a: Any) -> int:
+    return mixer_parts.mamba2_sizes(a)[1]
+
+
+def _saved_by_mamba2(a: Any) -> tuple[Tensor]:
+    is_kept = a.norm_weight is not None or a.out_weight is not None
+    return (_per_token(a, _mamba2_dim(a) if is_kept else 0),)
+
+
 MAMBA = FusedMixer(
-    "_mamba_mixer", lambda a: a.x_weight.shape[0], mixer_parts.mamba, mixer_parts.mamba_stages
+    "_mamba_mixer",
+    lambda a: mixer_parts.mamba_sizes(a)[0],
+    _saved_by_mamba,
+    mixer_parts.mamba,
+    mixer_parts.mamba_stages,
+    options=[False],  # It is `reverse`.
 )
 MAMBA2 = FusedMixer(
-    "_mamba2_mixer", lambda a: a.out_weight.shape[1], mixer_parts.mamba2, mixer_parts.mamba2_stages
+    "_mamba2_mixer", _mamba2_dim, _saved_by_mamba2, mixer_parts.mamba2, mixer_parts.mamba2_stages
 )

@@ -29,26 +29,32 @@ def _A(a: Any) -> Tensor:
     return A
 
 
-def _convolve(a: Any, x: Tensor) -> Tensor:
-    return causal_conv1d(x.mT, a.conv_weight.flatten(1), a.conv_bias, "silu", **_packing(a)).mT
+def _convolve(a: Any, x: Tensor, options: dict[str, Any]) -> Tensor:
+    return causal_conv1d(x.mT, a.conv_weight.flatten(1), a.conv_bias, "silu", **options).mT
 
 
 def _output(a: Any, y: Tensor) -> Tensor:
     return y if a.out_weight is None else F.linear(y, a.out_weight, a.out_bias)
 
 
+def mamba_sizes(a: Any) -> tuple[int, int]:
+    """The channels of the scan, and the size of each channel's state."""
+    dim, states = (a.A_log if a.A is None else a.A).shape
+    return dim, states
+
+
 def mamba(a: Any) -> Tensor:
-    A = _A(a)
+    A, options = _A(a), _packing(a) | {"reverse": a.reverse}
     x, z = a.projected.chunk(2, 2)
-    x = _convolve(a, x)
+    x = _convolve(a, x, options)
     sizes = [a.dt_weight.shape[1], A.shape[1], A.shape[1]]
     low, B, C = F.linear(x, a.x_weight).split_with_sizes(sizes, 2)
     dt = F.linear(dense_if_column(low), a.dt_weight)
-    y = selective_scan(x.mT, dt.mT, A, B.mT, C.mT, a.D, z.mT, a.dt_bias, True, **_packing(a))
+    y = selective_scan(x.mT, dt.mT, A, B.mT, C.mT, a.D, z.mT, a.dt_bias, True, **options)
     return _output(a, y.mT)
 
 
-def _mamba2_sizes(a: Any) -> tuple[int, int, int]:
+def mamba2_sizes(a: Any) -> tuple[int, int, int]:
     """The heads, the channels of the scan, and the size of each channel's state."""
     heads, convolved = (a.A_log if a.A is None else a.A).shape[0], a.conv_weight.shape[0]
     dim = a.projected.shape[2] - convolved - heads
@@ -56,9 +62,10 @@ def _mamba2_sizes(a: Any) -> tuple[int, int, int]:
 
 
 def mamba2(a: Any) -> Tensor:
-    heads, dim, states = _mamba2_sizes(a)
+    heads, dim, states = mamba2_sizes(a)
     z, xBC, dt = a.projected.split([dim, a.conv_weight.shape[0], heads], 2)
-    x, B, C = _convolve(a, xBC).split_with_sizes([dim, a.groups * states, a.groups * states], 2)
+    xBC = _convolve(a, xBC, _packing(a))
+    x, B, C = xBC.split_with_sizes([dim, a.groups * states, a.groups * states], 2)
     B, C = (each.unflatten(2, (a.groups, states)) for each in (B, C))
     by_head = heads, dim // heads
     D = a.D if a.D is None or a.D.shape == (heads,) else a.D.reshape(by_head)
@@ -92,14 +99,13 @@ def _linear(a: Any, name: str) -> Stage:
 
 
 def mamba_stages(a: Any) -> Sequence[Stage]:
-    dim, states = (a.A_log if a.A is None else a.A).shape
-    scan = Stage(scan_multiply_adds(dim, states), _SCAN_PARAMETERS)
+    scan = Stage(scan_multiply_adds(*mamba_sizes(a)), _SCAN_PARAMETERS)
     before = _convolution(a), _linear(a, "x_weight"), _linear(a, "dt_weight")
     return *before, scan, _linear(a, "out_weight")
 
 
 def mamba2_stages(a: Any) -> Sequence[Stage]:
-    _, dim, states = _mamba2_sizes(a)
+    _, dim, states = mamba2_sizes(a)
     scan = Stage(scan_multiply_adds(dim, states), _SCAN_PARAMETERS)
     return _convolution(a), scan, Stage(0, ("norm_weight",)), _linear(a, "out_weight")
 

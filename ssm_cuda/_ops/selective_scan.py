@@ -11,15 +11,18 @@ from .._core.flops import MultiplyAdds
 from .._core.operator import Operator, scan_function
 from . import shapes
 
-_TILE_STEPS = 32  # It is kTileSteps of csrc/params/selective_scan.h.
+TILE_STEPS = 32  # It is kTileSteps of csrc/params/selective_scan.h.
+
+
+def checkpoint_floats(batch: int, dim: int, length: int, states: int) -> int:
+    """They are flat: an axis of tiles would be compiled apart for the lengths where it is 1."""
+    return batch * ((length + TILE_STEPS - 1) // TILE_STEPS) * dim * states
 
 
 def _shapes(a: Any) -> tuple[Tensor, Tensor, Tensor]:
     batch, dim, length = a.x.shape
     final_state = shapes.final_state(a, *a.A.shape)
-    # They are flat, because an axis of tiles would be compiled apart for the lengths where it is 1.
-    tiles = (length + _TILE_STEPS - 1) // _TILE_STEPS
-    checkpoints = final_state.new_empty(batch * tiles * dim * a.A.shape[1])
+    checkpoints = final_state.new_empty(checkpoint_floats(batch, dim, length, a.A.shape[1]))
     return torch.empty_like(a.x, dtype=a.out_dtype), final_state, checkpoints
 
 

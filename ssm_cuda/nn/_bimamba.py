@@ -4,12 +4,14 @@ from collections.abc import Sequence
 from typing import Any, ClassVar, NoReturn
 
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 from ._cache import Source, StateShape, narrowed
 from ._cache_modes import uncached_mode
 from ._initialization import empty_parameter
 from ._mamba import FORWARD, Direction, Mamba
+from ._plain import parameters_if_plain
 
 _BACKWARD = Direction("conv1d_b", "x_proj_b", "dt_proj_b", "A_b_log", "D_b")
 
@@ -77,8 +79,26 @@ class BiMamba(Mamba):
         forward = super()._state_shapes()
         return [*forward, *(shape._replace(name=f"{shape.name}_b") for shape in forward)]
 
-    def _fused_parameters(self) -> None:
-        return None
+    def _fused_mix(
+        self,
+        projected: Tensor,
+        seq_idx: Tensor | None,
+        cu_seqlens: Tensor | None,
+        out_proj: nn.Module | None,
+    ) -> tuple[Tensor, bool] | None:
+        forward, backward = self._fused_parameters(FORWARD), self._fused_parameters(_BACKWARD)
+        if forward is None or backward is None:
+            return None
+        first = self._run_fused(projected, forward, None, seq_idx, cu_seqlens, False)
+        second = first and self._run_fused(projected, backward, None, seq_idx, cu_seqlens, True)
+        if first is None or second is None:
+            return None
+        y = first[0] + second[0]
+        if not self.if_divide_out:
+            return y, False
+        # Halving the weight spares training two passes over the activations.
+        weight, bias = parameters_if_plain(out_proj if y.requires_grad else None)
+        return (y / 2, False) if weight is None else (F.linear(y, weight / 2, bias), True)
 
     def _compute(self, x: Tensor, source: Source, *others: Any) -> Tensor:  # type: ignore[override]
         y = super()._compute(x, source, *others)

@@ -13,7 +13,7 @@ from ._cache_modes import CacheMode, is_prefill, is_step
 from ._convolution import Called, is_depthwise
 from ._mixer import Mixer
 from ._mixer_cache import weight_of
-from ._plain import is_plain, weight_and_bias
+from ._plain import is_plain, parameters_if_plain
 from ._recurrences import FusedRecurrence
 from ._rings import DeferringParams
 
@@ -146,16 +146,27 @@ class ConvMixer(Mixer):
         cu_seqlens: Tensor | None,
         out_proj: nn.Module | None,
     ) -> tuple[Tensor, bool] | None:
-        parameters, fused = self._fused_parameters(), self._recurrence.fused
+        parameters = self._fused_parameters()
         if parameters is None:
             return None
-        if out_proj is not None and torch.is_grad_enabled() and is_plain(out_proj, nn.Linear):
+        return self._run_fused(projected, parameters, out_proj, seq_idx, cu_seqlens)
+
+    def _run_fused(
+        self,
+        projected: Tensor,
+        parameters: Sequence[Any],
+        out_proj: nn.Module | None,
+        *options: Any,
+    ) -> tuple[Tensor, bool] | None:
+        """`_fused_mix` with these parameters. `options` begin with seq_idx and cu_seqlens."""
+        fused = self._recurrence.fused
+        if torch.is_grad_enabled():
             narrow = [narrowed(value, projected) for value in parameters]
-            weight, bias = weight_and_bias(out_proj)
-            y = fused.train(projected, narrow, weight, bias, seq_idx, cu_seqlens)
+            weight, bias = parameters_if_plain(out_proj)
+            y = fused.train(projected, narrow, weight, bias, *options)
             if y is not None:
-                return y, True
-        y = fused.infer(projected, parameters, seq_idx, cu_seqlens)
+                return y, weight is not None
+        y = fused.infer(projected, parameters, *options)
         return None if y is None else (y, False)
 
     def _fused_step(self, x: Tensor, params: InferenceParams | Step) -> Tensor | None:

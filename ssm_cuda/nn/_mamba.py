@@ -193,8 +193,8 @@ class Mamba(ConvMixer):
     def _conv_channels(self) -> int:
         return self.d_inner
 
-    def _fused_parameters(self) -> tuple[Any, ...] | None:
-        conv1d, x_proj, dt_proj = attributes(self, "conv1d", "x_proj", "dt_proj")
+    def _fused_parameters(self, names: Direction = FORWARD) -> tuple[Any, ...] | None:
+        conv1d, x_proj, dt_proj, A_log, D = attributes(self, *names)
         are_plain = is_plain(x_proj, nn.Linear) and is_plain(dt_proj, nn.Linear)
         if not (self.use_fast_path and are_plain and is_depthwise(conv1d)):
             return None
@@ -202,8 +202,7 @@ class Mamba(ConvMixer):
         dt_weight, dt_bias = weight_and_bias(dt_proj)
         if x_bias is not None:
             return None
-        convolution, scan = weight_and_bias(conv1d), attributes(self, "A_log", "D")
-        return *convolution, None, *scan, dt_bias, x_weight, dt_weight
+        return *weight_and_bias(conv1d), None, A_log, D, dt_bias, x_weight, dt_weight
 
     def _mix_in_parts(
         self, projected: Tensor, mode: CacheMode, names: Direction = FORWARD

@@ -50,6 +50,13 @@ def weight_and_bias(module: nn.Module) -> tuple[Any, Any]:
     return module.weight, module.bias
 
 
+def parameters_if_plain(linear: nn.Module | None) -> tuple[Any, Any]:
+    """The weight and the bias of a plain linear layer. For anything else, both are None."""
+    if linear is None or not is_plain(linear, nn.Linear):
+        return None, None
+    return weight_and_bias(linear)
+
+
 def project(module: nn.Module, x: Tensor) -> Tensor:
     """`module(x)`. A plain linear layer goes without the call, and may run on our kernel."""
     if is_plain(module, nn.Linear):

@@ -45,16 +45,38 @@ def by_flipping(layer, x):
 
 
 @each_form
-def test_outputs_and_gradients(options, device):
-    layer, x = make(device, **options), tokens(2, 37, device)
+@pytest.mark.parametrize("is_fused", [False, True])
+def test_outputs_and_gradients(options, is_fused, device):
+    layer, x = make(device, **options, use_fast_path=is_fused), tokens(2, 37, device)
     assert_near(of_module(layer, x), exact_of_module(layer, x, by_flipping))
 
 
-def test_nothing_is_flipped():
+@pytest.mark.parametrize(
+    ("is_fused", "operator"), [(True, "mamba_mixer"), (False, "selective_scan")]
+)
+def test_nothing_is_flipped(is_fused, operator):
     with torch.profiler.profile() as trace:
-        make()(tokens(2, 9)).sum().backward()
+        make(use_fast_path=is_fused)(tokens(2, 9)).sum().backward()
     names = [event.name for event in trace.events()]
-    assert "ssm_cuda::_selective_scan_backward" in names and "aten::flip" not in names
+    assert names.count(f"ssm_cuda::_{operator}_backward") == 2 and "aten::flip" not in names
+
+
+def test_a_hooked_output_projection_sees_the_average():
+    layer, x, seen = make(if_divide_out=True, bias=True), tokens(2, 9), []
+    expected = of_module(layer, x)
+    layer.out_proj.register_forward_hook(lambda module, inputs, y: seen.append(y))
+    assert_near(of_module(layer, x), expected)
+    with torch.no_grad():
+        layer(x)
+    assert_near(dict(enumerate(seen)), {0: expected[0], 1: expected[0]})
+
+
+def test_second_derivatives_run_in_each_direction():
+    def penalty(layer, x):
+        return torch.autograd.grad(layer(x).square().sum(), x, create_graph=True)[0]
+
+    x = tokens(1, 5)
+    assert_near(of_module(make(), x, penalty), exact_of_module(make(), x, penalty))
 
 
 def test_the_parameters_are_those_of_vim():

@@ -1,16 +1,20 @@
 """The operators that run all of a Mamba layer after its input projection."""
 
 import contextlib
+import copy
 import functools
 
 import pytest
 import torch
-from support import LAYOUTS, each_dtype, poisoned_allocations
+from support import LAYOUTS, each_dtype, poisoned_allocations, seq_idx_of
+from support.children import wrapper
 from support.layers import (
     MAMBAS,
     assert_near,
+    exact_of_module,
     in_parts,
     make,
+    of_module,
     operators_run,
     tokens,
     with_gradients,
@@ -45,6 +49,79 @@ def test_any_layout_gives_the_results_of_the_parts(name, dtype, layout, device):
     with poisoned_allocations():
         results = with_gradients(fused, **leaves)
     assert_near(results, with_gradients(parts, **leaves), dtype)
+
+
+def fused_and_exact(layer, projected, has_output=True, options=(None, None)):
+    """The operator's results and gradients, and those of its plain form in float64."""
+
+    def results(layer, projected, call):
+        projected = projected.detach().requires_grad_()
+        skipped = ("in_proj",) if has_output else ("in_proj", "out_proj")
+        leaves = {k: p for k, p in layer.named_parameters() if not k.startswith(skipped)}
+        output = (layer.out_proj.weight, layer.out_proj.bias) if has_output else (None, None)
+        args = projected, layer._fused_parameters(), *output, *options
+        return with_gradients(lambda: call(*args), projected=projected, **leaves)
+
+    def plain(projected, parameters, *others):
+        defaults = fused._options if len(options) == 2 else ()
+        return fused._scan._plain(projected, *parameters, *others, *defaults)
+
+    fused = layer._recurrence.fused
+    with poisoned_allocations():
+        found = results(layer, projected, fused.train)
+    return found, results(copy.deepcopy(layer).double(), projected.double(), plain)
+
+
+def assert_near_exact(found, exact, dtype):
+    """A 16-bit layer rounds several times, so its output has the bound of a gradient."""
+    if dtype != torch.float32:
+        found, exact = ({str(k): v for k, v in each.items()} for each in (found, exact))
+    assert_near(found, exact, dtype)
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("states", [1, 3, 16, 24, 40])
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("form", ["plain", "time-contiguous", "packed", "no output"])
+def test_mamba_with_and_without_its_checkpoints(dtype, states, reverse, form, each_plan):
+    """More than 16 states, or 32 in float32, are too many to keep the checkpoints of."""
+    layer = make("mamba", each_plan, d_state=states).to(dtype)
+    projected = layer.in_proj(tokens(2, 104, each_plan).to(dtype))
+    projected = LAYOUTS["swapped" if form == "time-contiguous" else "contiguous"](projected)
+    seq_idx = seq_idx_of(104, [5, 32, 70], each_plan).expand(2, -1) if form == "packed" else None
+    options = seq_idx, None, reverse
+    assert_near_exact(*fused_and_exact(layer, projected, form != "no output", options), dtype)
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("name", ["mamba2", "mamba2-groups", "mamba2-no-norm"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("has_output", [False, True])
+def test_mamba2_with_and_without_its_output_projection(name, dtype, has_output, device):
+    layer = make(name, device).to(dtype)
+    projected = layer.in_proj(tokens(2, 70, device).to(dtype))
+    assert_near_exact(*fused_and_exact(layer, projected, has_output), dtype)
+
+
+@pytest.mark.parametrize("name", ["mamba", "mamba2", "mamba2-no-norm"])
+@pytest.mark.parametrize("has_output", [False, True])
+@each_dtype
+def test_the_saved_tensors_have_the_shapes_that_a_compiler_expects(name, has_output, dtype):
+    layer = make(name, d_state=24).to(dtype)
+    parameters = [p.detach() if torch.is_tensor(p) else p for p in layer._fused_parameters()]
+    projected = layer.in_proj(tokens(2, 33).to(dtype)).detach()
+    args = projected, *parameters, layer.out_proj.weight.detach() if has_output else None
+    forward = getattr(torch.ops.ssm_cuda, f"_{name.partition('-')[0]}_mixer_forward").default
+    assert torch.library.opcheck(forward, args, test_utils="test_faketensor")
+
+
+@each_model
+def test_a_wrapped_output_projection_follows_the_operator(name):
+    layer, x = make(name), tokens(2, 9)
+    wrapper(layer, "out_proj")
+    assert_near(of_module(layer, x), exact_of_module(layer, x))
+    assert f"_{name}_mixer_backward" in operators_run(lambda: of_module(layer, x))
 
 
 @pytest.mark.sanitize
@@ -94,11 +171,19 @@ def test_the_operators_survive_any_one_wrong_shape(name, resize, device):
     parameters = [p.detach() if torch.is_tensor(p) else p for p in layer._fused_parameters()]
     with torch.no_grad():
         projected = layer.in_proj(tokens(2, 5, device))
-    args = [projected, *parameters, layer.out_proj.weight.detach(), None, None, None]
-    out, saved = getattr(ops, f"_{name}_mixer_forward")(*args)
+    args = [
+        projected,
+        *parameters,
+        layer.out_proj.weight.detach(),
+        None,
+        None,
+        None,
+        *layer._recurrence.fused._options,
+    ]
+    out, *saved = getattr(ops, f"_{name}_mixer_forward")(*args)
     calls = {
         "forward": args,
-        "backward": [*args, saved, out, -1],
+        "backward": [*args, *saved, out, -1],
         "step": [*layer.allocate_inference_cache(2, 0), projected, *parameters],
     }
     for suffix, valid in calls.items():
@@ -149,7 +234,17 @@ def test_a_gradient_too_large_to_copy_is_out_of_memory(name):
     forward, backward = (
         getattr(torch.ops.ssm_cuda, f"_{name}_mixer_{each}") for each in ("forward", "backward")
     )
-    _, saved = forward(*args, out_weight[:1])
+    _, *saved = forward(*args, out_weight[:1])
     grad_out = torch.zeros(()).expand(2, 3, len(out_weight))
     with pytest.raises(RuntimeError, match="CPU out of memory"):
-        backward(*args, out_weight, None, None, None, saved, grad_out, 1)
+        backward(
+            *args,
+            out_weight,
+            None,
+            None,
+            None,
+            *layer._recurrence.fused._options,
+            *saved,
+            grad_out,
+            1,
+        )

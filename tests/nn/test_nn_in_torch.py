@@ -44,11 +44,22 @@ def saved_per_token(call, x):
     return (saved_bytes(x.repeat(1, 2, 1)) - saved_bytes(x)) / (2 * x.nbytes)
 
 
-@pytest.mark.parametrize("compiled", [False, True])
-@pytest.mark.parametrize(("kind", "most"), [(nn.Mamba, 2.6), (nn.Mamba2, 3.7)])
-def test_training_saves_little(kind, most, compiled):
-    """The input is half a value and its projection a little over two. Mamba-2 adds the scan's."""
-    layer = kind(768)
+@pytest.mark.parametrize(
+    ("kind", "states", "most", "compiled"),
+    [
+        *((nn.Mamba, 16, 3.1, compiled) for compiled in (False, True)),
+        *((nn.Mamba2, 128, 3.7, compiled) for compiled in (False, True)),
+        (nn.Mamba, 64, 2.7, False),
+        (nn.BiMamba, 16, 4.7, False),
+    ],
+)
+def test_training_saves_little(kind, states, most, compiled):
+    """The input is half a value and its projection a little over two.
+
+    Mamba adds half a value of checkpoints if its N is 16, and Mamba-2 adds the scan's result.
+    BiMamba adds both directions' checkpoints, and the input of `out_proj`.
+    """
+    layer = kind(768, states)
     call = torch.compile(layer, fullgraph=True, dynamic=True) if compiled else layer
     assert 2.5 <= saved_per_token(call, torch.randn(2, 32, 768)) < most
 
