@@ -12,6 +12,7 @@ from support.transformers_models import (
     MAMBA1,
     MAMBA2,
     alone,
+    backward_operators_of,
     build,
     continued,
     folder_of,
@@ -54,7 +55,43 @@ def test_logits_and_gradients(family, device):
     with patch_transformers():
         assert_near(trained(), stock)
         ran = operators_run(trained)
-    assert {f"_{name}_backward" for name in {"causal_conv1d"} | scans_of(family)} <= ran
+    assert backward_operators_of(family) <= ran
+
+
+@pytest.mark.parametrize("family", ["mamba", "mamba2", "nemotron_h"])
+@pytest.mark.parametrize("child", ["in_proj", "conv1d", "out_proj"])
+def test_a_hook_takes_effect_in_training(family, child):
+    model, expected, text = build(family).train(), build(family).train(), text_of(2, 9)
+    for name, module in model.named_modules():
+        if name.endswith(f"mixer.{child}"):
+            module.register_forward_hook(lambda module, inputs, y: 2 * y)
+            for parameter in module.parameters():
+                parameter.detach().div_(2)
+    with patch_transformers():
+        logits = logits_of(model, text, use_cache=False)
+        ran = operators_run(lambda: logits.sum().backward())
+    assert_near(logits, logits_of(expected, text, use_cache=False))
+    assert (backward_operators_of(family) <= ran) == (child != "conv1d")
+
+
+@pytest.mark.parametrize("family", ["mamba", "nemotron_h"])
+def test_training_under_autocast(family):
+    model, text = build(family).train(), text_of(2, 21)
+
+    def trained():
+        with torch.autocast("cpu", torch.bfloat16):
+            return with_gradients(model, logits_of(model, text, use_cache=False).float())
+
+    def worst(results):
+        return max(
+            _testing.relative_error(v.detach(), exact[k].detach()) for k, v in results.items()
+        )
+
+    exact = with_gradients(model, logits_of(model, text, use_cache=False))
+    stock = worst(trained())
+    with patch_transformers():
+        assert worst(trained()) < 2 * stock
+        assert backward_operators_of(family) <= operators_run(trained)
 
 
 @pytest.mark.costly(5)

@@ -10,6 +10,7 @@ from support.transformers_models import (
     MAMBA1,
     MAMBA2,
     alone,
+    backward_operators_of,
     build,
     cache_name,
     continued,
@@ -58,9 +59,7 @@ def test_a_collated_batch_trains_on_the_kernels(family, device):
     model.train()
     ran = operators_run(lambda: results.update(with_gradients(model, model(**batch).logits[0])))
     assert_near(results, expected)
-    assert "_causal_conv1d_backward" in ran
-    assert ("_selective_scan_backward" in ran) == (family in MAMBA1)
-    assert ("_chunk_scan_backward" in ran) == (family in MAMBA2)
+    assert backward_operators_of(family) <= ran
 
 
 @pytest.mark.parametrize("family", ["mamba", "jamba", "zamba", "falcon_h1", "qwen3_next"])

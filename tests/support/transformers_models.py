@@ -110,6 +110,16 @@ CONVOLUTION_ONLY = {
 }
 # fmt: on
 CONFIGS = MAMBA1 | MAMBA2 | CONVOLUTION_ONLY
+# A fused operator serves the mixers of these. Bamba's configuration here has no SiLU.
+FUSED = {"mamba": "_mamba_mixer"} | {name: "_mamba2_mixer" for name in MAMBA2 if name != "bamba"}
+
+
+def backward_operators_of(family):
+    """The operators that differentiate the family's mixers in training."""
+    if family in FUSED:
+        return {f"{FUSED[family]}_backward"}
+    scans = ["selective_scan"] * (family in MAMBA1) + ["chunk_scan"] * (family in MAMBA2)
+    return {f"_{name}_backward" for name in ("causal_conv1d", *scans)}
 
 
 def folder_of(family):

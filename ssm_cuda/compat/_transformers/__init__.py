@@ -6,7 +6,8 @@
   call, which `packing` reads from the arguments. `unpacking` gives each sequence a row of its own
   where a model cannot keep them apart.
 - `mixers` runs around each mixer, and tells the kernels through `context` what transformers does
-  not pass down. `steps` runs a decoding step as one fused operator where it can.
+  not pass down. Where `plans` knows the mixer, `steps` runs a decoding step as one fused operator,
+  and `training` does the same for a training step.
 - `convolution`, `scans`, `delta_rule`, `norms` and `linear` stand in for transformers' own code.
 """
 

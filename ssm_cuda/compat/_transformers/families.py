@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 
 from torch import nn
 
-from . import convolution, delta_rule, models, norms, scans, steps
+from . import convolution, delta_rule, models, norms, plans, scans, training
 from .context import CACHE_NAMES
 from .inspection import attributes_read, function_of, names_used, parameters_of, takes_all_calls
 from .layout import Traits
@@ -35,7 +35,10 @@ _KERNELS: dict[str, Any] = {
     "causal_conv1d_update": convolution.causal_conv1d_update,
     **_SCANS,
 }
-_FUSED_LAYERS = ("mamba_inner_fn", "mamba2_split_conv1d_scan_combined")
+_FUSED_LAYERS = {
+    "mamba_inner_fn": training.mamba_inner_fn,
+    "mamba2_split_conv1d_scan_combined": training.mamba2_split_conv1d_scan_combined,
+}
 _RECURRENT_MASK = "create_recurrent_attention_mask"
 _ATTENTION_MASKS = {"create_causal_mask", "create_sliding_window_causal_mask"}
 
@@ -169,7 +172,7 @@ class _Family:
             if name in _KERNELS:
                 yield module, name, in_place_of(value, _KERNELS[name])
             elif name in _FUSED_LAYERS:
-                yield module, name, in_place_of(value, scans.decline_fused_layer)
+                yield module, name, in_place_of(value, _FUSED_LAYERS[name])
             elif name in self.delta_rules:
                 yield module, name, in_place_of(value, delta_rule.with_sequences(value))
             elif name == _RECURRENT_MASK:
@@ -179,7 +182,7 @@ class _Family:
             elif (forward := norms.forward_for(name, value)) is not None:
                 yield value, "forward", replace(value.forward, forward)
         for kind in self.mixers:
-            planner = steps.planner_for(kind, attributes_read(kind.forward, self.functions))
+            planner = plans.planner_for(kind, attributes_read(kind.forward, self.functions))
             wrapper = functools.partial(run_mixer, bool(self.uses[kind] & _SCANS.keys()), planner)
             yield kind, "forward", wrap(kind.forward, kind.forward, wrapper)
         for kind in self.models:

@@ -1,6 +1,7 @@
 """What runs around a mixer, which is any module that calls transformers' convolution functions."""
 
 import copy
+import functools
 from typing import Any
 
 import torch
@@ -9,9 +10,10 @@ from torch import Tensor, nn
 from ..._core.torch_internals import own_children
 from ...nn._mamba2 import clamp_of
 from ...nn._plain import is_plain
-from . import linear, packing, steps
+from . import linear, packing, steps, training
 from .context import Layout, MixerCall, cache_of, current, run_as
 from .models import CHECKPOINTED_CACHE
+from .plans import Planner
 from .wrapping import Arguments, Forward
 
 
@@ -38,7 +40,7 @@ class _Identity:
 
 def run_mixer(
     has_scan: bool,
-    planner: steps.Planner | None,
+    planner: Planner | None,
     mixer: Any,
     arguments: Arguments,
     forward: Forward,
@@ -55,6 +57,10 @@ def run_mixer(
         output = steps.fused_step(planner, mixer, hidden_states, cache)
         if output is not None:
             return output
+    if planner is not None and cache is None and call.mask is None:
+        call.fused_layer = functools.partial(
+            training.fused_layer, planner, mixer, call.seq_idx, hidden_states.dtype
+        )
     if cache is not None and torch.is_grad_enabled() and torch.compiler.is_compiling():
         _copy_states(cache.layers[mixer.layer_idx])
     if cache is not None and (call.length > 1 or call.mask is not None):

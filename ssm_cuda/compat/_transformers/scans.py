@@ -125,7 +125,3 @@ def mamba2_chunk_scan(
         seq_idx=tokens.seq_idx, return_final_state=True,
     )  # fmt: skip
     return (y.contiguous(), final_state) if return_final_states else y.contiguous()
-
-
-def decline_fused_layer(*args: Any, **kwargs: Any) -> None:
-    """A fused layer would miss the padding mask, adapters and the model's norm."""
