@@ -48,6 +48,7 @@ class Case:
     is_overhead: bool = False  # The ratio is our time over the baseline's, and not the reverse.
     # The trials take turns, so that they meet the same changes of the clock and of the load.
     interleave: bool = False
+    without_products: bool = False  # The kernel time leaves out torch's matrix products.
 
 
 def dtype_for(device: str) -> torch.dtype:
@@ -95,7 +96,9 @@ def _one_by_one(case: Case, seconds: float) -> Iterator[Row]:
             yield row
             continue
         row.wall_us = timing.wall_time(trial.call, case.device, seconds)
-        if case.device == "cuda" and (trial.implementation == OURS or not case.by_wall):
+        if case.without_products:
+            row.kernel_us = timing.time_without_products(trial.call, case.device)
+        elif case.device == "cuda" and (trial.implementation == OURS or not case.by_wall):
             row.kernel_us = timing.kernel_time(trial.call)
         elif trial.smallest_call:
             row.kernel_us = timing.time_beyond(trial.call, trial.smallest_call, seconds)

@@ -23,6 +23,7 @@ import suite_models
 import suite_selective_scan
 import suite_serving
 import suite_state_update
+import suite_training
 import suite_transformers
 import timing
 import torch
@@ -44,6 +45,7 @@ SUITES = {
     "hybrid": suite_hybrid.cases,
     "context": suite_context.cases,
     "models": suite_models.cases,
+    "training": suite_training.cases,
     "decoding": suite_decoding.cases,
     "serving": suite_serving.cases,
     "generation": suite_generation.cases,

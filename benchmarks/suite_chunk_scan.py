@@ -26,6 +26,13 @@ HAVE_CHANNELS = ("x", "z", "y", "dx", "dz")
 PACKED_LENGTHS = (50, 4000)
 
 
+def packed_labels(batch: int, length: int) -> Tensor:
+    """A seq_idx whose sequences have random lengths within PACKED_LENGTHS."""
+    generator = torch.Generator().manual_seed(0)
+    ends = torch.randint(*PACKED_LENGTHS, (batch * length,), generator=generator).cumsum(0)
+    return torch.bucketize(torch.arange(batch * length), ends, right=True).view(batch, length).int()
+
+
 @dataclass(frozen=True)
 class Problem:
     shape: Shape
@@ -33,6 +40,8 @@ class Problem:
     dtype: torch.dtype = torch.bfloat16
     gated: bool = False
     packed: bool = False
+    wide_B_and_C: bool = False  # They are float32, whatever the type of x.
+    channel_D: bool = False
 
     def inputs(self) -> tuple[Arguments, Tensor]:
         """The arguments, and the output gradient."""
@@ -41,11 +50,11 @@ class Problem:
         )
         args = make() | ({} if self.gated else {"z": None})
         if self.packed:
-            batch, length = self.shape[:2]
-            generator = torch.Generator().manual_seed(0)
-            ends = torch.randint(*PACKED_LENGTHS, (batch * length,), generator=generator).cumsum(0)
-            labels = torch.bucketize(torch.arange(batch * length), ends, right=True)
-            args["seq_idx"] = labels.view(batch, length).to(self.device, torch.int32)
+            args["seq_idx"] = packed_labels(*self.shape[:2]).to(self.device)
+        if self.wide_B_and_C:
+            args |= {name: args[name].float() for name in "BC"}
+        if self.channel_D:
+            args["D"] = args["D"][:, None] + torch.linspace(0, 1, self.shape[3], device=self.device)
         return differentiable.without_state(args), make(seed=1)["x"]
 
     def sample(self, tensors: dict[str, Any]) -> dict[str, Any]:
@@ -54,7 +63,8 @@ class Problem:
         Channels are independent. If only these get an output gradient, they give every gradient.
         """
         step = self.shape[3] - 1
-        return {k: v[..., ::step] if k in HAVE_CHANNELS else v for k, v in tensors.items()}
+        names = HAVE_CHANNELS + ("D", "dD") * self.channel_D
+        return {k: v[..., ::step] if k in names else v for k, v in tensors.items()}
 
     def errors(self, results: Results) -> Errors:
         bound = functools.partial(_testing.bound, operands=self.dtype)
@@ -101,7 +111,8 @@ def _trials(problem: Problem, portable: bool) -> Iterator[Trial]:
     if problem.device == "cpu":
         yield from _cpu_baseline_trials(problem, problem.inputs()[0])
         return
-    for name, scan in gpu_baselines():
+    # Mixed types are to be compared with our own float32 case.
+    for name, scan in () if problem.wide_B_and_C else gpu_baselines():
         yield from differentiable.sampled_trials(name, scan, problem)
 
 
@@ -117,7 +128,9 @@ def _case(
     batch, length, heads, head_dim, states, groups = shape
     step_bytes = problem.dtype.itemsize * batch * length
     outputs = step_bytes * heads * head_dim
-    inputs = (1 + problem.gated) * outputs + step_bytes * (heads + 2 * groups * states)
+    B_itemsize = torch.float32.itemsize if problem.wide_B_and_C else problem.dtype.itemsize
+    B_and_C = 2 * B_itemsize * batch * length * groups * states
+    inputs = (1 + problem.gated) * outputs + step_bytes * heads + B_and_C
     roofline = timing.memory_roofline(problem.device, inputs + outputs, 3 * inputs + 2 * outputs)
 
     description = [f"({batch}, {length}, {heads}, {head_dim})", f"N = {states}", f"G = {groups}"]
@@ -125,6 +138,8 @@ def _case(
     description += (
         ["with z"] * problem.gated + ["packed"] * problem.packed + ["mma.sync"] * portable
     )
+    description += ["B and C in float32"] * problem.wide_B_and_C
+    description += ["a D for each channel"] * problem.channel_D
     description += [f"threads = {threads}"] * (problem.device == "cpu")
     trials = functools.partial(_trials, problem, portable)
     return Case(name, problem.device, ", ".join(description), trials, roofline, threads)
@@ -142,6 +157,10 @@ def cases() -> Iterator[Case]:
     yield _case("ssd-2.7b-gated", large, gated=True)
     yield _case("ssd-2.7b-float16", large, dtype=torch.float16)
     yield _case("ssd-2.7b-float32", large, dtype=torch.float32)
+    yield _case("ssd-2.7b-mixed", large, wide_B_and_C=True)
+    yield _case("ssd-2.7b-channel-d", large, channel_D=True)
+    for rows, length in ((256, 64), (83, 197)):  # They have about as many tokens.
+        yield _case(f"ssd-2.7b-rows-of-{length}", (rows, length, *large[2:]))
 
     on_cpu = functools.partial(_case, device="cpu", dtype=torch.float32)
     shape = (1, 2048, 24, 64, 128, 1)

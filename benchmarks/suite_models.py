@@ -9,7 +9,7 @@ from typing import Any
 
 import baselines
 import torch
-from harness import Case, Errors, Trial, errors_of
+from harness import Case, Errors, Trial, dtype_for, dtype_name, errors_of
 from results import BOTH, FORWARD, OURS
 from torch import Tensor, nn
 
@@ -50,9 +50,9 @@ def training_step(model: nn.Module, x: Tensor, grad_y: Tensor) -> Callable[[], R
 
 
 def _training_trials(
-    layer: str, width: int, shape: tuple[int, int], layers: int
+    layer: str, width: int, shape: tuple[int, int], layers: int, device: str
 ) -> Iterator[Trial]:
-    factory: dict[str, Any] = {"device": "cuda", "dtype": torch.bfloat16}
+    factory: dict[str, Any] = {"device": device, "dtype": dtype_for(device)}
     torch.manual_seed(0)
     inputs = torch.randn(2, *shape, width, **factory)  # These are x and the output gradient.
     short = inputs[:, :1, :CHECKED_LENGTH]
@@ -73,16 +73,20 @@ def _training_trials(
 
     yield trial(OURS, ours)
     # Without the convolution's package, mamba_ssm has no fused path.
-    if baselines.causal_conv1d() and (module := baselines.mamba_ssm(_BASELINE_MODULES[layer])):
+    has_fused_path = device == "cuda" and baselines.causal_conv1d()
+    if has_fused_path and (module := baselines.mamba_ssm(_BASELINE_MODULES[layer])):
         yield trial("mamba_ssm", model_from(module))
 
 
-def training_case(name: str, layer: str, width: int, shape: tuple[int, int], layers: int) -> Case:
+def training_case(
+    name: str, layer: str, width: int, shape: tuple[int, int], layers: int, device: str = "cuda"
+) -> Case:
     """`shape` is the batch and the length."""
     model = f"{layers} {layer} layers" if layers > 1 else f"one {layer} layer"
-    description = f"{model} of width {width}, bfloat16, batch {shape[0]}, length {shape[1]}"
-    trials = functools.partial(_training_trials, layer, width, shape, layers)
-    return Case(name, "cuda", description, trials)
+    dtype = dtype_name(dtype_for(device))
+    description = f"{model} of width {width}, {dtype}, batch {shape[0]}, length {shape[1]}"
+    trials = functools.partial(_training_trials, layer, width, shape, layers, device)
+    return Case(name, device, description, trials)
 
 
 def _language_model(module: Any, layer: str) -> Any:

@@ -5,6 +5,7 @@ import random
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from results import FORWARD
@@ -15,6 +16,8 @@ Call = Callable[[], object]
 
 _EXPONENTIALS_PER_CLOCK = 16  # One multiprocessor computes this many.
 _FLUSH_BYTES = 256 * 2**20
+_FLUSH_KERNEL = "FillFunctor<signed char>"
+_PRODUCTS = {"aten::mm", "aten::addmm", "aten::addmm_", "aten::bmm", "aten::baddbmm"}
 
 
 def _synchronize(device: str) -> None:
@@ -39,12 +42,36 @@ def kernel_times(calls: Sequence[Call], repeats: int) -> list[float]:
     kernels = [event for event in trace.events() if event.device_type == DeviceType.CUDA]
     sums: list[float] = []
     for kernel in sorted(kernels, key=lambda event: event.time_range.start):
-        if "FillFunctor<signed char>" in kernel.name:
+        if _FLUSH_KERNEL in kernel.name:
             sums.append(0.0)
         elif sums:
             sums[-1] += kernel.time_range.elapsed_us()
     timed = list(zip(reversed(order), reversed(sums), strict=False))  # The first may be lost.
     return [statistics.median(us for i, us in timed if i == own) for own in range(len(calls))]
+
+
+def _is_in_product(event: Any) -> bool:
+    return event is not None and (event.name in _PRODUCTS or _is_in_product(event.cpu_parent))
+
+
+def _without_products(call: Call, device: str) -> float:
+    activities = [ProfilerActivity.CPU] + [ProfilerActivity.CUDA] * (device == "cuda")
+    with profile(activities=activities, acc_events=True) as trace:
+        if device == "cuda":
+            torch.empty(_FLUSH_BYTES, dtype=torch.int8, device=device).fill_(1)
+        wall = _loop(call, device, 1)
+    events = trace.events()
+    products = [e for e in events if e.name in _PRODUCTS and not _is_in_product(e.cpu_parent)]
+    if device == "cpu":
+        return float(wall - sum(event.cpu_time_total for event in products))
+    kernels = [e for e in events if e.device_type == DeviceType.CUDA]
+    total = sum(e.time_range.elapsed_us() for e in kernels if _FLUSH_KERNEL not in e.name)
+    return float(total - sum(event.device_time_total for event in products))
+
+
+def time_without_products(call: Call, device: str, repeats: int = 15) -> float:
+    """A call's kernel time, or on the CPU its wall time, less that of torch's matrix products."""
+    return statistics.median(_without_products(call, device) for _ in range(repeats))
 
 
 def _loop(call: Call, device: str, count: int) -> float:

@@ -8,6 +8,8 @@ import report
 import run
 import suite_host
 import suite_models
+import suite_training
+import timing
 import torch
 from results import BOTH, FORWARD, OURS, Row, Run
 from support import ROOT, run_python
@@ -55,6 +57,24 @@ def test_run_writes_its_table_and_json(tmp_path, capsys, suite, case):
     assert [row.direction for row in ours] == [FORWARD] + [BOTH] * has_backward
     assert all(row.wall_us > 0 and row.worst_error < 2e-4 for row in ours)
     assert all(row.errors for row in rows)
+
+
+@pytest.mark.parametrize("model", ["vim", "vmamba", "packed-mamba2", "nemotron-h"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_model_trains_end_to_end(model, dtype):
+    (case,) = [c for c in suite_training.cases() if c.name == f"train-cpu-{model}-{dtype}"]
+    for trial in case.trials():
+        assert all(0 < error <= bound for error, bound in trial.errors().values())
+
+
+def test_the_time_without_products_leaves_them_out():
+    matrix = torch.ones(1, 768, 768)
+
+    def product():
+        return matrix @ matrix
+
+    whole = timing.min_time(product, 0)
+    assert 0 < timing.time_without_products(product, "cpu", repeats=3) < whole / 2
 
 
 def test_host_cost_is_in_calls_of_attention():
