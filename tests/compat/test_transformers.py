@@ -74,6 +74,44 @@ def test_a_hook_takes_effect_in_training(family, child):
     assert (backward_operators_of(family) <= ran) == (child != "conv1d")
 
 
+@pytest.mark.parametrize("family", ["mamba", "mamba2", "falcon_h1-norm", "nemotron_h"])
+@pytest.mark.parametrize("has_bias", [False, True])
+@pytest.mark.parametrize("row", ["111111000", "001111111", "001111100", "110011111"])
+def test_padded_rows_train_as_in_parts(family, has_bias, row, device):
+    """A mixer tries the fused operator only in training mode. The padding's logits count too."""
+    model, text = build(family, device), text_of(2, 9, device)
+    mask = mask_of("111111111", row, device=device)
+    for name, module in model.named_modules():
+        if name.endswith(".in_proj"):
+            bias = torch.randn(module.out_features, device=device)
+            module.bias = torch.nn.Parameter(bias) if has_bias else None
+
+    def trained():
+        return with_gradients(model, logits_of(model, text, attention_mask=mask, use_cache=False))
+
+    with patch_transformers():
+        in_parts = trained()
+        model.train()
+        assert_near(trained(), in_parts)
+        is_fused = backward_operators_of(family) <= operators_run(trained)
+    assert is_fused == (not has_bias and "0" not in row.strip("0"))
+
+
+@pytest.mark.costly(2)
+@pytest.mark.parametrize("family", ["mamba", "mamba2", "falcon_h1-norm", "nemotron_h"])
+def test_training_compiles_as_one_graph(family):
+    model, text = build(family).train(), text_of(2, 9)
+
+    def trained(call):
+        return with_gradients(model, logits_of(call, text, use_cache=False))
+
+    stock = trained(model)
+    with patch_transformers():
+        compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+        assert_near(trained(compiled), stock)
+        assert backward_operators_of(family) <= operators_run(lambda: trained(compiled))
+
+
 @pytest.mark.parametrize("family", ["mamba", "nemotron_h"])
 def test_training_under_autocast(family):
     model, text = build(family).train(), text_of(2, 21)

@@ -10,6 +10,7 @@ from support import LAYOUTS, each_dtype, poisoned_allocations, seq_idx_of
 from support.children import wrapper
 from support.layers import (
     MAMBAS,
+    WIDTH,
     assert_near,
     exact_of_module,
     in_parts,
@@ -102,6 +103,15 @@ def test_mamba2_with_and_without_its_output_projection(name, dtype, has_output, 
     layer = make(name, device).to(dtype)
     projected = layer.in_proj(tokens(2, 70, device).to(dtype))
     assert_near_exact(*fused_and_exact(layer, projected, has_output), dtype)
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("name", ["mamba2", "mamba2-groups"])
+@pytest.mark.parametrize(("dim", "headdim"), [(12, 3), (1024, 64), (16640, 64)])
+def test_the_norm_writes_its_result_again_at_any_width(name, dim, headdim, device):
+    """On a GPU these take scalars, a whole block, and two or three fragments of a row."""
+    layer = make(name, device, expand=dim / WIDTH, headdim=headdim)
+    assert_near(*fused_and_exact(layer, layer.in_proj(tokens(1, 3, device))))
 
 
 @pytest.mark.parametrize("name", ["mamba", "mamba2", "mamba2-no-norm"])

@@ -60,8 +60,8 @@ class MixerCall:
     cache_layer: Any = None
     initial_state: Tensor | None = None
     scanned: int = 0
-    # If one operator may serve all that follows `in_proj`, this takes that projection.
-    fused_layer: Callable[[Tensor], Tensor | None] | None = None
+    # It is set if one operator may serve all that follows `in_proj`, and takes that projection.
+    fused_layer: Callable[["MixerCall", Tensor], Tensor | None] | None = None
 
     def next_tokens(self, count: int) -> Tokens:
         """Counts off the tokens of one of the mixer's scans or steps.

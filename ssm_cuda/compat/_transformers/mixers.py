@@ -57,9 +57,9 @@ def run_mixer(
         output = steps.fused_step(planner, mixer, hidden_states, cache)
         if output is not None:
             return output
-    if planner is not None and cache is None and call.mask is None:
+    if planner is not None and cache is None:
         call.fused_layer = functools.partial(
-            training.fused_layer, planner, mixer, call.seq_idx, hidden_states.dtype
+            training.fused_layer, planner, mixer, hidden_states.dtype
         )
     if cache is not None and torch.is_grad_enabled() and torch.compiler.is_compiling():
         _copy_states(cache.layers[mixer.layer_idx])

@@ -10,17 +10,29 @@ import torch
 from torch import Tensor
 
 from ...nn._plain import attributes, parameters_if_plain
-from .context import current, needs_reference
+from .context import MixerCall, current, needs_reference
 from .plans import Planner, whole_plan
 
 
+def _restarts_suffice(mixer: Any, call: MixerCall) -> bool:
+    """Whether the results stay the same if each run of padding is a sequence of its own.
+
+    The mixer has zeroed the padding. If `in_proj` has no bias, its gate is then zero too.
+    """
+    has_bias = getattr(mixer.in_proj, "bias", None) is not None
+    return not (call.skips_padding or has_bias) and call.seq_idx is None
+
+
 def fused_layer(
-    planner: Planner, mixer: Any, seq_idx: Tensor | None, dtype: torch.dtype, projected: Tensor
+    planner: Planner, mixer: Any, dtype: torch.dtype, call: MixerCall, projected: Tensor
 ) -> Tensor | None:
-    """The mixer's output without padding or a cache. `dtype` is that of its input."""
-    plan = whole_plan(planner, mixer)
-    if plan is None or needs_reference():
+    """The mixer's output for a call without a cache. `dtype` is that of its input."""
+    if needs_reference() or not (call.mask is None or _restarts_suffice(mixer, call)):
         return None
+    plan = whole_plan(planner, mixer)
+    if plan is None:
+        return None
+    seq_idx = call.seq_idx if call.mask is None else call.mask.int()
     (out_proj,) = attributes(mixer, "out_proj")
     weight, bias = parameters_if_plain(out_proj if plan.norm is None else None)
     y = plan.operator.train(projected, plan.parameters, weight, bias, seq_idx, None)
@@ -29,7 +41,7 @@ def fused_layer(
 
 def _run(projected: Tensor) -> Tensor | None:
     call = current().mixer
-    return None if call is None or call.fused_layer is None else call.fused_layer(projected)
+    return None if call is None or call.fused_layer is None else call.fused_layer(call, projected)
 
 
 def mamba_inner_fn(xz: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
