@@ -341,12 +341,6 @@ class Mamba2Layer : Layer<Device, Mamba2> {
     this->convolve(xBC);
     auto params = m_.template scan<chunk_scan::ForwardParams>(by_step(xBC));
     params.y = m_.by_head(by_step(y));
-    const chunk_scan::Shape& s = params.shape;
-    OptionalTensor unused;  // The chunk scan always writes a final state.
-    if (!m_.has_cache()) {
-      unused = call_.empty({s.state_rows, s.heads, s.head_dim, s.states}, ops::ScalarType::Float);
-    }
-    params.final_state = view_of(unused);
     this->run_scan(params);
     return y;
   }
