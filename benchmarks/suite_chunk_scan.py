@@ -48,7 +48,7 @@ class Problem:
         make = functools.partial(
             _testing.chunk_scan_arguments, *self.shape, dtype=self.dtype, device=self.device
         )
-        args = make() | ({} if self.gated else {"z": None})
+        args: Arguments = make() | ({} if self.gated else {"z": None})
         if self.packed:
             args["seq_idx"] = packed_labels(*self.shape[:2]).to(self.device)
         if self.wide_B_and_C:

@@ -125,7 +125,7 @@ def mamba_split_conv1d_scan_combined(
             f"got {tuple(zxbcdt.shape)}"
         )
     has_states = initial_states is not None or return_final_states
-    if outproj_weight is not None and activation == "silu" and not (mlp_size or has_states):
+    if activation == "silu" and not (mlp_size or has_states):
         eps = 0.0 if rmsnorm_weight is None else float(rmsnorm_eps)
         parameters = (
             conv1d_weight, conv1d_bias, A, None, D, dt_bias,
