@@ -155,8 +155,10 @@ def _trials(workload: Workload, device: str, dtype: torch.dtype) -> Iterator[Tri
         exact = step(copy.deepcopy(model).double(), wide, torch.float64)()
 
         def errors() -> Errors:
+            with torch.backends.cudnn.flags(enabled=False):  # It would round float32 to TF32.
+                results = step(model, short, dtype)()
             # Under autocast a result may be float32, but it has the error of the narrower type.
-            results = {k: v.to(dtype) for k, v in step(model, short, dtype)().items()}
+            results = {name: result.to(dtype) for name, result in results.items()}
             return accumulated_errors(results, exact, max(workload.layers, ROUNDINGS_IN_A_LAYER))
 
         call = step(model, inputs, dtype)
