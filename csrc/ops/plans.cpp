@@ -45,7 +45,7 @@ std::string chunk_scan_plan(Fields& given, DType dtype, const cuda::Device& devi
   work.chunks = ceil_div(work.shape.length, cuda::chunk_scan::kChunkSteps);
   work.edge_rows = given.take("edge_rows");
   work.gated = given.take("gated");
-  work.may_join_rows = given.take("may_join_rows");
+  work.may_join_rows = given.take("may_join_rows") && work.chunks > 0;
   work.sequences = given.take("sequences", 1);
   work.batch_invariant = overrides.batch_invariant;
   given.require_all_taken();

@@ -110,6 +110,9 @@ class CudaLauncher : protected Runner<Memory> {
                                   selective_scan::BackwardParams>) {
       const ScanGradients& g = p.grad;
       fill_if_offsets_are_bad(p, g.x, g.dt, g.A, g.B, g.C, g.D, g.z, g.dt_bias, g.initial_state);
+      if constexpr (kIsOneOf<Params, selective_scan::BackwardParams>) {
+        if (p.y.present()) fill_if_offsets_are_bad(p, p.y);
+      }
     } else if constexpr (kIsOneOf<Params, mamba3::ForwardParams>) {
       fill_if_offsets_are_bad(p, p.y, p.final.phase, p.final.S, p.final.B, p.final.x);
     } else if constexpr (kIsOneOf<Params, mamba3::BackwardParams>) {

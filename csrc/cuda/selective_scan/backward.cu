@@ -6,10 +6,10 @@
 //
 //   TileIo        starts the loads of tile i, and prefetches tile i - 1 to L2
 //   barrier       the gradients of tile i + 1 are complete in shared memory
-//   TileIo        stores those gradients (and y, if it is wanted), and then stages tile i in their
-//   place barrier       tile i is staged, and its copy of B and C has arrived BcLoader      starts
-//   the copy of B and C for tile i - 1, into the other buffer TileBackward  recomputes tile i from
-//   its checkpoint, and walks it in reverse
+//   TileIo        stores those gradients and any y, and then stages tile i in their place
+//   barrier       tile i is staged, and its copy of B and C has arrived
+//   BcLoader      starts the copy of B and C for tile i - 1, into the other buffer
+//   TileBackward  recomputes tile i from its checkpoint, and walks it in reverse
 //
 // There are no atomics. Each block leaves its partial sums over channels and steps for reduce.cu.
 #include "cuda/selective_scan/backward_tile.cuh"

@@ -62,6 +62,14 @@ def test_groups(place, dtype, heads, groups):
     assert_right(arguments(2, 140, heads, 8, 6, groups, dtype=dtype, device=place.device))
 
 
+@pytest.mark.sanitize
+@pytest.mark.parametrize("states", [64, 128, 256])
+def test_no_state_and_no_gradient_of_one(place, states):
+    """As in training. The kernels then fill their largest tiles from zeros."""
+    args = place(arguments(1, 2 * CHUNK + 1, 4, 64, states) | {"initial_state": None, "z": None})
+    assert_right(args, {"y": args["x"].flip(1)})
+
+
 @pytest.mark.parametrize("left_out", ["D", "z", "dt_bias", "initial_state", "D z initial_state"])
 def test_optional_arguments(check, left_out):
     check(arguments(2, 70, 4, 16, 8) | dict.fromkeys(left_out.split()))

@@ -60,6 +60,15 @@ def test_dt_transform(each_plan, softplus, limit, dtype, length):
     assert_right(args | {"dt_softplus": softplus, "dt_limit": limit})
 
 
+@pytest.mark.sanitize
+@pytest.mark.parametrize("reverse", [False, True])
+def test_an_only_channel_may_have_any_stride(device, reverse):
+    args = arguments(2, 1, 40, dtype=torch.bfloat16, device=device) | {"reverse": reverse}
+    strided = {name: args[name].as_strided((2, 1, 40), (40, 1, 1)) for name in ("x", "dt", "z")}
+    y = ssm_cuda.selective_scan(**args | strided)
+    assert torch.equal(y, ssm_cuda.selective_scan(**args))
+
+
 def test_broadcast_views(device):
     args = arguments(3, 20, 40, device=device)
     args["dt"] = args["dt"][:, :, :1].expand(-1, -1, 40)

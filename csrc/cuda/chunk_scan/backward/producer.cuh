@@ -21,6 +21,7 @@ class BackwardProducer {
   using Stage = typename Block::Stage;
 
   static constexpr int kStateBytes = kTilesN * CheckpointTile<T>::kBytes;
+  static_assert(kStateBytes <= kMaxPadding);
   static constexpr int kEpilogueWarp = 1;
   static constexpr int kFetchingWarps = kHeadTileChannels / kWarpSize;
 

@@ -28,8 +28,7 @@
 //   empty          dx, dB/dC         producer   all the results are written
 //
 //   dx     full: build -> ready: CB, M, dCB   grad_cb_free: -> grad_cb_ready, dv -> read: -> empty
-//   dB/dC  phases   ready: do S -> grad_cb_free   grad_cb_ready: dq, v dS -> read, dk   read: ->
-//   empty
+//   dB/dC  phases  ready: do S -> grad_cb_free  grad_cb_ready: dq, v dS -> read, dk  read: -> empty
 #pragma once
 
 #include "cuda/chunk_scan/backward/db_dc.cuh"

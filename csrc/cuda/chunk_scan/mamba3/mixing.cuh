@@ -1,7 +1,7 @@
 // MIMO's activations. A token's x, z and y are in memory once, and its ranks exist only on chip:
 //
-//   v  = x x_weight                               y  = sum over ranks of o y_weight silu(z
-//   z_weight) do = dy y_weight silu(z z_weight)             dx = sum over ranks of dv x_weight
+//   v  = x x_weight                         y  = sum over ranks of o y_weight silu(z z_weight)
+//   do = dy y_weight silu(z z_weight)       dx = sum over ranks of dv x_weight
 //
 // The tile kernels take v in place of x and do in place of dy, and give o and dv.
 #pragma once

@@ -13,8 +13,8 @@
 
 namespace ssm::cuda::tiles {
 
-// Padding is copied from these zeros.
-inline constexpr int kMaxPadding = kTileSize * kTileSize * sizeof(float);
+// Padding is copied from these zeros. The most is a zero state of two tiles.
+inline constexpr int kMaxPadding = 2 * Tile<float>::kBytes;
 static __device__ const uint4 zero_page[kMaxPadding / kAccessBytes] = {};
 
 // Loads a tile of an OperandTensor.
