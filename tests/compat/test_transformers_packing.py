@@ -59,7 +59,8 @@ def test_a_collated_batch_trains_on_the_kernels(family, device):
     model.train()
     ran = operators_run(lambda: results.update(with_gradients(model, model(**batch).logits[0])))
     assert_near(results, expected)
-    assert backward_operators_of(family) <= ran
+    has_cache = model(**batch).get(cache_name(model)) is not None  # Some make one by default.
+    assert backward_operators_of(family, has_cache) <= ran
 
 
 @pytest.mark.parametrize("family", ["mamba", "jamba", "zamba", "falcon_h1", "qwen3_next"])

@@ -114,9 +114,9 @@ CONFIGS = MAMBA1 | MAMBA2 | CONVOLUTION_ONLY
 FUSED = {"mamba": "_mamba_mixer"} | {name: "_mamba2_mixer" for name in MAMBA2 if name != "bamba"}
 
 
-def backward_operators_of(family):
+def backward_operators_of(family, has_cache=False):
     """The operators that differentiate the family's mixers in training."""
-    if family in FUSED:
+    if family in FUSED and not has_cache:
         return {f"{FUSED[family]}_backward"}
     scans = ["selective_scan"] * (family in MAMBA1) + ["chunk_scan"] * (family in MAMBA2)
     return {f"_{name}_backward" for name in ("causal_conv1d", *scans)}

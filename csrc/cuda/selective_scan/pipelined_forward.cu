@@ -56,7 +56,7 @@ class StageLoader {
   __device__ __forceinline__ StageLoader(const ForwardArgs& args, const Block& block,
                                          Stage (&stages)[2])
       : args_(args) {
-    const RawVector own;
+    const RawVector own{};
     const auto start = [&](const TiledView& tensor, bool along_time, int tile) {
       return ptx::opaque(tensor.bytes() + block.batch * tensor.stride[kBatchAxis] +
                          (block.first_channel + own.channel(along_time)) *
