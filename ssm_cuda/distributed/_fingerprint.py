@@ -48,10 +48,10 @@ def _describe_tensor(name: str, tensor: Tensor, time_axis: int) -> str:
 
 def _describe_call(operator: str, a: Any, return_final_state: bool) -> dict[str, str]:
     """All that is compared except the values of tensors, in the words of an error message."""
-    arguments = a._asdict()
+    arguments = a._asdict() | {"return_final_state": return_final_state}
     tensors = [value for value in arguments.values() if isinstance(value, Tensor)]
     dtype = compute_dtype(*tensors, out_dtype=arguments.pop("out_dtype", None))
-    description = {"the function": operator, "return_final_state": str(return_final_state)}
+    description = {"the function": operator}
     for name, value in arguments.items():
         if isinstance(value, Tensor):
             description[name] = _describe_tensor(name, value, 1 if a.x.dim() == 4 else -1)
