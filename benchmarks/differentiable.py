@@ -52,9 +52,25 @@ def trials(
 class Sampled(Protocol):
     """A case that is checked on only some of its channels."""
 
+    def __hash__(self) -> int: ...
     def inputs(self) -> tuple[Arguments, Tensor]: ...
     def sample(self, tensors: dict[str, Any]) -> dict[str, Any]: ...
     def errors(self, results: Results) -> Errors: ...
+
+
+@functools.lru_cache(maxsize=1)
+def _exact_sample(problem: Sampled, reference: Callable[..., Any]) -> Results:
+    args, grad_y = problem.inputs()
+    few = _testing.in_float64(problem.sample(args))
+    return _testing.differentiate(reference, few, problem.sample({"y": grad_y}))[0]
+
+
+def sampled_errors(
+    problem: Sampled, results: Results, reference: Callable[..., Any], operands: torch.dtype
+) -> Errors:
+    """Compares the sample with the reference in float64. `operands` is as for `_testing.bound`."""
+    bound = functools.partial(_testing.bound, operands=operands)
+    return errors_of(problem.sample(results), _exact_sample(problem, reference), bound)
 
 
 def sampled_trials(name: str, function: Function, problem: Sampled) -> Iterator[Trial]:

@@ -12,7 +12,7 @@ import differentiable
 import timing
 import torch
 from differentiable import Function
-from harness import Case, Errors, Trial, dtype_name, errors_of
+from harness import Case, Errors, Trial, dtype_name
 from results import FORWARD, OURS
 from torch import Tensor
 
@@ -67,17 +67,8 @@ class Problem:
         return {k: v[..., ::step] if k in names else v for k, v in tensors.items()}
 
     def errors(self, results: Results) -> Errors:
-        bound = functools.partial(_testing.bound, operands=self.dtype)
-        return errors_of(self.sample(results), _exact(self), bound)
-
-
-@functools.lru_cache(maxsize=1)
-def _exact(problem: Problem) -> Results:
-    args, grad_y = problem.inputs()
-    few = _testing.in_float64(problem.sample(args))
-    return _testing.differentiate(
-        ssm_cuda.reference.chunk_scan, few, problem.sample({"y": grad_y})
-    )[0]
+        reference = ssm_cuda.reference.chunk_scan
+        return differentiable.sampled_errors(self, results, reference, self.dtype)
 
 
 def gpu_baselines() -> Iterator[tuple[str, Function]]:

@@ -92,17 +92,8 @@ class Problem:
         return {name: part(name, tensor) for name, tensor in tensors.items()}
 
     def errors(self, results: Results) -> Errors:
-        bound = functools.partial(_testing.bound, operands=dtype_for(self.device))
-        return errors_of(self.sample(results), _exact(self), bound)
-
-
-@functools.lru_cache(maxsize=1)
-def _exact(problem: Problem) -> Results:
-    args, grad_y = problem.inputs()
-    few = _testing.in_float64(problem.sample(args))
-    return _testing.differentiate(
-        ssm_cuda.reference.mamba3_scan, few, problem.sample({"y": grad_y})
-    )[0]
+        reference = ssm_cuda.reference.mamba3_scan
+        return differentiable.sampled_errors(self, results, reference, dtype_for(self.device))
 
 
 def _scan_trials(problem: Problem) -> Iterator[Trial]:
