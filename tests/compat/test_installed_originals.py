@@ -51,17 +51,34 @@ def test_same_weights_outputs_and_gradients(name, real):
     assert_near(of_module(ours, x), of_module(theirs, x))
 
 
+def assert_as_near_to_float64(ours, theirs, x, in_float64=None):
+    ours.load_state_dict(theirs.state_dict(), strict=True)
+    exact = of_module(copy.deepcopy(ours).double(), x.double(), in_float64)
+    results = of_module(ours, x), of_module(theirs, x)
+    errors = {k: [_testing.relative_error(each[k], exact[k]) for each in results] for k in exact}
+    for key, (own, other) in errors.items():
+        print(f"{type(ours).__name__} {key}: {own:.1e}, mamba_ssm {other:.1e}")
+    assert all(other < 0.1 and own < 2 * other for own, other in errors.values()), errors
+
+
 @pytest.mark.parametrize("name", ["mamba", "mamba2"])
 def test_bfloat16_is_as_near_to_float64(name, real):
-    ours, theirs = both_layers(real, name, torch.bfloat16)
-    ours.load_state_dict(theirs.state_dict(), strict=True)
-    x = tokens(2, 304).bfloat16()
-    exact = of_module(copy.deepcopy(ours).double(), x.double(), by_hand)
-    results = of_module(ours, x), of_module(theirs, x)
-    for key in exact:
-        own, other = (_testing.relative_error(each[key], exact[key]) for each in results)
-        print(f"{name} {key}: {own:.1e}, mamba_ssm {other:.1e}")
-        assert other < 0.1 and own < 2 * other, key
+    layers = both_layers(real, name, torch.bfloat16)
+    assert_as_near_to_float64(*layers, tokens(2, 304).bfloat16(), by_hand)
+
+
+def test_mamba3_is_as_near_to_float64(cuda):
+    """Its SISO kernels compute in bfloat16 whatever they are given, and need only Triton."""
+    if not (module := baselines.mamba_ssm("modules.mamba3")):
+        pytest.skip("mamba_ssm is not installed, or has no Mamba-3")
+    activation = "heavy_tail" if hasattr(module, "heavy_tail_activation") else "softplus"
+    torch.manual_seed(0)
+    width, factory = 2048, {"device": cuda, "dtype": torch.bfloat16}
+    ours, theirs = (
+        nn.Mamba3(width, A_activation=activation, **factory),
+        module.Mamba3(width, **factory),
+    )
+    assert_as_near_to_float64(ours, theirs, torch.randn(2, 304, width, **factory))
 
 
 def test_packed_sequences(real):
