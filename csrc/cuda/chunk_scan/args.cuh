@@ -226,7 +226,10 @@ struct ForwardArgs : CommonArgs {
   States initial, final;
   SplitStates starts;
   PartialSums sums;
+  int gate_tiles;  // A stage has so many tiles for z and dy.
   mamba3::Args mamba3;
+  // With these, Mamba-3 differentiates its gate: y gets dz, and grad_o gets dy silu(z).
+  tiles::TiledTensor grad_y, grad_o;
 };
 
 // One direction of state passing: the state forward in time, or its gradient in reverse.

@@ -22,6 +22,15 @@ struct StageBarriers {
   ptx::MBarrier ready;  // What is computed from them for other warpgroups is in shared memory.
   ptx::MBarrier read;   // The stage's inputs have been read, so results may overwrite them.
   ptx::MBarrier empty;  // The producer may store the stage's results and refill it.
+
+  // The kernels that scan along time have no other use for `read`. Under Mamba-3 their builders
+  // arrive at it, and the other roles wait for that in place of `full`.
+  __device__ __forceinline__ ptx::MBarrier& built() { return read; }
+
+  template <typename Recurrence>
+  __device__ __forceinline__ ptx::MBarrier& usable() {
+    return Recurrence::kBuildsTiles ? built() : full;
+  }
 };
 
 // A block's barriers, and the few words that go with them.
@@ -44,7 +53,6 @@ __device__ __forceinline__ Barriers& block_barriers(const CommonArgs& args) {
 struct Arrivals {
   int ready = 1, read = 1, empty = 1;
   int idle_issuers = 0;  // These copy nothing, and so never arrive at `full`.
-  int builders = 0;      // These warps arrive at `full` beside the issuers.
 };
 
 // The whole block must call it.
@@ -52,7 +60,7 @@ template <typename Mma>
 __device__ __forceinline__ void init_barriers(const CommonArgs& args, const Arrivals& warps) {
   if (threadIdx.x < args.pipeline.stages) {
     StageBarriers& barriers = block_barriers(args).stage[threadIdx.x];
-    barriers.full.init(Mma::Copier::kArrivals - warps.idle_issuers + warps.builders * kWarpSize);
+    barriers.full.init(Mma::Copier::kArrivals - warps.idle_issuers);
     barriers.ready.init(warps.ready * kWarpSize);
     barriers.read.init(warps.read * kWarpSize);
     barriers.empty.init(warps.empty * kWarpSize);
@@ -124,6 +132,17 @@ struct ScanBlock {
 template <typename Recurrence, typename Args>
 __device__ __forceinline__ bool copies_activations(const Args& args) {
   return !Recurrence::kBuildsTiles || !args.mamba3.is_mimo();
+}
+
+// Mamba-3's B and C land as they are, and become operands when they are turned.
+template <typename Recurrence, typename Mma>
+__device__ __forceinline__ void load_bc(typename Mma::Copier& copier, typename Mma::TensorOperand to,
+                                        const TiledTensor& from, const Box& box) {
+  if constexpr (Recurrence::kBuildsTiles) {
+    copier.load(typename Mma::TensorTile{to.data}, from, box);
+  } else {
+    load_operand(copier, to, from, box);
+  }
 }
 
 template <typename Copier>

@@ -162,6 +162,11 @@ bool BackwardPass::repeats_forward() const {
   return p.grad.z.present() || p.final_state.present() || p.differentiates_mixing;
 }
 
+// Mamba-3's blocks have one head tile, which leaves their stages room for both z and dy.
+bool BackwardPass::forward_takes_gate() const {
+  return problem_.mamba3 && problem_.grad.z.present();
+}
+
 void BackwardPass::start(StreamHandle stream) const {
   const Problem& p = problem_;
   copy_empty_sequences(grad_initial_state_.view(), p.grad_final_state, p.in.sequences,
@@ -169,7 +174,7 @@ void BackwardPass::start(StreamHandle stream) const {
   if (scan_.empty()) return;
   scan_.prepare({&z_, &grad_y_, &grad_final_state_}, stream);
   grad_steps_.start(scan_.chunks(), stream);
-  if (gated_.present()) run_gate(stream);
+  if (gated_.present() && !forward_takes_gate()) run_gate(stream);
   if (repeats_forward()) repeat_forward(stream);
 }
 
@@ -202,6 +207,11 @@ void BackwardPass::run_gate(StreamHandle stream) const {
 void BackwardPass::repeat_forward(StreamHandle stream) const {
   Output out;
   out.y = out.gate = grad_z_.view();
+  if (forward_takes_gate()) {
+    out.gate = z_.view();
+    out.grad_y = grad_y_.view();
+    out.grad_o = gated_;
+  }
   out.final_state = problem_.final_state;
   out.sums = grad_z_sums_;
   out.silu = false;

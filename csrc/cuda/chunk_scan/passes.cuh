@@ -49,6 +49,7 @@ class BackwardPass {
 
  private:
   bool repeats_forward() const;
+  bool forward_takes_gate() const;
   // Returns the gradient of y before the gate.
   const TensorView& grad_y() const { return gated_.present() ? gated_ : grad_y_.view(); }
 

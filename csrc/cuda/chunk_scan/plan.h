@@ -31,9 +31,6 @@ constexpr int max_state_passing_consumers(bool floats, int tiles_n) {
   return floats && tiles_n > 1 ? 2 : kMaxConsumers;
 }
 
-// Under Mamba-3 a block that scans along time has one consumer, and up to this many builders.
-inline constexpr int kMaxBuilders = 2;
-
 // A backward block has a producer, a dx warpgroup, and a dB/dC warpgroup for each tile along N.
 constexpr int backward_warpgroups(int tiles_n) { return 2 + tiles_n; }
 
@@ -122,10 +119,6 @@ struct Plan {
       backward_grid_chunks;  // A batch row has so many blocks along time. They loop over the rest.
   Pipeline backward;
 
-  // Mamba-3's builders take turns. Without wgmma a block has no registers for a second one.
-  int builders(const Pipeline& pipeline) const {
-    return wgmma && pipeline.stages % kMaxBuilders == 0 ? kMaxBuilders : 1;
-  }
   int forward_launches() const { return state_tiles / forward.state_tiles; }
   int state_tile_size() const { return tiles_n * kTileStates; }
   int head_tile_bytes(int states) const {

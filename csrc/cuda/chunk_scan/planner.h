@@ -75,8 +75,7 @@ class Planner {
   Pipeline deepest(const Footprint& bytes, int max_stages = kMaxStages) const {
     const int room = block_bytes_ - Pipeline(bytes, 0).shared_bytes;
     const int stages = std::clamp(room / (bytes.stage + bytes.side), 0, max_stages);
-    const bool takes_turns = work_.builds_tiles && plan_.wgmma && stages > kMaxBuilders;
-    return {bytes, takes_turns ? stages - stages % kMaxBuilders : stages};
+    return {bytes, stages};
   }
 
   int state_tiles_at_once(Pass pass) const {
@@ -92,8 +91,9 @@ class Planner {
       return deepest(StatePassingLayout::footprint(first, tiles_n(pass), head_tiles));
     }
     const auto footprint = [&](int lookahead) {
+      const int gates = work_.gated ? 1 + (work_.builds_tiles && work_.is_backward) : 0;
       const bool scaled = work_.type == DType::kFloat16;
-      return ForwardLayout::footprint(first, tiles_n(pass), head_tiles, work_.gated, lookahead,
+      return ForwardLayout::footprint(first, tiles_n(pass), head_tiles, gates, lookahead,
                                       scaled);
     };
     const Pipeline ahead = deepest(footprint(1));

@@ -3,7 +3,7 @@
 //   kUpdatesState  whether x B^T enters the state. If it does not, a chunk has no scores, and the
 //                  state is the same throughout a sequence.
 //   kNarrowStates  whether the initial and final states have a 16-bit type, and not float32.
-//   kBuildsTiles   whether each head has a B and a C of its own, which are built and not copied.
+//   kBuildsTiles   whether each head has a B and a C of its own, which are built from the group's.
 //   chunk_decay    the factor by which the state decays across a chunk.
 //
 // The decays within a chunk come from its Steps, which prepare_steps fills for each recurrence.

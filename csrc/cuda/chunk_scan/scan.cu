@@ -114,6 +114,9 @@ void Scan::fill(CommonArgs& args, int state_tile, const Round& round, int64_t he
   args.gate_scales = gate_scales_;
 }
 
+const TensorView& Scan::B() const { return problem_.mamba3 ? problem_.mamba3->B : B_.view(); }
+const TensorView& Scan::C() const { return problem_.mamba3 ? problem_.mamba3->C : C_.view(); }
+
 mamba3::Args Scan::mamba3_args() const {
   return problem_.mamba3 ? problem_.mamba3->args : mamba3::Args{};
 }
@@ -162,7 +165,7 @@ PartialSums Scan::partial_sums(const TensorView& sums, int state_tile) const {
 Direction Scan::forward_direction(int state_tile) const {
   Direction direction{};
   if (!problem_.readout()) direction.activation = tiled(x_.view());
-  direction.bc = tiled(B_.view());
+  direction.bc = tiled(B());
   direction.entry = initial_states(state_tile);
   return direction;
 }
@@ -198,7 +201,8 @@ SplitBuffers Scan::take_splits(const ScanPlan& scan, const Round& round,
 }
 
 LaunchShape Scan::scan_shape(const CommonArgs& args, int64_t scans) const {
-  const int builders = problem_.mamba3 ? plan_.builders(args.pipeline) : 0;
+  // Without wgmma a block has no registers for a second builder.
+  const int builders = problem_.mamba3 ? 1 + (problem_.mixes_ranks && plan_.wgmma) : 0;
   LaunchShape shape;
   shape.blocks = scans * args.batch * args.head_tiles.groups * args.head_tiles.head_blocks;
   shape.threads = (1 + args.head_tiles.per_block + builders) * tiles::kWarpgroupThreads;
@@ -260,12 +264,15 @@ void Scan::forward(const Output& out, const SplitBuffers& buffers, StreamHandle 
     ForwardArgs args{};
     fill(args, state_tile, everything(), scan.head_tiles_per_block, scan.pipeline);
     args.x = tiled(x_.view());
-    args.B = tiled(B_.view());
-    args.C = tiled(C_.view());
+    args.B = tiled(B());
+    args.C = tiled(C());
     args.mamba3 = mamba3_args();
     if (state_tile + scan.state_tiles == plan_.state_tiles) {
       args.z = tiled(out.gate);
       args.y = tiled(out.y);
+      args.grad_y = tiled(out.grad_y);
+      args.grad_o = tiled(out.grad_o);
+      args.gate_tiles = (out.gate.present() + out.grad_y.present()) * scan.head_tiles_per_block;
     } else {
       args.mamba3.mixing.drop_results();
     }

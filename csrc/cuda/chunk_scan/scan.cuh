@@ -29,6 +29,7 @@ struct Output {
   TensorView sums;  // The memory behind PartialSums.
   TensorView gate;
   bool silu = true;  // Whether y is multiplied by silu(gate), or by the gate as it is.
+  TensorView grad_y, grad_o;  // These are as in ForwardArgs.
 };
 
 class Scan {
@@ -40,7 +41,8 @@ class Scan {
   Round everything() const;
   Kernels kernels() const;
   const TensorView& x() const { return x_.view(); }
-  const TensorView& C() const { return C_.view(); }
+  const TensorView& B() const;
+  const TensorView& C() const;
   const ChunkTable& chunks() const { return chunking_.table(); }
   float* gate_scales() const { return gate_scales_; }  // The memory for Gate::scales, or null.
 

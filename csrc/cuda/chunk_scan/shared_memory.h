@@ -81,8 +81,10 @@ struct StatePassingLayout {
 };
 
 // Resident:   | the masked scores M, in one or two slots for each head tile |
-// Stage:      | B | C | x of each head tile | z of each, if gated | steps of each |
+// Stage:      | B | C | x of each head tile | z of each, if gated | (dy) | steps of each |
 // Side data:  | in float16, the scaling of the rows of each slot's M |
+//
+// `gates` counts a head tile's tiles of z and dy. Only Mamba-3's pass for dz has the second.
 struct ForwardLayout {
   template <typename Tile>
   static SSM_ANY_DEVICE Tile C(Tile B, int tiles_n) {
@@ -100,8 +102,8 @@ struct ForwardLayout {
   }
 
   template <typename Tile>
-  static SSM_ANY_DEVICE auto steps(Tile z, int gated_head_tiles) {
-    return z[gated_head_tiles].data;
+  static SSM_ANY_DEVICE auto steps(Tile z, int gate_tiles) {
+    return z[gate_tiles].data;
   }
 
   // With a second stage the producer works one chunk ahead, and each head tile has two slots.
@@ -112,12 +114,12 @@ struct ForwardLayout {
   }
 
   // The side data has a slot for each stage and head tile, which is enough for either lookahead.
-  static Footprint footprint(TileOffset first, int tiles_n, int head_tiles, bool gated,
+  static Footprint footprint(TileOffset first, int tiles_n, int head_tiles, int gates,
                              int lookahead, bool scaled) {
     Footprint bytes;
     bytes.resident = first[scores_slot(lookahead, 0, head_tiles)].data;
-    const TileOffset gates = z(x(first, tiles_n), head_tiles);
-    bytes.stage = steps(gates, gated ? head_tiles : 0) + head_tiles * kStepsBytes;
+    bytes.stage =
+        steps(z(x(first, tiles_n), head_tiles), gates * head_tiles) + head_tiles * kStepsBytes;
     bytes.side = scaled ? head_tiles * kRowScalingBytes : 0;
     return bytes;
   }

@@ -70,7 +70,7 @@ class StatePassingBlock {
                                   where.group, where.head_block, where.split};
     Arrivals warps;
     warps.empty = where.head_tiles * kWarpgroupWarps;
-    warps.builders = Recurrence::kBuildsTiles ? kWarpgroupWarps : 0;
+    if (Recurrence::kBuildsTiles) warps.read = mamba3::builders() * kWarpgroupWarps;
     init_barriers<Mma>(args, warps);
 
     const int role = warpgroup();
@@ -115,9 +115,9 @@ class StatePassingBlock {
         pipe.barriers().empty.wait(pipe.phase ^ 1);
       }
       Copier copier(pipe.barriers().full);
-      if (issuer == Copier::kIssuers - 1 && !Recurrence::kBuildsTiles) {
+      if (issuer == Copier::kIssuers - 1) {
         unrolled<kTilesN>([&](int k) {
-          load_operand(copier, stage(pipe, 0).bc[k], direction.bc,
+          load_bc<Recurrence, Mma>(copier, stage(pipe, 0).bc[k], direction.bc,
                        args.bc_box(range.batch, chunk, group, k));
         });
       }
@@ -162,7 +162,7 @@ class StatePassingBlock {
       const float gate_scale =
           is_scaled ? args.gate_scale<T>(range.batch, own_tile().head, chunk) : 1.0f;
       const Stage in = stage(pipe, index);
-      pipe.barriers().full.wait(pipe.phase);  // The chunk's tiles and steps have landed.
+      pipe.barriers().usable<Recurrence>().wait(pipe.phase);  // The tiles and steps are in.
       const float decay = Recurrence::chunk_decay(in.steps, chunk);
       Accumulator weighted = weigh(load_stored(in.activation.t(), direction.activation.dtype),
                                    in.steps, chunk.steps(), reverse);

@@ -81,21 +81,21 @@ __global__ void __launch_bounds__(backward_warpgroups(kTilesN) * kWarpgroupThrea
       if (kBuilds) block_barriers(args).grad_cb_free.init(kDbDcWarps * kWarpSize);
     }
     Arrivals warps;
-    warps.ready = (kBuilds ? kWarpgroupWarps : kDbDcWarps) + kWarpgroupWarps;
+    warps.ready = (kBuilds ? 0 : kDbDcWarps) + kWarpgroupWarps;
     warps.read = kDbDcWarps + kWarpgroupWarps;
     warps.empty = (kBuilds ? kDbDcWarps : 0) + kWarpgroupWarps;
     init_barriers<Mma>(args, warps);
 
     const int role = warpgroup();
     if (role == 0) {
-      if constexpr (kReallocates) ptx::dealloc_registers<56>();
+      if constexpr (kReallocates) ptx::dealloc_registers<kBuilds ? 88 : 56>();
       BackwardProducer<Recurrence, Mma, kTilesN>::run(block);
     } else if (role == 1) {
       if constexpr (kReallocates && kBuilds) ptx::dealloc_registers<120>();
       if constexpr (kReallocates && !kBuilds) ptx::alloc_registers<152>();
       Dx::run(block);
     } else {
-      if constexpr (kReallocates) ptx::alloc_registers<kBuilds ? 168 : 152>();
+      if constexpr (kReallocates) ptx::alloc_registers<152>();
       DbDc::run(block, role - 2);
     }
   }

@@ -6,10 +6,13 @@
 //   1     loads B and C, once              computes the StepGradients
 //   2     loads S, dS and the steps        fetches D and the scales
 //   3     loads the partner's operands     fetches D
+//
+// Under Mamba-3 it loads B and C for each head tile, and all its warps build the tiles.
 #pragma once
 
 #include "cuda/chunk_scan/backward/block.cuh"
 #include "cuda/chunk_scan/mamba3/backward_sums.cuh"
+#include "cuda/chunk_scan/mamba3/turning.cuh"
 
 namespace ssm::cuda::chunk_scan {
 
@@ -65,8 +68,33 @@ class BackwardProducer {
     const HeadTile tile = args_.head_tiles.at(block_.group, block_.head_block, index);
     if (Copier::is_elected()) load_tiles(pipe, tile, index == 0);
     __syncwarp();
-    if (warp_ >= kWarpgroupWarps - kFetchingWarps) fetch_scalars(pipe, tile);
+    if constexpr (Recurrence::kBuildsTiles) {
+      build(pipe, head_chunk(tile));
+    } else {
+      fetch_scalars(pipe, tile);
+    }
     pipe.barriers().ready.arrive();
+  }
+
+  __device__ __forceinline__ mamba3::HeadChunk head_chunk(const HeadTile& tile) const {
+    return {args_, args_.mamba3, block_.batch, block_.group, tile, chunk_};
+  }
+
+  // Makes Mamba-3's k, q, v and do. What it loads itself is on its way while the tiles are.
+  __device__ __forceinline__ void build(const PipelineState& pipe,
+                                        const mamba3::HeadChunk& at) const {
+    const Stage in = block_.stage(pipe);
+    if (at.mamba3.is_mimo()) {
+      mamba3::Mixer<Mma>(at).build_input(in.copied(kForward));
+      mamba3::Mixer<Mma>(at).build_output_gradient(in.copied(kReverse));
+    }
+    mamba3::Turner<Mma, kTilesN, 2> turner(at, kForward);
+    fetch_scalars(pipe, at.tile);
+    pipe.barriers().full.wait(pipe.phase);
+    if constexpr (kIsFloat<T>) {
+      unrolled<2>([&](int direction) { block_.split_in_place(in, direction); });
+    }
+    turner.build(in.bc(kForward));
   }
 
   __device__ __forceinline__ void load_tiles(const PipelineState& pipe, const HeadTile& tile,
@@ -75,7 +103,7 @@ class BackwardProducer {
     const Stage to = block_.stage(pipe);
     Copier copier(pipe.barriers().full);
     const Box box = args_.activation_box(batch, chunk_, tile);
-    if (has(kBAndC) && first && !Recurrence::kBuildsTiles) load_bc(copier);
+    if (has(kBAndC) && (first || Recurrence::kBuildsTiles)) load_all_bc(copier, to);
     if (has(kStatesAndSteps)) {
       unrolled<2>([&](int d) {
         const Checkpoints& from = args_.checkpoints[d];
@@ -97,7 +125,7 @@ class BackwardProducer {
     copier.commit();
   }
 
-  __device__ __forceinline__ void load_bc(Copier& copier) const {
+  __device__ __forceinline__ void load_all_bc(Copier& copier, const Stage& to) const {
     constexpr int kPartner = BackwardLayout::kPartner;
 #pragma unroll 1
     for (int which = 0; which < kPartner + partner_.exists; ++which) {
@@ -105,7 +133,7 @@ class BackwardProducer {
       Chunk chunk = chunk_;
       if (which == kPartner) chunk.start = partner_.chunk.start;
       unrolled<kTilesN>([&](int k) {
-        load_operand(copier, Block::bc(which)[k], from,
+        load_bc<Recurrence, Mma>(copier, to.bc(which)[k], from,
                      args_.bc_box(block_.batch, chunk, block_.group, k));
       });
     }
@@ -113,6 +141,7 @@ class BackwardProducer {
 
   __device__ __forceinline__ void fetch_scalars(const PipelineState& pipe,
                                                 const HeadTile& tile) const {
+    if (warp_ < kWarpgroupWarps - kFetchingWarps) return;
     BackwardScalars& scalars = block_.stage(pipe).scalars;
     const int i = threadIdx.x % kHeadTileChannels;
     const int channel = tile.channel + i;
@@ -126,19 +155,28 @@ class BackwardProducer {
     }
   }
 
+  __device__ __forceinline__ void store_grad_x(const PipelineState& pipe,
+                                               const HeadTile& tile) const {
+    pipe.barriers().empty.wait(pipe.phase);  // dx and all the sums are in shared memory.
+    if (args_.grad_x.data && has(kActivations) && Copier::is_elected()) {
+      Copier::store(args_.grad_x, args_.activation_box(block_.batch, chunk_, tile),
+                    block_.stage(pipe).copied(kForward));
+    }
+    __syncwarp();
+  }
+
   // This is the epilogue of one head tile.
   __device__ __forceinline__ void retire(const PipelineState& pipe, int index) const {
     const HeadTile tile = args_.head_tiles.at(block_.group, block_.head_block, index);
     const Stage in = block_.stage(pipe);
-    pipe.barriers().empty.wait(pipe.phase);  // dx and all the sums are in shared memory.
-    if (args_.grad_x.data && has(kActivations) && Copier::is_elected()) {
-      Copier::store(args_.grad_x, args_.activation_box(block_.batch, chunk_, tile),
-                    in.copied(kForward));
-    }
-    __syncwarp();
     if constexpr (Recurrence::kBuildsTiles) {
-      mamba3::add_parameter_terms<Mma, kTilesN>(block_, in,
-                                                mamba3::head_chunk_of(block_, chunk_, index));
+      const mamba3::HeadChunk at = head_chunk(tile);
+      const int64_t part = int64_t{block_.batch} * args_.grid_chunks + block_.first_chunk;
+      const mamba3::ParameterSums<Mma, kTilesN> sums(at, part);
+      store_grad_x(pipe, tile);
+      sums.add(in);
+    } else {
+      store_grad_x(pipe, tile);
     }
     Paths paths;
     if (warp_ == kEpilogueWarp) paths = read_paths(in);

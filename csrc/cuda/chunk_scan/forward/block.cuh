@@ -11,7 +11,7 @@ struct ForwardBlock : ScanBlock {
   using TensorTile = typename Mma::TensorTile;
   using TensorOperand = typename Mma::TensorOperand;
 
-  // A stage as one head tile sees it. y overwrites x.
+  // A stage as one head tile sees it. y overwrites x. Mamba-3's dy follows z.
   struct Stage {
     TensorOperand B, C;
     TensorTile x, z;
@@ -40,8 +40,7 @@ struct ForwardBlock : ScanBlock {
     const TensorOperand B{pipe.memory()};
     const TensorTile x{ForwardLayout::x(B, kTilesN).data};
     const TensorTile z = ForwardLayout::z(x, args.head_tiles.per_block);
-    const int gated_head_tiles = args.z.data ? args.head_tiles.per_block : 0;
-    Step* const steps = reinterpret_cast<Step*>(ForwardLayout::steps(z, gated_head_tiles));
+    Step* const steps = reinterpret_cast<Step*>(ForwardLayout::steps(z, args.gate_tiles));
     return {B, ForwardLayout::C(B, kTilesN), x[index], z[index], steps + index * kChunkSteps};
   }
 

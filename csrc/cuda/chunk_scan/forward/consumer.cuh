@@ -51,7 +51,7 @@ class ForwardConsumer {
                                    : 1.0f;
       const Stage in = block_.stage(pipe, index_);
       StageBarriers& barriers = pipe.barriers();
-      barriers.full.wait(pipe.phase);  // The chunk's tiles and steps have landed.
+      barriers.usable<Recurrence>().wait(pipe.phase);  // The chunk's tiles and steps are in.
 
       // First y = (S C^T) from_start + D x^T. While the product runs, x is inspected. It is loaded
       // again afterwards, because there are no registers to keep it or its weighted values.
@@ -96,7 +96,11 @@ class ForwardConsumer {
 
       // The epilogue leaves y in the place of x. The producer fences it and stores it.
       if (kPartial) args_.sums.accumulate<true>(y, args_.sums.at(block_.batch, chunk, head_tile()));
-      if (args_.z.data) gate(y, in.z, gate_scale);
+      if (Recurrence::kBuildsTiles && args_.grad_y.data) {
+        differentiate_gate(y, in.z, in.z[1]);
+      } else if (args_.z.data) {
+        gate(y, in.z, gate_scale);
+      }
       // If y and x differ in type, a warp's y lands on another's x.
       if constexpr (kIsFloat<T>) sync_warpgroup();
       store_rounded<Mma>(in.x.t(), args_.y.dtype, y);
@@ -210,6 +214,20 @@ class ForwardConsumer {
     const Fragment<T> z = load_stored(tile.t(), args_.z.dtype);
     if (args_.silu) unrolled<kThreadValues>([&](int i) { y[i] *= sigmoid(z[i]); });
     unrolled<kThreadValues>([&](int i) { y[i] *= z[i] * scale; });
+  }
+
+  // Turns y into dz, and replaces dy with the gradient of the ungated y.
+  static __device__ __forceinline__ void differentiate_gate(Accumulator& y,
+                                                            typename Mma::TensorTile z_tile,
+                                                            typename Mma::TensorTile grad_y_tile) {
+    const Fragment<T> z = z_tile.t().load(), grad_y = grad_y_tile.t().load();
+    Accumulator inner;
+    unrolled<kThreadValues>([&](int i) {
+      const float s = sigmoid(z[i]), passed = grad_y[i] * s;
+      inner[i] = passed * z[i];
+      y[i] *= fmaf(inner[i], 1.0f - s, passed);
+    });
+    Mma::store(grad_y_tile.t(), Fragment<T>(inner));
   }
 
   const Block& block_;

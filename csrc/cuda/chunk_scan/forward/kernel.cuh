@@ -71,7 +71,7 @@ __global__ void __launch_bounds__(kForwardThreads<Mma, kTilesN>, 1)
     warps.ready = kWarpgroupWarps;
     warps.empty = block.head_tiles * kWarpgroupWarps;
     warps.idle_issuers = Producer::kIdleIssuers;
-    warps.builders = Recurrence::kBuildsTiles ? kWarpgroupWarps : 0;
+    if (Recurrence::kBuildsTiles) warps.read = mamba3::builders() * kWarpgroupWarps;
     init_barriers<Mma>(args, warps);
 
     const int role = warpgroup();

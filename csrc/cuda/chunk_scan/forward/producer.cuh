@@ -86,6 +86,10 @@ class ForwardProducer {
     return exists(position) && (!kRecomputesPrefix || position >= block.range.begin);
   }
 
+  __device__ __forceinline__ bool differentiates_gate() const {
+    return Recurrence::kBuildsTiles && args.grad_y.data;
+  }
+
   template <int kIssuer>
   static __device__ constexpr bool has(Job job) {
     return kIssuer == job % Copier::kIssuers;
@@ -127,6 +131,7 @@ class ForwardProducer {
     Mma::fence_async_proxy();
     each_head_tile(pipe, chunk, [&](const auto& from, const HeadTile&, const Box& box) {
       Copier::store(args.y, box, from.x);
+      if (differentiates_gate()) Copier::store(args.grad_o, box, from.z[1]);
     });
   }
 
@@ -134,11 +139,11 @@ class ForwardProducer {
   __device__ __forceinline__ void load(const PipelineState& pipe, const Chunk& chunk,
                                        bool with_output) const {
     Copier copier(pipe.barriers().full);
-    if constexpr (has<kIssuer>(kBAndC) && !Recurrence::kBuildsTiles) {
+    if constexpr (has<kIssuer>(kBAndC)) {
       unrolled<kTilesN>([&](int k) {
         const Box box = args.bc_box(block.batch, chunk, block.group, k);
-        load_operand(copier, block.stage(pipe, 0).B[k], args.B, box);
-        if (with_output) load_operand(copier, block.stage(pipe, 0).C[k], args.C, box);
+        load_bc<Recurrence, Mma>(copier, block.stage(pipe, 0).B[k], args.B, box);
+        if (with_output) load_bc<Recurrence, Mma>(copier, block.stage(pipe, 0).C[k], args.C, box);
       });
     }
     if constexpr (has<kIssuer>(kStepsAndZ)) {
@@ -151,6 +156,7 @@ class ForwardProducer {
       Copier::finish_stores();  // The previous y has left the tiles that x goes into.
       each_head_tile(pipe, chunk, [&](const auto& to, const HeadTile&, const Box& box) {
         if (copies_activations<Recurrence>(args)) copier.load(to.x, args.x, box);
+        if (differentiates_gate()) copier.load(to.z[1], args.grad_y, box);
       });
     }
     copier.commit();
@@ -158,7 +164,7 @@ class ForwardProducer {
 
   __device__ __forceinline__ Accumulator compute_cb(const PipelineState& pipe) const {
     const auto in = block.stage(pipe, 0);
-    pipe.barriers().full.wait(pipe.phase);  // B, C and the steps have landed.
+    pipe.barriers().usable<Recurrence>().wait(pipe.phase);  // B, C and the steps are in.
     Accumulator cb;
     unrolled<kTilesN>([&](int k) { Mma::multiply(cb, in.C[k], in.B[k].t(), k > 0); });
     Mma::wait(cb);

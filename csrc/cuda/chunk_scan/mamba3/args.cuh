@@ -7,13 +7,12 @@
 // Orders of the N states. Small kernels convert between these three, so that the tile kernels need
 // to know neither the pairing nor the caller's strides.
 //
-//   order   used for                         pair i
-//   given   the caller's tensors             as the pairing says
-//   packed  B, C, biases and their gradients  2i and 2i + 1
-//   tile    columns of tiles, and states      wherever a thread's 16 columns are neighbours if
-//   packed
+//   order   used for                                      pair i
+//   given   the caller's tensors                          as the pairing says
+//   packed  biases, phases, and the gradients of B and C  2i and 2i + 1
+//   tile    B, C, the columns of tiles, and states        both members in one thread
 //
-// In tile order a thread has both members of each of its pairs, and loads them as whole vectors.
+// A thread's 16 columns of a tile are neighbours in packed order, so it moves them as whole vectors.
 //
 // Phases count revolutions, and not radians, so that dropping the whole ones is exact.
 #pragma once
@@ -39,12 +38,14 @@ __device__ __forceinline__ int packed_column(int column) {
   return column / kTileStates * kTileStates + pair % 4 * 16 + pair / 4 * 2 + column % 2;
 }
 
-// Takes a column from packed order to the given one. Padding stays where it is.
+// Takes a column from packed order to the given one, or from tile order if `from_tiles` is set.
+// Padding lands beyond the given states.
 struct GivenOrder {
   int states = 0;
-  bool by_halves = false;
+  bool by_halves = false, from_tiles = false;
 
-  __device__ __forceinline__ int operator()(int packed) const {
+  __device__ __forceinline__ int operator()(int column) const {
+    const int packed = from_tiles ? packed_column(column) : column;
     return by_halves && packed < states ? packed / 2 + packed % 2 * (states / 2) : packed;
   }
 };
@@ -61,12 +62,16 @@ struct alignas(8) RowWeights {
   float dt;   // It is zero in all but a token's first row.
 };
 
-// The phases at which each warp's 16 rows start. The slot of a row is its position over 16. As with
-// Checkpoints, no two rows that need a slot share one.
+// The type in which kernels with operands of type T get their phases. For a phase of up to half a
+// revolution, float16 adds a sixth of the error that rounding k to bfloat16 does.
+template <typename T>
+using Phase = std::conditional_t<tiles::kIsFloat<T>, float, __half>;
+
 struct PhaseTable {
-  // (batch, H, slots, width). A chunk's slot has its phase, unless the chunk opens a sequence. The
-  // three slots after it have what has been added since the chunk's start.
-  float* data = nullptr;
+  void* of_tokens = nullptr;  // (batch, H, tokens, width), as Phase.
+  // (batch, H, slots, width): the phases at which the chunks start, unless they open a sequence. A
+  // chunk's slot is its position over 64. As with Checkpoints, no two share one.
+  float* of_chunks = nullptr;
   const float* initial = nullptr;  // (state rows, H, width). It may be null.
   // (batch, tokens, speed_heads, width): the revolutions for each unit of dt. Padding is zero.
   const float* speeds = nullptr;
@@ -131,7 +136,7 @@ struct Args {
   int groups = 1;
   int state_width = 0;  // It is N, rounded up to whole state tiles.
 
-  const void* bc[2] = {};             // (batch, rows, G, state_width), in the operands' type
+  const void* bc[2] = {};             // (batch, rows, G, state_width), in the operands' type and tile order
   const float* bias[2] = {};          // (ranks, H, state_width)
   RowWeights* row_weights = nullptr;  // (batch, H, rows)
   PhaseTable phases;

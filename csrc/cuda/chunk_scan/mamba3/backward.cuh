@@ -1,8 +1,8 @@
 // The two computing roles of the backward kernel under Mamba-3. backward/kernel.cuh has the
 // algebra, with k, q, v and do in place of B, C, x and dy.
 //
-// Each head tile has its own k and q, so they lie in its stage, and CB and dCB are its own. The dx
-// warpgroup builds them while the others still finish the previous head tile. A dB/dC warpgroup has
+// Each head tile has its own k and q, so they lie in its stage, and CB and dCB are its own. The
+// producer builds them while the others still work on the previous head tile. A dB/dC warpgroup has
 // one tile along N of both gradients. It turns dk and dq back before it adds them to its sums.
 //
 // Phases. With a x b = a[0] b[1] - a[1] b[0] for a pair, a row's own phase has the gradient
@@ -20,15 +20,15 @@
 //   k[j] <- the terms of both biases
 //
 //   barrier        arrives           waits      guards
-//   full           the issuers       dx, dB/dC  S, dS, the steps, and SISO's x and dy have landed
-//   ready          producer, dx      dx, dB/dC  D, k, q, v and do are written
+//   full           the issuers       producer, dB/dC  the stage's loads have landed
+//   ready          producer          dx, dB/dC  D, k, q, v and do are written
 //   grad_cb_free   dB/dC             dx         S has been read
 //   grad_cb_ready  dx                dB/dC      dCB is written
 //   read           dx, dB/dC         dx, dB/dC  dS, v, do and k have been read by every product
 //   empty          dx, dB/dC         producer   all the results are written
 //
-//   dx     full: build -> ready: CB, M, dCB   grad_cb_free: -> grad_cb_ready, dv -> read: -> empty
-//   dB/dC  phases  ready: do S -> grad_cb_free  grad_cb_ready: dq, v dS -> read, dk  read: -> empty
+//   dx     ready: CB, M, dCB   grad_cb_free: -> grad_cb_ready, dv -> read: -> empty
+//   dB/dC  ready: do S -> grad_cb_free  grad_cb_ready: dq, v dS -> read, dk  read: -> empty
 #pragma once
 
 #include "cuda/chunk_scan/backward/db_dc.cuh"
@@ -76,14 +76,11 @@ class DxRole : DxWarpgroup<Mamba3, Mma, kTilesN> {
     const BackwardArgs& args = block.args;
     const Stage in = block.stage(pipe);
     StageBarriers& barriers = pipe.barriers();
-    barriers.full.wait(pipe.phase);  // This also means that the stage's last results are stored.
-    build(block, in, at);
     typename Base::OwnToken token;
     token.rank = at.mamba3.own_rank();
     token.rows = at.mamba3.token_rows();
     unrolled<2>([&](int half) { token.now[half] = at.row_weights(half).now; });
-    barriers.ready.arrive();
-    barriers.ready.wait(pipe.phase);  // Every warp has built its rows.
+    barriers.ready.wait(pipe.phase);  // The stage is loaded and built.
 
     Accumulator grad_cb;
     typename Base::ThreadSums sums;
@@ -109,19 +106,6 @@ class DxRole : DxWarpgroup<Mamba3, Mma, kTilesN> {
     Mma::fence_async_proxy();
     barriers.empty.arrive();
   }
-
-  static __device__ __forceinline__ void build(const Block& block, const Stage& in,
-                                               const HeadChunk& at) {
-    if (at.mamba3.is_mimo()) {
-      Mixer<Mma>(at).build_input(in.copied(kForward));
-      Mixer<Mma>(at).build_output_gradient(in.copied(kReverse));
-    }
-    if constexpr (kIsFloat<T>) {
-      unrolled<2>([&](int direction) { block.split_in_place(in, direction); });
-    }
-    build_turned<Mma, kTilesN, 2>(in.bc(kForward), at, kForward);
-    Mma::fence_async_proxy();
-  }
 };
 
 template <typename Mma, int kTilesN>
@@ -146,7 +130,8 @@ class DbDcRole : DbDcWarpgroup<Mamba3, Mma, kTilesN> {
  private:
   // These last for one head tile. Only a tile that turns uses the first three.
   struct Terms {
-    PerPair phases, grad_phases;
+    TilePhases<T> phases;
+    PerPair grad_phases;
     float leaving[kThreadPairs];  // The thread's share of S' x dS.
     Fragment<T> of_biases;
   };
@@ -163,7 +148,7 @@ class DbDcRole : DbDcWarpgroup<Mamba3, Mma, kTilesN> {
     const Stage in = block_.stage(pipe);
     StageBarriers& barriers = pipe.barriers();
     Terms terms{};
-    if (turns_) terms.phases = find_phases(at, k_);
+    terms.phases = TilePhases<T>(at, k_);
     barriers.full.wait(pipe.phase);  // S, dS and the steps have landed.
     pair_states(terms, in, at.chunk);
     barriers.ready.wait(pipe.phase);  // k, q, v and do are written.
@@ -251,10 +236,14 @@ class DbDcRole : DbDcWarpgroup<Mamba3, Mma, kTilesN> {
   __device__ __forceinline__ void differentiate_advances(Terms& terms, PhaseSums& shared,
                                                          const HeadChunk& at) const {
     PerPair& sums = terms.grad_phases;
-    sums.scan_rows<true>();
+    const PerPair speeds = load_speeds(at, k_);
+    const float dt[] = {at.row_weights(0).dt, at.row_weights(1).dt};
+    float* const to[] = {speed_sums(at, 0), speed_sums(at, 1)};
+    PerPair old;
+    unrolled<2>([&](int half) { load_floats(old.of[half], to[half]); });
+    sums.sum_to_last_row();
     float later[kThreadPairs];
     sum_over_later_rows(later, terms, shared, at);
-    const PerPair speeds = load_speeds(at, k_);
     float grad_dt[2] = {};
     PerPair::each([&](int half, int pair, int) {
       sums.of[half][pair] += later[pair];
@@ -263,20 +252,23 @@ class DbDcRole : DbDcWarpgroup<Mamba3, Mma, kTilesN> {
     const float row_total = sum_rows(grad_dt) * kTwoPi;
     if (lane() % 4 < 2) shared.grad_dt[own_row(lane() % 2)] = row_total;
 
+    PerPair::each([&](int half, int pair, int) {
+      old.of[half][pair] = fmaf(sums.of[half][pair], dt[half], old.of[half][pair]);
+    });
+    unrolled<2>([&](int half) { store_floats(to[half], old.of[half]); });
+  }
+
+  // Returns where the speeds' gradients of the thread's row are summed, or null if nowhere.
+  __device__ __forceinline__ float* speed_sums(const HeadChunk& at, int half) const {
     const PartialGradients& grad = at.mamba3.grad;
-    if (!grad.speeds || at.mamba3.own_rank() > 0) return;
+    if (!grad.speeds || at.mamba3.own_rank() > 0 || !at.has_row(half)) return nullptr;
     const int64_t part = grad.shares_speeds
                              ? at.group * at.args.head_tiles.head_blocks + block_.head_block
                              : at.tile.number;
     const int64_t part_tokens =
         at.args.batch * int64_t{at.args.chunks.length >> at.mamba3.rank_shift};
-    unrolled<2>([&](int half) {
-      if (!at.has_row(half)) return;
-      const float dt = at.row_weights(half).dt;
-      unrolled<kThreadPairs>([&](int pair) { sums.of[half][pair] *= dt; });
-      const int64_t row = part * part_tokens + at.batch_token(half);
-      add_floats(grad.speeds + row * at.mamba3.phases.width + at.first_pair(k_), sums.of[half]);
-    });
+    const int64_t row = part * part_tokens + at.batch_token(half);
+    return grad.speeds + row * at.mamba3.phases.width + at.first_pair(k_);
   }
 
   // Gives each pair's sum over the later warps and the later chunks. The rows must be scanned.
@@ -317,11 +309,13 @@ class DbDcRole : DbDcWarpgroup<Mamba3, Mma, kTilesN> {
     unrolled<2>([&](int side) {
       unrolled<2>([&](int half) {
         if (!mamba3.grad.bc[side] || !at.has_row(half)) return;
+        float* const to =
+            mamba3.grad.bc[side] + block_.head_block * part_size + at.bc_offset(half, k_);
         float row[2 * kThreadPairs];
+        load_floats(row, to);
         unrolled<2 * kThreadPairs>(
-            [&](int i) { row[i] = sum_[side][i / 2 * 4 + 2 * half + i % 2]; });
-        add_floats(mamba3.grad.bc[side] + block_.head_block * part_size + at.bc_offset(half, k_),
-                   row);
+            [&](int i) { row[i] += sum_[side][i / 2 * 4 + 2 * half + i % 2]; });
+        store_floats(to, row);
       });
       sum_[side].clear();
     });

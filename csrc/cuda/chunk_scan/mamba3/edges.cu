@@ -75,7 +75,7 @@ struct Edge {
     return mixing.x_weight[(int64_t{rank} * all.heads + head) * mixing.width + channel];
   }
 
-  // Returns the offset of the last token's row in the packed B.
+  // Returns the offset of the last token's row in B, or in its gradient.
   __device__ __forceinline__ int64_t last_B(int rank) const {
     const Args& m = all.mamba3;
     const int64_t batch_row = ((range.batch * all.length + last_token()) << m.rank_shift) + rank;
@@ -95,7 +95,7 @@ struct Edge {
   __device__ __forceinline__ float2 last_key(int rank, int pair) const {
     const Args& m = all.mamba3;
     const float* bias = m.bias[0] + (int64_t{rank} * all.heads + head) * m.state_width + 2 * pair;
-    const int64_t first = last_B(rank) + 2 * pair;
+    const int64_t first = last_B(rank) + tile_column(2 * pair);
     return turned({load_float(m.bc[0], all.type, first) + bias[0],
                    load_float(m.bc[0], all.type, first + 1) + bias[1]},
                   pair, 1.0f);

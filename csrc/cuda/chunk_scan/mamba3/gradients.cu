@@ -133,7 +133,7 @@ void Gradients::take_weights(const Plan& plan, Operands& operands, Workspace& wo
       edges.x_weight = mixing.grad_x_weight + block_parts * elements(operands.weight_shape());
   }
   if (!differentiates_mixing(params_)) return;
-  const int64_t builder_parts = s.batch * plan.forward.splits * kMaxBuilders;
+  const int64_t builder_parts = s.batch * plan.forward.splits;
   mixing.grad_z_weight = take(grad.z_weight, builder_parts);
   mixing.grad_y_weight = take(grad.y_weight, builder_parts);
 }

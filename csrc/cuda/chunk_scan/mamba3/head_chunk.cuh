@@ -15,14 +15,21 @@ __device__ __forceinline__ void load_words(Word (&to)[kCount], const void* from,
   });
 }
 
-// Adds to partial sums in global memory, which no other thread of the launch touches.
+// These two move partial sums in global memory, which no other thread of the launch touches. A null
+// pointer reads as zeros, and takes nothing.
 template <int kCount>
-__device__ __forceinline__ void add_floats(float* to, const float (&terms)[kCount]) {
-  float4 sums[kCount / 4];
-  unrolled<kCount / 4>([&](int i) { sums[i] = reinterpret_cast<float4*>(to)[i]; });
+__device__ __forceinline__ void load_floats(float (&to)[kCount], const float* from) {
   unrolled<kCount / 4>([&](int i) {
-    const float* four = terms + 4 * i;
-    reinterpret_cast<float4*>(to)[i] = add(sums[i], {four[0], four[1], four[2], four[3]});
+    const float4 vector = from ? __ldcg(reinterpret_cast<const float4*>(from) + i) : float4{};
+    memcpy(to + 4 * i, &vector, sizeof(vector));
+  });
+}
+
+template <int kCount>
+__device__ __forceinline__ void store_floats(float* to, const float (&from)[kCount]) {
+  unrolled<kCount / 4>([&](int i) {
+    const float* four = from + 4 * i;
+    if (to) __stcg(reinterpret_cast<float4*>(to) + i, {four[0], four[1], four[2], four[3]});
   });
 }
 
@@ -68,7 +75,7 @@ struct HeadChunk {
   }
   __device__ __forceinline__ int first_pair(int k) const { return first_packed(k) / 2; }
 
-  // Returns the offset of the thread's columns in the packed B or C.
+  // Returns the offset of the thread's columns in the gradient of B or C.
   __device__ __forceinline__ int64_t bc_offset(int half, int k) const {
     const int64_t batch_row = int64_t{batch} * args.chunks.length + row(half);
     const int64_t index = batch_row * mamba3.groups + args.head_tiles.first_group + group;

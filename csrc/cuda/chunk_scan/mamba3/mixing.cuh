@@ -72,13 +72,12 @@ class Mixer {
     store(mixing_.grad_x, grad_v);
   }
 
-  // One warp adds half of such a tile to one part of a weight's partial sums.
-  __device__ __forceinline__ void add_terms(float* partials, int64_t part, TensorTile terms,
-                                            int half) const {
+  // Returns one part of a weight's partial sums, which take half of such a tile.
+  __device__ __forceinline__ RankSums weight_sums(float* partials, int64_t part) const {
     const int64_t rank_stride = int64_t{at_.args.heads} * mixing_.width;
-    float* const to = partials + (part << at_.mamba3.rank_shift) * rank_stride +
-                      int64_t{at_.tile.head} * mixing_.width + at_.tile.channel + 2 * lane();
-    add_rank_sums(to, rank_stride, terms, half, at_.mamba3.token_rows());
+    const int64_t offset = (part << at_.mamba3.rank_shift) * rank_stride +
+                           int64_t{at_.tile.head} * mixing_.width + at_.tile.channel + 2 * lane();
+    return {partials + offset, rank_stride, at_.mamba3.token_rows()};
   }
 
  private:

@@ -47,8 +47,19 @@ Operands::Operands(const Shape& s, const Inputs& in, const Plan& plan, Workspace
   args.state_width = plan.state_tiles * plan.state_tile_size();
   TensorView projection = projection_shape();
   projection.dtype = plan.type;
-  args.bc[0] = packed<void>(in.B, projection, workspace, context.order());
-  args.bc[1] = packed<void>(in.C, projection, workspace, context.order());
+  GivenOrder tile_order = context.order();
+  tile_order.from_tiles = true;
+  const auto pack_projection = [&](const TensorView& given) {
+    const int64_t rows = s.length << args.rank_shift;
+    return contiguous({packed<void>(given, projection, workspace, tile_order),
+                       plan.type,
+                       4,
+                       {s.batch, rows, s.groups, args.state_width}});
+  };
+  context.B = pack_projection(in.B);
+  context.C = pack_projection(in.C);
+  args.bc[0] = context.B.data;
+  args.bc[1] = context.C.data;
   args.bias[0] = packed(as_packed_parameter(in.B_bias), bias_shape(), workspace, context.order());
   args.bias[1] = packed(as_packed_parameter(in.C_bias), bias_shape(), workspace, context.order());
   args.row_weights = workspace.take<RowWeights>(s.batch * s.heads * (s.length << args.rank_shift));
@@ -60,11 +71,11 @@ Operands::Operands(const Shape& s, const Inputs& in, const Plan& plan, Workspace
 }
 
 template <typename T>
-const T* Operands::packed(const TensorView& given, const TensorView& shape, Workspace& workspace,
+T* Operands::packed(const TensorView& given, const TensorView& shape, Workspace& workspace,
                           GivenOrder order, Conversion conversion) {
   const TensorView view = workspace.take_contiguous(shape);
   jobs_.add(given, view, order, conversion);
-  return static_cast<const T*>(view.data);
+  return static_cast<T*>(view.data);
 }
 
 // Rates that are expanded over the heads are packed once.
@@ -73,9 +84,11 @@ void Operands::pack_phases(Workspace& workspace) {
   const Inputs& in = context.in;
   PhaseTable& table = context.args.phases;
   table.width = round_up(s.pairs, kTilePairs);
-  table.slots = (s.length << context.args.rank_shift) / kWarpRows + 1;
+  table.slots = (s.length << context.args.rank_shift) / kChunkSteps + 1;
   table.speed_heads = in.rate.stride[2] == 0 ? std::min<int64_t>(s.heads, 1) : s.heads;
-  table.data = workspace.take<float>(s.batch * s.heads * table.slots * table.width);
+  table.of_tokens = workspace.take<char>(s.batch * s.heads * s.length * table.width *
+                                         element_bytes(context.type));
+  table.of_chunks = workspace.take<float>(s.batch * s.heads * table.slots * table.width);
   context.last_phases = workspace.take<float>(s.state_rows * s.heads * table.width);
   const TensorView speeds{
       nullptr, DType::kFloat32, 5, {s.batch, s.length, 1, table.speed_heads, table.width}};

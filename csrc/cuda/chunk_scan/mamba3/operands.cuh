@@ -54,7 +54,7 @@ class Operands {
  private:
   TensorView parameter_shape(int64_t width) const;
   template <typename T = float>
-  const T* packed(const TensorView& given, const TensorView& shape, Workspace& workspace,
+  T* packed(const TensorView& given, const TensorView& shape, Workspace& workspace,
                   GivenOrder order = {}, Conversion conversion = Conversion::kNone);
   void pack_phases(Workspace& workspace);
   void pack_weights(Workspace& workspace);

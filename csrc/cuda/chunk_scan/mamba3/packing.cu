@@ -45,7 +45,8 @@ __global__ void __launch_bounds__(kThreads) pack_kernel(const __grid_constant__ 
   const int64_t row = at.offset(job.given, 0);
   float values[kLaneValues];
   job.given.gather(values, [&](int i) {
-    return at.column(i) < width ? row + job.order(at.column(i)) * job.given.stride[4] : kAbsent;
+    const int column = job.order(at.column(i));
+    return column < width ? row + column * job.given.stride[4] : kAbsent;
   });
   const int64_t first = at.offset(job.packed, at.first);
   unrolled<kLaneValues>([&](int i) {
@@ -65,13 +66,21 @@ __global__ void __launch_bounds__(kThreads)
   const float* const first =
       static_cast<const float*>(job.packed.data) + at.offset(job.packed, at.first);
   float sums[kLaneValues] = {};
-#pragma unroll 8
-  for (int64_t part = 0; part < job.parts; ++part) {
-    unrolled<kLaneValues>([&](int i) {
-      if (at.column(i) < job.given_width)
-        sums[i] += __ldg(first + part * job.part_stride + i * kWarpSize);
+  const auto add_parts = [&](int64_t part, auto count) {
+    constexpr int kCount = decltype(count)::value;
+    float terms[kCount][kLaneValues];
+    unrolled<kCount * kLaneValues>([&](int j) {
+      const int k = j / kLaneValues, i = j % kLaneValues;
+      const float* const from = first + (part + k) * job.part_stride + i * kWarpSize;
+      terms[k][i] = at.column(i) < job.given_width ? __ldg(from) : 0.0f;
     });
-  }
+    unrolled<kCount * kLaneValues>(
+        [&](int j) { sums[j % kLaneValues] += terms[j / kLaneValues][j % kLaneValues]; });
+  };
+  constexpr int kAtOnce = 16;  // The loads of so many parts are in flight.
+  int64_t part = 0;
+  for (; part + kAtOnce <= job.parts; part += kAtOnce) add_parts(part, std::integral_constant<int, kAtOnce>{});
+  for (; part < job.parts; ++part) add_parts(part, std::integral_constant<int, 1>{});
   unrolled<kLaneValues>([&](int i) {
     if (at.column(i) >= job.given_width) return;
     const int column = job.order(at.column(i));

@@ -33,33 +33,51 @@ __device__ __forceinline__ void put_terms(tiles::Fragment<T>& terms, int half,
   });
 }
 
-// One warp adds one half of such a tile to partial sums that only it touches. A lane has the tile's
-// columns 2 lane and 2 lane + 1. `to` has their sums for the first rank.
-template <typename T>
-__device__ __forceinline__ void add_rank_sums(float* to, int64_t rank_stride, tiles::Tile<T> terms,
-                                              int half, int token_rows) {
-  using namespace tiles;
-  constexpr int kHalfRows = kWarpRows / 2;
-  float2 sums[kHalfRows];
-  unrolled<kHalfRows>([&](int row) {
-    sums[row] = row < token_rows ? *reinterpret_cast<float2*>(to + row * rank_stride) : float2{};
-  });
+// The partial sums to which one warp adds half of such a tile. No other warp touches them. A lane
+// has the tile's columns 2 lane and 2 lane + 1. Making these starts the loads of the old sums.
+class RankSums {
+  static constexpr int kHalfRows = kWarpRows / 2;
+
+ public:
+  // `first` has the lane's sums for the first rank. If it is null, `add` does nothing.
+  __device__ __forceinline__ RankSums(float* first, int64_t rank_stride, int token_rows)
+      : first_(first), rank_stride_(rank_stride), token_rows_(first ? token_rows : 0) {
+    tiles::unrolled<kHalfRows>(
+        [&](int rank) { old_[rank] = rank < token_rows_ ? of_rank(rank) : float2{}; });
+  }
+
+  template <typename T>
+  __device__ __forceinline__ void add(tiles::Tile<T> terms, int half) const {
+    using namespace tiles;
+    if (token_rows_ == 0) return;
+    float2 sums[kHalfRows] = {};
 #pragma unroll 1
-  for (int first = half * kHalfRows; first < kChunkSteps; first += kWarpRows) {
-    unrolled<kHalfRows>([&](int row) {
-      using Pair = typename GlobalMatrix<T>::Pair;
-      sums[row] = add(sums[row], widen<T>(*terms.template at<Pair>(row, 2 * lane(), first)));
+    for (int first = half * kHalfRows; first < kChunkSteps; first += kWarpRows) {
+      unrolled<kHalfRows>([&](int row) {
+        using Pair = typename GlobalMatrix<T>::Pair;
+        sums[row] = cuda::add(sums[row], widen<T>(*terms.template at<Pair>(row, 2 * lane(), first)));
+      });
+    }
+    unrolled<3>([&](int step) {
+      const int rows = kHalfRows / 2 >> step;
+      unrolled<kHalfRows / 2>([&](int row) {
+        if (row < rows && token_rows_ <= rows) sums[row] = cuda::add(sums[row], sums[row + rows]);
+      });
+    });
+    unrolled<kHalfRows>([&](int rank) {
+      if (rank < token_rows_) of_rank(rank) = cuda::add(old_[rank], sums[rank]);
     });
   }
-  unrolled<3>([&](int step) {
-    const int rows = kHalfRows / 2 >> step;
-    unrolled<kHalfRows / 2>([&](int row) {
-      if (row < rows && token_rows <= rows) sums[row] = add(sums[row], sums[row + rows]);
-    });
-  });
-  unrolled<kHalfRows>([&](int row) {
-    if (row < token_rows) *reinterpret_cast<float2*>(to + row * rank_stride) = sums[row];
-  });
-}
+
+ private:
+  __device__ __forceinline__ float2& of_rank(int rank) const {
+    return *reinterpret_cast<float2*>(first_ + rank * rank_stride_);
+  }
+
+  float* first_;
+  int64_t rank_stride_;
+  int token_rows_;
+  float2 old_[kHalfRows];
+};
 
 }  // namespace ssm::cuda::chunk_scan::mamba3

@@ -4,6 +4,7 @@
 #include "cuda/chunk_scan/mamba3/tokens.cuh"
 #include "cuda/chunk_scan/write_steps.cuh"
 #include "cuda/common/divisor.cuh"
+#include "cuda/common/vector.cuh"
 
 namespace ssm::cuda::chunk_scan::mamba3 {
 namespace {
@@ -53,35 +54,65 @@ struct PrepareArgs {
   bool counts_from_start;
 };
 
-// A lane has a pair. It writes the sum of the advances before each warp's rows, and leaves the
-// chunk's total where the phase after the chunk belongs. scan_phases_kernel completes that one.
+// Eight lanes share a row of a tile's pairs.
+constexpr int kLanePairs = 4, kRowLanes = kTilePairs / kLanePairs;
+
+// One head's speeds from a chunk's first token on.
+struct ChunkSpeeds {
+  const float* first;
+  int64_t token_stride;
+
+  __device__ __forceinline__ ChunkSpeeds(const PhaseTable& table, int64_t batch_token, int head,
+                                         int pair)
+      : token_stride(int64_t{table.speed_heads} * table.width) {
+    first = table.speeds + batch_token * token_stride +
+            (table.speed_heads > 1 ? head : 0) * table.width + pair;
+  }
+
+  __device__ __forceinline__ float4 load(int token, bool exists) const {
+    return exists ? __ldg(reinterpret_cast<const float4*>(first + token * token_stride)) : float4{};
+  }
+};
+
+__device__ __forceinline__ void advance(float (&phases)[kLanePairs], float4 speeds, float dt) {
+  phases[0] = fmaf(speeds.x, dt, phases[0]);
+  phases[1] = fmaf(speeds.y, dt, phases[1]);
+  phases[2] = fmaf(speeds.z, dt, phases[2]);
+  phases[3] = fmaf(speeds.w, dt, phases[3]);
+}
+
+// Leaves the sum of a chunk's advances where the phase after the chunk belongs. scan_phases_kernel
+// completes that one.
 __device__ __forceinline__ void sum_advances(const PrepareArgs& args, int batch, int head,
                                              const Chunk& chunk, const float (&dt)[2]) {
+  constexpr int kRowsAtOnce = kWarpSize / kRowLanes, kLoads = kWarpSize / kRowsAtOnce;
   const PhaseTable& table = args.phases;
   const ChunkTable& chunks = args.chunks.table;
   const int64_t batch_head = int64_t{batch} * args.chunks.heads + head;
   const int64_t token = (int64_t{batch} * chunks.length + chunk.start) >> args.rank_shift;
-  const int64_t token_stride = int64_t{table.speed_heads} * table.width;
   const int exit = chunks.exit_row(chunk, false);
-  for (int pair = lane(); pair < table.width; pair += kWarpSize) {
-    const float* speed = table.speeds + token * token_stride +
-                         (table.speed_heads > 1 ? head : 0) * table.width + pair;
-    float* slot =
-        table.data + (batch_head * table.slots + chunk.start / kWarpRows) * table.width + pair;
-    float sum = 0.0f;
-    for (int first = 0; first < chunk.steps(); first += kWarpRows) {
-      const float own_dt = first < kWarpSize ? dt[0] : dt[1];
-      const int end = min(first + kWarpRows, chunk.steps());
-#pragma unroll 4
-      for (int row = first; row < end; row += 1 << args.rank_shift, speed += token_stride) {
-        sum = fmaf(__ldg(speed), __shfl_sync(kAllLanes, own_dt, row % kWarpSize), sum);
-      }
-      sum = wrapped(sum);
-      slot += table.width;
-      if (chunk.start + end < chunk.sequence_end) *slot = sum;
-    }
-    if (chunk.closes(false) && exit != Boundaries::kNoRow) {
-      args.last_phases[(batch_head + int64_t{exit} * args.chunks.heads) * table.width + pair] = sum;
+  if (chunk.closes(false) && exit == Boundaries::kNoRow) return;
+  float* const to =
+      chunk.closes(false)
+          ? args.last_phases + (batch_head + int64_t{exit} * args.chunks.heads) * table.width
+          : table.of_chunks + (batch_head * table.slots + chunk.start / kChunkSteps + 1) * table.width;
+  for (int pair = lane() % kRowLanes * kLanePairs; pair < table.width; pair += kTilePairs) {
+    const ChunkSpeeds speeds(table, token, head, pair);
+    float sums[kLanePairs] = {};
+    tiles::unrolled<2>([&](int half) {
+      const auto row = [&](int i) { return half * kWarpSize + i * kRowsAtOnce + lane() / kRowLanes; };
+      float4 loaded[kLoads];
+      tiles::unrolled<kLoads>([&](int i) {
+        loaded[i] = speeds.load(row(i) >> args.rank_shift, row(i) < chunk.steps());
+      });
+      tiles::unrolled<kLoads>([&](int i) {
+        advance(sums, loaded[i], __shfl_sync(kAllLanes, dt[half], row(i) % kWarpSize));
+      });
+      for (float& sum : sums) sum = wrapped(sum);
+    });
+    for (float& sum : sums) sum = wrapped(sum_pair(sum_pair(sum, kRowLanes), 2 * kRowLanes));
+    if (lane() < kRowLanes) {
+      *reinterpret_cast<float4*>(to + pair) = {sums[0], sums[1], sums[2], sums[3]};
     }
   }
 }
@@ -151,7 +182,7 @@ __global__ void __launch_bounds__(kScanWarps* kWarpSize)
   const int pair = blockIdx.x % tiles_n * kTilePairs + lane();
   const ChunkRange range(args.chunks, batch, warp, kScanWarps, false);
   const auto slot_of = [&](const Chunk& chunk) {
-    return table.data + (batch_head * table.slots + chunk.start / kWarpRows) * table.width + pair;
+    return table.of_chunks + (batch_head * table.slots + chunk.start / kChunkSteps) * table.width + pair;
   };
   const auto of_state = [&](int row) {
     return (batch_head + int64_t{row} * args.heads) * table.width + pair;
@@ -196,6 +227,59 @@ __global__ void __launch_bounds__(kScanWarps* kWarpSize)
   });
 }
 
+// Writes every token's phases. A warp has a chunk of the heads that a block of the other kernels
+// has, and a lane takes its pairs of one head through the chunk.
+template <typename T>
+__global__ void __launch_bounds__(kWarpSize)
+    write_phases_kernel(const __grid_constant__ PrepareArgs args) {
+  static_assert(kWarps * kRowLanes == kWarpSize);
+  constexpr int kLoads = 8;  // So many tokens' loads are in flight together.
+  constexpr DType kType = tiles::kIsFloat<T> ? DType::kFloat32 : DType::kFloat16;
+  const PhaseTable& table = args.phases;
+  const ChunkTable& chunks = args.chunks.table;
+  const HeadChunks::Own own = args.chunks.own();
+  const int head = own.head + lane() / kRowLanes, shift = args.rank_shift;
+  if (head >= args.chunks.heads) return;
+  const int64_t batch_head = int64_t{own.batch} * args.chunks.heads + head;
+
+  for (int index = own.first; index < chunks.count(own.batch); index += args.chunks.grid_chunks) {
+    const Chunk chunk = chunks.at(own.batch, index);
+    const int64_t first_row = batch_head * chunks.length + chunk.start;
+    const int tokens = chunk.steps() >> shift, entry = chunks.entry_row(chunk, false);
+    const bool starts_from_zero =
+        chunk.opens(false) && (!table.initial || entry == Boundaries::kNoRow);
+    const float* const starts =
+        chunk.opens(false)
+            ? table.initial + (batch_head + int64_t{entry} * args.chunks.heads) * table.width
+            : table.of_chunks + (batch_head * table.slots + chunk.start / kChunkSteps) * table.width;
+    for (int pair = lane() % kRowLanes * kLanePairs; pair < table.width; pair += kTilePairs) {
+      const ChunkSpeeds speeds(table, (int64_t{own.batch} * chunks.length + chunk.start) >> shift,
+                               head, pair);
+      Phase<T>* to = static_cast<Phase<T>*>(table.of_tokens) + (first_row >> shift) * table.width + pair;
+      float start[kLanePairs];
+      tiles::unrolled<kLanePairs>([&](int i) { start[i] = starts_from_zero ? 0.0f : starts[pair + i]; });
+      for (int first = 0; first < tokens; first += kLoads) {
+        float4 loaded[kLoads];
+        float dt[kLoads];
+        tiles::unrolled<kLoads>([&](int i) {
+          const int token = first + i;
+          loaded[i] = speeds.load(token, token < tokens);
+          dt[i] = token < tokens ? __ldg(&args.row_weights[first_row + (token << shift)].dt) : 0.0f;
+        });
+        // The small advances are added up first, so that few roundings have the size of a phase.
+        float advances[kLanePairs] = {}, phases[kLanePairs];
+        tiles::unrolled<kLoads>([&](int i) {
+          advance(advances, loaded[i], dt[i]);
+          tiles::unrolled<kLanePairs>([&](int j) { phases[j] = wrapped(start[j] + advances[j]); });
+          Vector<kType, kLanePairs>::store(reinterpret_cast<char*>(to), phases, first + i < tokens);
+          to += table.width;
+        });
+        tiles::unrolled<kLanePairs>([&](int j) { start[j] = phases[j]; });
+      }
+    }
+  }
+}
+
 struct GradientArgs {
   HeadChunks chunks;
   Tokens tokens;
@@ -214,16 +298,29 @@ __global__ void __launch_bounds__(kThreads)
   if (head >= heads) return;
   const int64_t batch_head = int64_t{batch} * heads + head;
   const int token_rows = 1 << args.rank_shift;
-  // Adds up a gradient over the head's tiles and over the token's first rows.
-  const auto total = [&](StepGradient which, int token, int rows) {
-    float sum = 0.0f;
+  // Adds up a token's gradients over the head's tiles and over its rows. Only a token's first row has
+  // a decay and an advance.
+  struct Totals {
+    float dt, previous_dt, now, D, log_decay, advance;
+  };
+  const auto totals = [&](int token, bool has_previous) {
+    Totals sums{};
     for (int tile = 0; tile < args.tiles_per_head; ++tile) {
-      const int64_t array =
-          (batch_head * args.tiles_per_head + tile) * kMamba3StepGradients + which;
-      const float* const first = args.of_rows + array * table.length + (token << args.rank_shift);
-      for (int row = 0; row < rows; ++row) sum += __ldg(first + row);
+      const int64_t arrays = (batch_head * args.tiles_per_head + tile) * kMamba3StepGradients;
+      const float* const first = args.of_rows + arrays * table.length + (token << args.rank_shift);
+      const auto load = [&](StepGradient which, int row, bool exists = true) {
+        return exists ? __ldg(first + int64_t{which} * table.length + row) : 0.0f;
+      };
+      for (int row = 0; row < token_rows; ++row) {
+        sums.dt += load(kGradDt, row);
+        sums.previous_dt += load(kGradDt, row - token_rows, has_previous);
+        sums.now += load(kGradNow, row);
+        sums.D += load(kGradD, row);
+        sums.log_decay += load(kGradLogDecay, 0, row == 0);
+        sums.advance += load(kGradAdvance, 0, row == 0);
+      }
     }
-    return sum;
+    return sums;
   };
 
   float grad_D = 0.0f, grad_bias = 0.0f;
@@ -234,18 +331,17 @@ __global__ void __launch_bounds__(kThreads)
     for (int token = (chunk.start >> args.rank_shift) + lane(); token < end; token += kWarpSize) {
       const Token current = args.tokens.at(batch, token, head);
       const DecayRate decay = args.tokens.decay_at(batch, token, head);
-      float grad_late = 0.0f;
-      if (token > chunk.sequence_start >> args.rank_shift) {
-        grad_late = total(kGradDt, token - 1, token_rows);
-      } else if (args.of_first_late && entry != Boundaries::kNoRow) {
+      const bool has_previous = token > chunk.sequence_start >> args.rank_shift;
+      const Totals total = totals(token, has_previous);
+      float grad_late = total.previous_dt;
+      if (!has_previous && args.of_first_late && entry != Boundaries::kNoRow) {
         grad_late = args.of_first_late[batch_head + int64_t{entry} * heads];
       }
-      const float grad_now = total(kGradDt, token, token_rows) + total(kGradNow, token, token_rows);
-      const float grad_log_decay = total(kGradLogDecay, token, 1);
+      const float grad_now = total.dt + total.now, grad_log_decay = total.log_decay;
       const float grad_dt = grad_now * current.now_share + grad_late * current.late_share +
-                            total(kGradAdvance, token, 1) +
+                            total.advance +
                             (decay.is_times_dt ? grad_log_decay * decay.rate : 0.0f);
-      grad_D += total(kGradD, token, token_rows);
+      grad_D += total.D;
       grad_bias += grad_dt * current.dt_slope;
       args.dt.store(grad_dt * current.dt_slope, batch, token, head);
       args.trap.store((grad_now - grad_late) * current.now() * current.late_share, batch, token,
@@ -283,6 +379,9 @@ void prepare_steps(Step* steps, const Context& context, const Problem& p, const 
   const int64_t scans = p.shape.batch * p.shape.heads * (args.phases.width / kTilePairs);
   launch(scan_phases_kernel, {scans, kScanWarps * kWarpSize}, stream,
          ScanArgs{chunks, args.phases, args.last_phases, args.chunks.heads});
+  if (scans == 0) return;
+  launch(context.type == DType::kFloat32 ? write_phases_kernel<float> : write_phases_kernel<__nv_bfloat16>,
+         {args.chunks.shape(p.shape.batch).blocks, kWarpSize}, stream, args);
 }
 
 void differentiate_steps(const StepGradients& grad, const Context& context, const Problem& p,

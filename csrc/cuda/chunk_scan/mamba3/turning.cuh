@@ -18,21 +18,16 @@ struct PerPair {
     unrolled<2 * kThreadPairs>([&](int i) { body(i % 2, i / 2, 2 * i); });
   }
 
-  // Replaces each number with the sum over the warp's rows up to its own, or from its own on.
-  template <bool kFromEnd>
-  __device__ __forceinline__ void scan_rows() {
-    const int passed = kFromEnd ? 7 - lane() / 4 : lane() / 4;
+  // Replaces each number with the sum over the warp's rows from its own on.
+  __device__ __forceinline__ void sum_to_last_row() {
     unrolled<3>([&](int step) {
       each([&](int half, int pair, int) {
-        const float other = kFromEnd ? __shfl_down_sync(kAllLanes, of[half][pair], 4 << step)
-                                     : __shfl_up_sync(kAllLanes, of[half][pair], 4 << step);
-        if (passed >= 1 << step) of[half][pair] += other;
+        const float other = __shfl_down_sync(kAllLanes, of[half][pair], 4 << step);
+        if (lane() + (4 << step) < kWarpSize) of[half][pair] += other;
       });
     });
-    const int last_lane = lane() % 4 + (kFromEnd ? 0 : kWarpSize - 4);
-    unrolled<kThreadPairs>([&](int pair) {
-      of[!kFromEnd][pair] += __shfl_sync(kAllLanes, of[kFromEnd][pair], last_lane);
-    });
+    unrolled<kThreadPairs>(
+        [&](int pair) { of[0][pair] += __shfl_sync(kAllLanes, of[1][pair], lane() % 4); });
   }
 };
 
@@ -55,30 +50,35 @@ __device__ __forceinline__ PerPair load_speeds(const HeadChunk& at, int k) {
   return speeds;
 }
 
-// The launch's tile k must be one that turns.
-__device__ __forceinline__ PerPair find_phases(const HeadChunk& at, int k) {
-  const PhaseTable& table = at.mamba3.phases;
-  const int warp = warp_in_warpgroup();
-  const int64_t slot = at.batch_head() * table.slots + at.chunk.start / kWarpRows;
-  const float* const of_chunk = table.data + slot * table.width + at.first_pair(k);
-  const int entry = at.args.chunks.entry_row(at.chunk, false);
-  const float* const initial =
-      table.initial + at.state_head(entry) * table.width + at.first_pair(k);
-  const bool opens = at.chunk.opens(false);
-  float start[kThreadPairs], since_start[kThreadPairs];
-  load_words(start, opens ? initial : of_chunk,
-             !opens || (table.initial && entry != Boundaries::kNoRow));
-  load_words(since_start, of_chunk + warp * table.width,
-             warp > 0 && warp * kWarpRows < at.chunk.steps());
-  const float dt[] = {at.row_weights(0).dt, at.row_weights(1).dt};
-  PerPair phases = load_speeds(at, k);
-  PerPair::each([&](int half, int pair, int) { phases.of[half][pair] *= dt[half]; });
-  phases.scan_rows<false>();
-  PerPair::each([&](int half, int pair, int) {
-    phases.of[half][pair] = wrapped(phases.of[half][pair] + (start[pair] + since_start[pair]));
-  });
-  return phases;
-}
+// The thread's phases in one tile along N, as they are stored. Making one starts its loads.
+template <typename T>
+class TilePhases {
+ public:
+  TilePhases() = default;
+
+  // A tile that does not turn loads nothing.
+  __device__ __forceinline__ TilePhases(const HeadChunk& at, int k) {
+    const PhaseTable& table = at.mamba3.phases;
+    const int tokens = at.args.chunks.length >> at.mamba3.rank_shift;
+    const Phase<T>* const of_head = static_cast<const Phase<T>*>(table.of_tokens) +
+                                    at.batch_head() * tokens * table.width + at.first_pair(k);
+    unrolled<2>([&](int half) {
+      load_words(words_[half], of_head + int64_t{at.token(half)} * table.width,
+                 at.has_row(half) && table.turns(at.tile_n(k)));
+    });
+  }
+
+  __device__ __forceinline__ float radians(int half, int pair) const {
+    if constexpr (kIsFloat<T>) {
+      return __uint_as_float(words_[half][pair]) * kTwoPi;
+    } else {
+      return unpack_pair<__half>(words_[half][pair / 2], pair % 2) * kTwoPi;
+    }
+  }
+
+ private:
+  uint32_t words_[2][kThreadPairs * sizeof(Phase<T>) / 4];
+};
 
 // Turns the pair whose first value has this index.
 __device__ __forceinline__ void turn(Accumulator& values, int first, float cosine, float sine) {
@@ -88,54 +88,61 @@ __device__ __forceinline__ void turn(Accumulator& values, int first, float cosin
 }
 
 // Turns tiles that have the same phases, or with a `sense` of -1 turns them back.
-template <int kCount>
-__device__ __forceinline__ void turn(Accumulator* tiles, const PerPair& phases, float sense) {
+template <int kCount, typename T>
+__device__ __forceinline__ void turn(Accumulator* tiles, const TilePhases<T>& phases, float sense) {
   PerPair::each([&](int half, int pair, int first) {
-    const float angle = phases.of[half][pair] * (sense * kTwoPi);
-    const float cosine = __cosf(angle), sine = __sinf(angle);
+    const float angle = phases.radians(half, pair);
+    const float cosine = __cosf(angle), sine = sense * __sinf(angle);
     unrolled<kCount>([&](int i) { turn(tiles[i], first, cosine, sine); });
   });
 }
 
-template <typename T>
-__device__ __forceinline__ Fragment<T> load_projection(const HeadChunk& at, int side, int k) {
-  constexpr int kPairWords = 2 * sizeof(T) / 4;
-  Fragment<T> out;
-  unrolled<2>([&](int half) {
-    uint32_t words[kThreadPairs * kPairWords];
-    load_words(words, static_cast<const T*>(at.mamba3.bc[side]) + at.bc_offset(half, k),
-               at.has_row(half));
-    unrolled<kThreadPairs * kPairWords>([&](int i) {
-      out.words[(i / kPairWords * 2 + half) * kPairWords + i % kPairWords] = words[i];
-    });
-  });
-  return out;
-}
-
-// Writes the tiles of k from B, or of q from C, for kSides sides from `first_side` on. The two
-// sides lie one after the other. The rows after the chunk's last get the turned bias, and have no
-// weight.
+// Makes k of B, or q of C, in place. It has kSides sides from `first_side` on, whose tiles lie one
+// after the other. The rows after the chunk's last get the bias, and have no weight.
 template <typename Mma, int kTilesN, int kSides>
-__device__ __forceinline__ void build_turned(typename Mma::TensorOperand to, const HeadChunk& at,
-                                             int first_side) {
+class Turner {
   using T = typename Mma::Element;
+
+ public:
+  // This starts the loads of the phases, so it should come before the wait for the tiles.
+  __device__ __forceinline__ Turner(const HeadChunk& at, int first_side)
+      : at_(at), first_side_(first_side) {
+    unrolled<kTilesN>([&](int k) { phases_[k] = TilePhases<T>(at, k); });
+  }
+
+  __device__ __forceinline__ void build(typename Mma::TensorOperand tiles) {
 #pragma unroll 1
-  for (int k = 0; k < kTilesN; ++k) {
-    Fragment<T> raw[kSides];
-    unrolled<kSides>([&](int i) { raw[i] = load_projection<T>(at, first_side + i, k); });
-    const bool turns = at.mamba3.phases.turns(at.tile_n(k));
-    PerPair phases;
-    if (turns) phases = find_phases(at, k);
+    for (int k = 0; k < kTilesN; ++k) {
+      // Each branch has its own loads and stores, so that only a few values are wide at a time.
+      if (at_.mamba3.phases.turns(at_.tile_n(k))) {
+        build_tile<true>(tiles[k], k);
+      } else {
+        build_tile<false>(tiles[k], k);
+      }
+      phases_[0] = phases_[kTilesN - 1];
+    }
+    Mma::fence_async_proxy();
+  }
+
+ private:
+  template <bool kTurns>
+  __device__ __forceinline__ void build_tile(typename Mma::TensorOperand first, int k) const {
     Accumulator values[kSides];
     unrolled<kSides>([&](int i) {
       float bias[2 * kThreadPairs];
-      const int64_t offset = at.rank_head() * at.mamba3.state_width + at.first_packed(k);
-      load_words(bias, at.mamba3.bias[first_side + i] + offset, true);
-      unrolled<kThreadValues>([&](int j) { values[i][j] = raw[i][j] + bias[place_in_row(j)]; });
+      const int64_t offset = at_.rank_head() * at_.mamba3.state_width + at_.first_packed(k);
+      load_words(bias, at_.mamba3.bias[first_side_ + i] + offset, true);
+      const Fragment<T> raw = typename Mma::TensorTile{first[i * kTilesN].data}.load();
+      unrolled<kThreadValues>([&](int j) { values[i][j] = raw[j] + bias[place_in_row(j)]; });
     });
-    if (turns) turn<kSides>(values, phases, 1.0f);
-    unrolled<kSides>([&](int i) { Mma::store(to[i * kTilesN + k], Operand<T>(values[i])); });
+    if constexpr (kTurns) turn<kSides>(values, phases_[0], 1.0f);
+    __syncwarp();  // Every lane has read the warp's rows, which have the same bytes in either form.
+    unrolled<kSides>([&](int i) { Mma::store(first[i * kTilesN], Operand<T>(values[i])); });
   }
-}
+
+  const HeadChunk& at_;
+  int first_side_;
+  TilePhases<T> phases_[kTilesN];
+};
 
 }  // namespace ssm::cuda::chunk_scan::mamba3
