@@ -156,10 +156,20 @@ __device__ __forceinline__ void load_steps(Copier& copier, Step* to, const Commo
 template <typename T>
 __device__ __forceinline__ Accumulator weigh(const Fragment<T>& activation, const Step* steps,
                                              int count, bool reverse) {
+  const auto weight = [&](int step) { return steps[step].weight<T>(reverse, steps[count - 1]); };
   Accumulator weighted;
-  unrolled<kThreadValues>([&](int i) {
-    weighted[i] = activation[i] * steps[column_of(i)].template weight<T>(reverse, steps[count - 1]);
-  });
+  if constexpr (kIsFloat<T>) {
+    // A weight takes an exponential, so each lane computes two for the whole warp.
+    const float own[] = {weight(2 * lane()), weight(2 * lane() + 1)};
+    unrolled<kThreadValues / 2>([&](int j) {
+      const int i = j / 2 * 4 + j % 2;
+      const float factor = __shfl_sync(kAllLanes, own[i % 2], column_of(i) / 2);
+      weighted[i] = activation[i] * factor;
+      weighted[i + 2] = activation[i + 2] * factor;
+    });
+  } else {
+    unrolled<kThreadValues>([&](int i) { weighted[i] = activation[i] * weight(column_of(i)); });
+  }
   return weighted;
 }
 
@@ -175,7 +185,7 @@ struct State {
     unrolled<kTilesN>([&](int k) { tile[k] *= factors; });
   }
 
-  // Starts to add `weighted` times B or C. The state must have been scaled as `weighted` was.
+  // Starts to add 16-bit `weighted` times B or C. The state must have been scaled as that was.
   __device__ __forceinline__ void start_adding(Operand<T>& weighted,
                                                typename Mma::TensorOperand bc) {
     Mma::multiply_each(tile, weighted, bc);
@@ -187,14 +197,33 @@ struct State {
     *this *= scaling.inverse;
   }
 
+  // Decays a float32 state, and adds `weighted` times B or C. It calls `meanwhile` during the first
+  // product. Tensor cores round their sums towards zero, which over a whole scan would add up to
+  // more than float32 allows. So each product has an accumulator of its own.
+  template <typename Meanwhile>
+  __device__ __forceinline__ void update(float decay, Operand<T>& weighted,
+                                         typename Mma::TensorOperand bc, Meanwhile meanwhile) {
+    unrolled<kTilesN>([&](int k) {
+      Accumulator term;
+      Mma::multiply(term, weighted, bc[k], false);
+      if (k == 0) meanwhile();
+      Mma::wait(term);
+      unrolled<kThreadValues>([&](int i) { tile[k][i] = fmaf(tile[k][i], decay, term[i]); });
+    });
+  }
+
   // Takes the state across a whole chunk, for a caller that has no other work to overlap with it.
   __device__ __forceinline__ void advance(float decay, const Accumulator& weighted,
                                           typename Mma::TensorOperand bc) {
     const RowScaling scaling = amax_row_scaling<T>(weighted);
     Operand<T> operand(weighted, scaling.scale);
-    *this *= RowFactors{{decay * scaling.scale.of_half[0], decay * scaling.scale.of_half[1]}};
-    start_adding(operand, bc);
-    finish_adding(scaling);
+    if constexpr (kIsFloat<T>) {
+      update(decay, operand, bc, [] {});
+    } else {
+      *this *= RowFactors{{decay * scaling.scale.of_half[0], decay * scaling.scale.of_half[1]}};
+      start_adding(operand, bc);
+      finish_adding(scaling);
+    }
   }
 };
 

@@ -98,6 +98,8 @@ struct ScanPlan {
   // Whether there is a summary pass. A forward kernel that never updates its state needs neither
   // that nor a prefix.
   bool summarizes = false;
+
+  double cycles = 0;  // This is the planner's estimate.
 };
 
 struct Plan {

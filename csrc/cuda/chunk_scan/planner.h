@@ -59,6 +59,7 @@ class Planner {
   static constexpr double kSplitCycles = 10000;  // The two further launches that splits need.
   static constexpr double kLoadCycles = 2000;    // A load that the pipeline does not hide.
   static constexpr double kStartCycles = 10000;  // The splits' states go out to memory and back.
+  static constexpr double kRoundCycles = 40000;  // What a round adds to the backward kernel.
   static constexpr double kBuildCycles = 600;    // What Mamba-3's builders add to a chunk.
 
   static int64_t at_least_1(int64_t count) { return std::max<int64_t>(count, 1); }
@@ -110,7 +111,9 @@ class Planner {
       slowness *= 1.5;
     }
     const int fixed = forward ? 1000 : pass == Pass::kStatePassing ? 800 : 500;
-    const double cycles = slowness * (fixed + (forward ? 1000 : 500) * head_tiles) +
+    const int of_head_tile = forward ? 1000 : 500;
+    // In float32 the consumers' products take turns on the tensor cores.
+    const double cycles = slowness * (fixed + (1 + has_floats()) * of_head_tile * head_tiles) +
                           work_.builds_tiles * kBuildCycles;
     const int stages = scan_pipeline(pass, head_tiles).stages;
     if (stages > (forward ? 2 : 1)) return cycles;
@@ -249,6 +252,7 @@ class Planner {
       best.summary = scan_pipeline(Pass::kSummary, head_tiles);
     }
     require_room(best.pipeline);
+    best.cycles = best_cycles;
     return best;
   }
 
@@ -293,8 +297,29 @@ class Planner {
         std::max<double>({1.25 * x_size, kMinCheckpoints, undivided ? per_group + 1 : 0});
     const int64_t rounds =
         forced_.rounds ? forced_.rounds : static_cast<int64_t>(per_group * s.groups / allowed) + 1;
-    plan_.round_groups = ceil_div(s.groups, rounds);
-    plan_.round_head_tiles = ceil_div(plan_.round_head_tiles, ceil_div(rounds, s.groups));
+    divide(rounds == 1 || forced_.rounds ? rounds : best_rounds(rounds));
+  }
+
+  // Returns the number of rounds that result.
+  int64_t divide(int64_t rounds) {
+    const int64_t groups = work_.shape.groups, head_tiles = at_least_1(tiles_per_group(work_.shape));
+    plan_.round_groups = ceil_div(groups, rounds);
+    plan_.round_head_tiles = ceil_div(head_tiles, ceil_div(rounds, groups));
+    return ceil_div(groups, plan_.round_groups) * ceil_div(head_tiles, plan_.round_head_tiles);
+  }
+
+  // A few more rounds than memory asks for may fill the waves of state passing better.
+  int64_t best_rounds(int64_t fewest) {
+    int64_t best = fewest;
+    double best_cycles = HUGE_VAL;
+    for (int64_t rounds = fewest; rounds <= fewest + 2; ++rounds) {
+      const int64_t count = divide(rounds);
+      const double cycles = count * (kRoundCycles + plan_scan(Pass::kStatePassing, 2).cycles);
+      if (cycles >= best_cycles) continue;
+      best = rounds;
+      best_cycles = cycles;
+    }
+    return best;
   }
 
   // More head blocks fill the GPU better, but each loads B and C and writes its own dB and dC.

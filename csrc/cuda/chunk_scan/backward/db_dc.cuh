@@ -43,11 +43,11 @@ class DbDcWarpgroup {
         barriers.ready.wait(pipe.phase);  // Every warp has carried its part, and the scales are in.
 
         unrolled<2>([&](int i) { add_state_term(sum[i], in, output(i)); });
-        if (args.grad_D && number == 0) store_D_terms(block, in, head_tile);
         const float warp_dot = sum_warp(state_dot);
         if (lane() == 0) {
           in.scalars.state_dot[number * kWarpgroupWarps + warp_in_warpgroup()] = warp_dot;
         }
+        if (args.grad_D && number == 0) store_D_terms(block, in, head_tile);
         barriers.read.arrive();
       }
       block_barriers(args).grad_cb_ready.wait(phase);  // The dx warpgroup has written dCB.

@@ -53,57 +53,25 @@ class ForwardConsumer {
       StageBarriers& barriers = pipe.barriers();
       barriers.usable<Recurrence>().wait(pipe.phase);  // The chunk's tiles and steps are in.
 
-      // First y = (S C^T) from_start + D x^T. While the product runs, x is inspected. It is loaded
-      // again afterwards, because there are no registers to keep it or its weighted values.
-      Accumulator y;
-      bool suspect = false;
-      RowScaling update_scaling;
-      const RowScaling y_scaling = read_state(y, in, Recurrence::chunk_decay(in.steps, chunk), [&] {
-        if constexpr (!kUpdatesState) return;
-        const Fragment<T> x = load_x(in);
-        suspect = may_be_non_finite(x);
-        update_scaling = amax_row_scaling<T>(weigh(x, in.steps, chunk.steps(), false));
-      });
-      if (__builtin_expect(suspect, false)) {
-        with_stored_type(in.x.t(), args_.x.dtype,
-                         [&](auto x) { take_out_non_finite<Mma>(x, y, state_); });
-      }
-      y *= y_scaling.inverse;
-      if (!kUpdatesState) barriers.ready.wait(pipe.phase);  // No producer warp may miss a phase.
-      const Fragment<T> x = load_x(in);
-      unrolled<kThreadValues>([&](int i) {
-        y[i] = fmaf(x[i], D_[half_of(i)], y[i] * in.steps[column_of(i)].from_start);
-      });
-
-      // Then y += x^T M^T, and S += (x^T weight) B.
-      if constexpr (kUpdatesState && kIsFloat<T>) {
-        Operand<T> operand(x);
-        barriers.ready.wait(pipe.phase);  // The producer has written M.
-        Mma::multiply(y, operand, Block::scores(block_.scores_slot(position, index_)).t(), true);
-        Operand<T> weighted(weigh(x, in.steps, chunk.steps(), false));
-        Mma::wait(y);  // The first operand's registers are free for the state's terms.
-        state_.start_adding(weighted, in.B);
-      } else if constexpr (kUpdatesState) {
-        Fragment<T> weighted(weigh(x, in.steps, chunk.steps(), false), update_scaling.scale);
-        state_ *= update_scaling.scale;
-        barriers.ready.wait(pipe.phase);  // The producer has written M.
-        const int slot = block_.scores_slot(position, index_);
-        scale_columns(y, slot, &Scaling::scale);
-        start_products(y, x, weighted, in, Block::scores(slot));
-        scale_columns(y, slot, &Scaling::inverse);
-        state_.finish_adding(update_scaling);
-      }
-
       // The epilogue leaves y in the place of x. The producer fences it and stores it.
-      if (kPartial) args_.sums.accumulate<true>(y, args_.sums.at(block_.batch, chunk, head_tile()));
-      if (Recurrence::kBuildsTiles && args_.grad_y.data) {
-        differentiate_gate(y, in.z, in.z[1]);
-      } else if (args_.z.data) {
-        gate(y, in.z, gate_scale);
+      const auto epilogue = [&](Accumulator& y) {
+        if (kPartial) args_.sums.accumulate<true>(y, args_.sums.at(block_.batch, chunk, head_tile()));
+        if (Recurrence::kBuildsTiles && args_.grad_y.data) {
+          differentiate_gate(y, in.z, in.z[1]);
+        } else if (args_.z.data) {
+          gate(y, in.z, gate_scale);
+        }
+        // If y and x differ in type, a warp's y lands on another's x.
+        if constexpr (kIsFloat<T>) sync_warpgroup();
+        store_rounded<Mma>(in.x.t(), args_.y.dtype, y);
+      };
+      const int slot = block_.scores_slot(position, index_);
+      if constexpr (kUpdatesState && kIsFloat<T>) {
+        scan_float32_chunk(in, chunk, pipe, slot, epilogue);
+      } else {
+        Accumulator y = scan_chunk(in, chunk, pipe, slot);
+        epilogue(y);
       }
-      // If y and x differ in type, a warp's y lands on another's x.
-      if constexpr (kIsFloat<T>) sync_warpgroup();
-      store_rounded<Mma>(in.x.t(), args_.y.dtype, y);
       barriers.empty.arrive();
 
       if (chunk.closes(false) && args_.final.exists()) {
@@ -111,6 +79,82 @@ class ForwardConsumer {
             .store(state_.tile);
       }
     }
+  }
+
+  // Returns y before the gate, and takes the state across the chunk.
+  __device__ __forceinline__ Accumulator scan_chunk(const Stage& in, const Chunk& chunk,
+                                                    const PipelineState& pipe, int slot) {
+    // First y = (S C^T) from_start + D x^T. While the product runs, x is inspected. It is loaded
+    // again afterwards, because there are no registers to keep it or its weighted values.
+    Accumulator y;
+    bool suspect = false;
+    RowScaling update_scaling;
+    const RowScaling y_scaling = read_state(y, in, Recurrence::chunk_decay(in.steps, chunk), [&] {
+      if constexpr (!kUpdatesState) return;
+      const Fragment<T> x = load_x(in);
+      suspect = may_be_non_finite(x);
+      update_scaling = amax_row_scaling<T>(weigh(x, in.steps, chunk.steps(), false));
+    });
+    if (__builtin_expect(suspect, false)) take_out_non_finite_x(in, y);
+    y *= y_scaling.inverse;
+    if (!kUpdatesState) pipe.barriers().ready.wait(pipe.phase);  // No producer warp may miss a phase.
+    const Fragment<T> x = load_x(in);
+    add_D_term(y, x, in);
+
+    // Then y += x^T M^T, and S += (x^T weight) B.
+    if constexpr (kUpdatesState) {
+      Fragment<T> weighted(weigh(x, in.steps, chunk.steps(), false), update_scaling.scale);
+      state_ *= update_scaling.scale;
+      pipe.barriers().ready.wait(pipe.phase);  // The producer has written M.
+      scale_columns(y, slot, &Scaling::scale);
+      start_products(y, x, weighted, in, Block::scores(slot));
+      scale_columns(y, slot, &Scaling::inverse);
+      state_.finish_adding(update_scaling);
+    }
+    return y;
+  }
+
+  // In float32 a consumer often has its multiprocessor to itself. So the operand of each product is
+  // split while the one before runs, and the epilogue runs during the state's.
+  template <typename Epilogue>
+  __device__ __forceinline__ void scan_float32_chunk(const Stage& in, const Chunk& chunk,
+                                                     const PipelineState& pipe, int slot,
+                                                     Epilogue epilogue) {
+    Accumulator y;
+    Operand<T> parts[kTilesN];
+    unrolled<kTilesN>([&](int k) {
+      parts[k] = Operand<T>(state_.tile[k]);
+      if (k > 0) Mma::wait(y);
+      Mma::multiply(y, parts[k], in.C[k].t(), k > 0);
+    });
+    Fragment<T> x = load_x(in);
+    const bool suspect = may_be_non_finite(x);
+    Mma::wait(y);
+    if (__builtin_expect(suspect, false)) {
+      take_out_non_finite_x(in, y);
+      x = load_x(in);
+    }
+    add_D_term(y, x, in);
+
+    Operand<T> operand(x);
+    pipe.barriers().ready.wait(pipe.phase);  // The producer has written M.
+    Mma::multiply(y, operand, Block::scores(slot).t(), true);
+    Operand<T> weighted(weigh(x, in.steps, chunk.steps(), false));
+    Mma::wait(y);
+    state_.update(Recurrence::chunk_decay(in.steps, chunk), weighted, in.B, [&] { epilogue(y); });
+  }
+
+  __device__ __forceinline__ void take_out_non_finite_x(const Stage& in, Accumulator& y) {
+    with_stored_type(in.x.t(), args_.x.dtype,
+                     [&](auto x) { take_out_non_finite<Mma>(x, y, state_); });
+  }
+
+  // Turns S C^T into (S C^T) from_start + D x^T.
+  __device__ __forceinline__ void add_D_term(Accumulator& y, const Fragment<T>& x,
+                                             const Stage& in) const {
+    unrolled<kThreadValues>([&](int i) {
+      y[i] = fmaf(x[i], D_[half_of(i)], y[i] * in.steps[column_of(i)].from_start);
+    });
   }
 
   // Finds the state that enters the block's split. The chunks of a prefix are all whole.

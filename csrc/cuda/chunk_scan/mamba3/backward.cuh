@@ -132,7 +132,7 @@ class DbDcRole : DbDcWarpgroup<Mamba3, Mma, kTilesN> {
   struct Terms {
     TilePhases<T> phases;
     PerPair grad_phases;
-    float leaving[kThreadPairs];  // The thread's share of S' x dS.
+    float leaving;  // The warp's share of S' x dS, for one of the thread's pairs.
     Fragment<T> of_biases;
   };
 
@@ -161,10 +161,7 @@ class DbDcRole : DbDcWarpgroup<Mamba3, Mma, kTilesN> {
 
     grad = state_term(in, kForward);
     barriers.read.arrive();
-    if (turns_) {
-      const Operand<T> keys = in.bc(kForward)[k_].load();
-      PerPair::each([&](int, int pair, int i) { terms.leaving[pair] += cross(keys, grad, i); });
-    }
+    if (turns_) terms.leaving += cross_of_warp(in.bc(kForward)[k_].load(), grad);
     finish_side(grad, terms, in, kForward);
 
     barriers.read.wait(pipe.phase);  // No product reads k or dS any more.
@@ -181,11 +178,19 @@ class DbDcRole : DbDcWarpgroup<Mamba3, Mma, kTilesN> {
     const Operand<T> grad_state = in.state(kReverse)[k_].load();
     const float warp_dot = sum_warp(Base::dot(state, grad_state));
     if (lane() == 0) in.scalars.state_dot[k_ * kWarpgroupWarps + warp_in_warpgroup()] = warp_dot;
-    if (!turns_) return;
-    const float decay = Mamba3::chunk_decay(in.steps, chunk);
-    PerPair::each([&](int, int pair, int i) {
-      terms.leaving[pair] = fmaf(decay, cross(state, grad_state, i), terms.leaving[pair]);
-    });
+    if (turns_) {
+      terms.leaving = Mamba3::chunk_decay(in.steps, chunk) * cross_of_warp(state, grad_state);
+    }
+  }
+
+  // Sums a x b over the warp's rows. Eight lanes share eight pairs, and each gets the total of one.
+  template <typename A, typename B>
+  static __device__ __forceinline__ float cross_of_warp(const A& a, const B& b) {
+    float sums[kThreadPairs] = {};
+    PerPair::each([&](int, int pair, int i) { sums[pair] += cross(a, b, i); });
+    unrolled<4>([&](int i) { sums[i] = fold_pair(sums[i], sums[i + 4], 16); });
+    unrolled<2>([&](int i) { sums[i] = fold_pair(sums[i], sums[i + 2], 8); });
+    return fold_pair(sums[0], sums[1], 4);
   }
 
   // Returns weight (v dS) or from_start (do S).
@@ -276,11 +281,7 @@ class DbDcRole : DbDcWarpgroup<Mamba3, Mma, kTilesN> {
                                                       PhaseSums& shared,
                                                       const HeadChunk& at) const {
     const int warp = warp_in_warpgroup(), first = lane() % 4 * kThreadPairs;
-    // Eight lanes share eight pairs. A butterfly leaves each lane with the total of one.
-    float* const leaving = terms.leaving;
-    unrolled<4>([&](int i) { leaving[i] = fold_pair(leaving[i], leaving[i + 4], 16); });
-    unrolled<2>([&](int i) { leaving[i] = fold_pair(leaving[i], leaving[i + 2], 8); });
-    shared.leaving[warp][first + lane() / 4] = fold_pair(leaving[0], leaving[1], 4);
+    shared.leaving[warp][first + lane() / 4] = terms.leaving;
     if (lane() < 4) {
       unrolled<kThreadPairs>(
           [&](int i) { shared.rows[warp][first + i] = terms.grad_phases.of[0][i]; });

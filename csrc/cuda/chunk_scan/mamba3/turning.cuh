@@ -136,7 +136,8 @@ class Turner {
       unrolled<kThreadValues>([&](int j) { values[i][j] = raw[j] + bias[place_in_row(j)]; });
     });
     if constexpr (kTurns) turn<kSides>(values, phases_[0], 1.0f);
-    __syncwarp();  // Every lane has read the warp's rows, which have the same bytes in either form.
+    // Every lane must have read the warp's rows, which have the same bytes in either form.
+    if constexpr (kIsFloat<T>) __syncwarp();
     unrolled<kSides>([&](int i) { Mma::store(first[i * kTilesN], Operand<T>(values[i])); });
   }
 

@@ -1,7 +1,7 @@
 // The MMA policies. A kernel is written once, against these calls:
 //
 //   multiply(d, a, b, add)  starts d = a b, or d += a b. `a` is an Operand or a tile, `b` a tile.
-//   multiply_each(d, a, b)  starts d[i] += a b[i], for sums that live through a whole scan.
+//   multiply_each(d, a, b)  starts d[i] += a b[i], for 16-bit types.
 //   wait<n>(d)              returns when all products but the last n are complete.
 //   store(tile, fragment)   writes a tile in shared memory.
 //   fence_async_proxy()     must come between such a store and any product or copy that reads it.
@@ -178,19 +178,6 @@ struct SplitPolicy {
       SplitFragment loaded = a.load();
       multiply(d, loaded, b, add);
     }
-  }
-
-  // Tensor cores round their sums towards zero, which over a whole scan would add up to more than
-  // float32 allows. So each term has an accumulator of its own, and is complete when this returns.
-  template <int kCount>
-  static __device__ __forceinline__ void multiply_each(Accumulator (&d)[kCount], SplitFragment& a,
-                                                       TensorOperand b) {
-    unrolled<kCount>([&](int i) {
-      Accumulator term;
-      multiply(term, a, b[i], false);
-      wait(term);
-      unrolled<kThreadValues>([&](int j) { d[i][j] += term[j]; });
-    });
   }
 
   // A product is several groups of wgmma, so none can be left pending by count.
