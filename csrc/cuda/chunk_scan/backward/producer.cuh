@@ -85,8 +85,10 @@ class BackwardProducer {
                                         const mamba3::HeadChunk& at) const {
     const Stage in = block_.stage(pipe);
     if (at.mamba3.is_mimo()) {
-      mamba3::Mixer<Mma>(at).build_input(in.copied(kForward));
-      mamba3::Mixer<Mma>(at).build_output_gradient(in.copied(kReverse));
+      const mamba3::Mixer<Mma> mixer(at);
+      const auto x = mixer.load_x(), grad_y = mixer.load_grad_y(), z = mixer.load_z();
+      mixer.build_input(in.copied(kForward), x);
+      mixer.build_output_gradient(in.copied(kReverse), grad_y, z);
     }
     mamba3::Turner<Mma, kTilesN, 2> turner(at, kForward);
     fetch_scalars(pipe, at.tile);

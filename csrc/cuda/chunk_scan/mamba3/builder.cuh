@@ -31,14 +31,20 @@ struct BuilderJobs {
   }
 };
 
-// Finishes a MIMO chunk whose o the consumer has left in a tile.
-template <typename Mma>
+// Finishes a MIMO chunk whose o the consumer leaves in a tile. wait() returns when it is there.
+template <typename Mma, typename Wait>
 __device__ __forceinline__ void finish_output(typename Mma::TensorTile o, const HeadChunk& at,
-                                              int split, int splits) {
+                                              int split, int splits, Wait wait) {
   const Mixing& mixing = at.mamba3.mixing;
   const Mixer<Mma> mixer(at);
-  if (mixing.y.data) return mixer.store_output(o);
-  mixer.differentiate_gate(o);
+  const auto z = mixer.load_z();
+  if (mixing.y.data) {
+    wait();
+    return mixer.store_output(o, z);
+  }
+  const auto grad_y = mixer.load_grad_y();
+  wait();
+  mixer.differentiate_gate(o, grad_y, z);
   sync_warpgroup();  // Every warp has written its terms.
   if (const int half = warp_in_warpgroup(); half < 2) {
     float* const to = half == Mixer<Mma>::kOfYWeight ? mixing.grad_y_weight : mixing.grad_z_weight;
@@ -62,20 +68,27 @@ __device__ __forceinline__ void build_forward(const ForwardBlock<Mma, kTilesN, f
 #pragma unroll 1
   for (int i = range.begin; i < range.end + (has_output ? stages : 0); ++i, pipe.advance()) {
     const auto to = block.stage(pipe, 0);
-    if (jobs.mixes) pipe.barriers().empty.wait(pipe.phase ^ 1);  // The first lap does not wait.
-    if (has_output && i - stages >= range.begin) {
-      range.move_on(old.chunk, args.chunks, i - stages);
-      finish_output<Mma>(to.x, old, block.split, args.splits);
+    const bool builds = i < range.end;
+    if (builds) range.move_on(fresh.chunk, args.chunks, i);
+    if (jobs.mixes) {
+      const auto x = Mixer<Mma>(fresh).load_x();
+      // In the first lap this returns at once.
+      const auto wait = [&] { pipe.barriers().empty.wait(pipe.phase ^ 1); };
+      if (has_output && i - stages >= range.begin) {
+        range.move_on(old.chunk, args.chunks, i - stages);
+        finish_output<Mma>(to.x, old, block.split, args.splits, wait);
+      } else {
+        wait();
+      }
+      if (builds) Mixer<Mma>(fresh).build_input(to.x, x);
+      Mma::fence_async_proxy();
     }
-    if (i >= range.end) continue;
-    range.move_on(fresh.chunk, args.chunks, i);
-    if (jobs.mixes) Mixer<Mma>(fresh).build_input(to.x);
+    if (!builds) continue;
     if (jobs.turns) {
       Turner<Mma, kTilesN, 2> turner(fresh, kForward);
       pipe.barriers().full.wait(pipe.phase);  // B and C have landed.
       turner.build(to.B);
     }
-    if (jobs.mixes) Mma::fence_async_proxy();
     pipe.barriers().built().arrive();
   }
 }
@@ -92,9 +105,18 @@ __device__ __forceinline__ void build_state_passing(const StatePassingArgs& args
     const HeadChunk at{args, args.mamba3, range.batch, group, tile, range.at(args.chunks, i)};
     const auto to = stage(pipe);
     if (jobs.mixes) {
-      pipe.barriers().empty.wait(pipe.phase ^ 1);  // The first lap does not wait.
       const Mixer<Mma> mixer(at);
-      range.reverse ? mixer.build_output_gradient(to.activation) : mixer.build_input(to.activation);
+      // In the first lap this returns at once.
+      const auto wait = [&] { pipe.barriers().empty.wait(pipe.phase ^ 1); };
+      if (range.reverse) {
+        const auto grad_y = mixer.load_grad_y(), z = mixer.load_z();
+        wait();
+        mixer.build_output_gradient(to.activation, grad_y, z);
+      } else {
+        const auto x = mixer.load_x();
+        wait();
+        mixer.build_input(to.activation, x);
+      }
     }
     if (jobs.turns) {
       Turner<Mma, kTilesN, 1> turner(at, range.reverse ? kReverse : kForward);
