@@ -73,17 +73,22 @@ class DxWarpgroup {
   }
 
  protected:
-  // Mamba-3's tokens have several rows, which all reach one another with one weight.
-  struct OwnToken {
-    int rank, rows;  // The rank of the thread's two rows, and the rows of a token.
-    float now[2];
-  };
-
   // A thread's share of ScoreSums: the columns 2 lane and 2 lane + 1, and one row.
   struct ThreadSums {
     float2 columns;
     float row, x_dot_dy;
-    float same_token;  // Under Mamba-3, this is K summed over the token's own rows.
+
+    // Takes the thread's terms of its 16 columns and two rows.
+    __device__ __forceinline__ void add_up(float (&of_columns)[kThreadValues / 2],
+                                           const float (&of_rows)[2], float scale) {
+      // Eight lanes share 16 columns. A butterfly leaves each lane with the totals of two.
+      float* const terms = of_columns;
+      unrolled<8>([&](int i) { terms[i] = fold_pair(terms[i], terms[i + 8], 16); });
+      unrolled<4>([&](int i) { terms[i] = fold_pair(terms[i], terms[i + 4], 8); });
+      unrolled<2>([&](int i) { terms[i] = fold_pair(terms[i], terms[i + 2], 4); });
+      columns = make_float2(terms[0] * scale, terms[1] * scale);
+      row = sum_rows(of_rows) * scale;
+    }
 
     __device__ __forceinline__ void store(ScoreSums& to, float diagonal) const {
       reinterpret_cast<float2*>(to.columns[warp_in_warpgroup()])[lane()] = columns;
@@ -104,38 +109,20 @@ class DxWarpgroup {
     return cb;
   }
 
-  // Returns M^T. On the way it fills `sums`, and adds this head tile's term to dCB^T. Under Mamba-3
-  // that term is all of dCB^T.
+  // Returns M^T. On the way it fills `sums`, and adds this head tile's term to dCB^T.
   static __device__ __forceinline__ Accumulator
   compute_scores(const Stage& in, const Accumulator& cb, float gate_scale, Accumulator& grad_cb,
-                 ThreadSums& sums, const OwnToken& token = {}) {
+                 ThreadSums& sums) {
     Accumulator values;  // This holds x dy^T, until M^T replaces it value by value.
     Mma::multiply(values, in.activation(kForward), in.activation(kReverse).t(), false);
     const Step earlier[] = {in.steps[own_row(0)], in.steps[own_row(1)]};
-    float rows[2] = {}, same_token[2] = {}, columns[kThreadValues / 2] = {};
+    float rows[2] = {}, columns[kThreadValues / 2] = {};
     Mma::wait(values);
     const float x_dot_dy = diagonal_of(values);
     unrolled<kThreadValues>([&](int i) {
       const int half = half_of(i);
       const int column = i / 4 * 2 + i % 2;
       const float unmasked = in.steps[column_of(i)].template decay_from<T>(earlier[half]);
-      if constexpr (Recurrence::kBuildsTiles) {
-        const int after_first_row = above_diagonal(i) + token.rank;
-        const bool is_later = after_first_row >= token.rows;
-        const bool is_same = after_first_row >= 0 && !is_later;
-        const float weight = is_later  ? unmasked * earlier[half].dt
-                             : is_same ? token.now[half]
-                                       : 0.0f;
-        const float path = values[i] * cb[i];
-        if (is_same) same_token[half] += path;
-        if (is_later) {
-          rows[half] = fmaf(path, unmasked, rows[half]);
-          columns[column] = fmaf(path, weight, columns[column]);
-        }
-        grad_cb[i] = values[i] * weight;
-        values[i] = cb[i] * weight;
-        return;
-      }
       const float decay = above_diagonal(i) < 0 ? 0.0f : unmasked;
       const float score = cb[i] * (decay * earlier[half].dt);
       if (above_diagonal(i) > 0) {
@@ -145,14 +132,8 @@ class DxWarpgroup {
       grad_cb[i] = fmaf(values[i], decay * (earlier[half].dt * gate_scale), grad_cb[i]);
       values[i] = score;
     });
-    // Eight lanes share 16 columns. A butterfly leaves each lane with the totals of two.
-    unrolled<8>([&](int i) { columns[i] = fold_pair(columns[i], columns[i + 8], 16); });
-    unrolled<4>([&](int i) { columns[i] = fold_pair(columns[i], columns[i + 4], 8); });
-    unrolled<2>([&](int i) { columns[i] = fold_pair(columns[i], columns[i + 2], 4); });
-    sums.columns = make_float2(columns[0] * gate_scale, columns[1] * gate_scale);
-    sums.row = sum_rows(rows) * gate_scale;
+    sums.add_up(columns, rows, gate_scale);
     sums.x_dot_dy = x_dot_dy * gate_scale;
-    if constexpr (Recurrence::kBuildsTiles) sums.same_token = sum_rows(same_token);
     return values;
   }
 

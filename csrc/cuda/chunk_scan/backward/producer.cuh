@@ -90,13 +90,13 @@ class BackwardProducer {
       mixer.build_input(in.copied(kForward), x);
       mixer.build_output_gradient(in.copied(kReverse), grad_y, z);
     }
-    mamba3::Turner<Mma, kTilesN, 2> turner(at, kForward);
+    const mamba3::Phases<T, kTilesN> phases(at);
     fetch_scalars(pipe, at.tile);
     pipe.barriers().full.wait(pipe.phase);
     if constexpr (kIsFloat<T>) {
       unrolled<2>([&](int direction) { block_.split_in_place(in, direction); });
     }
-    turner.build(in.bc(kForward));
+    mamba3::build_turned<Mma, kTilesN, 2>(in.bc(kForward), phases, at, kForward);
   }
 
   __device__ __forceinline__ void load_tiles(const PipelineState& pipe, const HeadTile& tile,

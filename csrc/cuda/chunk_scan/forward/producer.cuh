@@ -9,6 +9,9 @@
 //   1     7            loads the steps and z
 //   2     11           loads B and C
 //   3     15           none
+//
+// In float32 and under Mamba-3 the warps share one copy of M's code, since four would not fit in the
+// instruction cache.
 #pragma once
 
 #include "cuda/chunk_scan/forward/block.cuh"
@@ -34,7 +37,7 @@ class ForwardProducer {
   __device__ __forceinline__ void run() {
     const int lookahead = block.lookahead();
     const int stages = args.pipeline.stages;
-    const int head_tiles = Recurrence::kUpdatesState ? block.head_tiles : 0;
+    const int head_tiles = Recurrence::kUpdatesState ? own_head_tiles() : 0;
     PipelineState computing(args), copying(args);
     for (int i = first + lookahead - stages; i < block.range.end + lookahead;
          ++i, copying.advance()) {
@@ -42,18 +45,20 @@ class ForwardProducer {
       const int scored_tiles = !kRecomputesPrefix || has_output(i) ? head_tiles : 0;
       if (Recurrence::kBuildsTiles && exists(i)) load_token_weights(i);
       if (exists(i) && scored_tiles > 0) cb = compute_cb(computing);
-      with_constant<kWarpgroupWarps>(warp, [&](auto own) {
-        constexpr int kWarp = decltype(own)::value;
-        if (exists(i)) {
+      const auto score = [&](auto own_warp) {
+        if (!exists(i)) return;
 #pragma unroll 1
-          for (int k = 0; k < scored_tiles; ++k) {
-            write_scores<kWarp>(block.scores_slot(i, k), cb, block.stage(computing, k).steps);
-          }
-          Mma::fence_async_proxy();
-          computing.barriers().ready.arrive();
-          computing.advance();
+        for (int k = 0; k < scored_tiles; ++k) {
+          write_scores(own_warp, block.scores_slot(i, k), cb, block.stage(computing, k).steps);
         }
-        if constexpr (Copier::kIssuers > 1) recycle<kWarp>(copying, i - lookahead);
+        Mma::fence_async_proxy();
+        computing.barriers().ready.arrive();
+        computing.advance();
+      };
+      if constexpr (kSharesCode) score(warp);
+      with_constant<kWarpgroupWarps>(warp, [&](auto own) {
+        if constexpr (!kSharesCode) score(own);
+        if constexpr (Copier::kIssuers > 1) recycle<decltype(own)::value>(copying, i - lookahead);
       });
       if constexpr (Copier::kIssuers == 1) recycle<0>(copying, i - lookahead);
     }
@@ -62,6 +67,8 @@ class ForwardProducer {
   }
 
  private:
+  static constexpr bool kSharesCode = Recurrence::kBuildsTiles || kIsFloat<T>;
+
   const Block& block;
   const ForwardArgs& args = block.args;
   const int warp = warp_uniform(warp_in_warpgroup());
@@ -84,6 +91,10 @@ class ForwardProducer {
 
   __device__ __forceinline__ bool has_output(int position) const {
     return exists(position) && (!kRecomputesPrefix || position >= block.range.begin);
+  }
+
+  __device__ __forceinline__ int own_head_tiles() const {
+    return Recurrence::kBuildsTiles ? 1 : block.head_tiles;
   }
 
   __device__ __forceinline__ bool differentiates_gate() const {
@@ -123,7 +134,7 @@ class ForwardProducer {
     do {
       body(block.stage(pipe, i), tile, args.activation_box(block.batch, chunk, tile));
       tile = args.head_tiles.after(tile);
-    } while (++i < block.head_tiles);
+    } while (++i < own_head_tiles());
   }
 
   __device__ __forceinline__ void store(const PipelineState& pipe, const Chunk& chunk) const {
@@ -171,25 +182,32 @@ class ForwardProducer {
     return cb;
   }
 
-  // Since kWarp is a constant, the compiler drops the work for 8 x 8 blocks above the diagonal.
-  template <int kWarp>
-  __device__ __forceinline__ void write_scores(int slot, const Accumulator& cb,
+  // If Warp is a std::integral_constant, the compiler drops the work for 8 x 8 blocks above the diagonal.
+  template <typename Warp>
+  __device__ __forceinline__ void write_scores(Warp, int slot, const Accumulator& cb,
                                                const Step* steps) const {
     const Step later[] = {steps[own_row(0)], steps[own_row(1)]};
+    // The thread's first row sees the columns that lie less than this after its first one.
+    const int reach = kSharesCode ? ptx::pinned(own_row(0) - first_column() + 1) : 0;
     Accumulator scores;
     unrolled<kThreadValues>([&](int i) {
       const Step& earlier = steps[column_of(i)];
       const float value = cb[i] * earlier.dt * later[half_of(i)].template decay_from<T>(earlier);
-      const int blocks_above = i / 4 - (2 * kWarp + half_of(i));
-      scores[i] = blocks_above > 0 || (blocks_above == 0 && first_column() + i % 2 > lane() / 4)
-                      ? 0.0f
-                      : value;
-      if constexpr (Recurrence::kBuildsTiles) {
-        // No token is cut by the edge of a block.
-        const bool same_token = ((first_column() + i % 2) ^ lane() / 4) < args.mamba3.token_rows();
-        if (blocks_above == 0 && same_token) scores[i] = cb[i] * now[half_of(i)];
+      if constexpr (kSharesCode) {
+        scores[i] = column_step(i) - 8 * half_of(i) < reach ? value : 0.0f;
+      } else {
+        const int blocks_above = i / 4 - (2 * Warp::value + half_of(i));
+        const bool is_later =
+            blocks_above > 0 || (blocks_above == 0 && first_column() + i % 2 > lane() / 4);
+        scores[i] = is_later ? 0.0f : value;
       }
     });
+    if constexpr (Recurrence::kBuildsTiles) {
+      const bool is_within[] = {args.mamba3.is_within_token(0), args.mamba3.is_within_token(1)};
+      each_near_diagonal(warp, [&](int i) {
+        if (is_within[i % 2]) scores[i] = cb[i] * now[half_of(i)];
+      });
+    }
     const RowScaling scaling = amax_row_scaling<T>(scores);
     Mma::store(Block::scores(slot), Operand<T>(scores, scaling.scale));
     if constexpr (kNeedsScale<T>) block.scores_scaling(slot).store(scaling);

@@ -148,6 +148,11 @@ struct Args {
 
   // A thread's two rows have the same rank.
   __device__ __forceinline__ int own_rank() const { return tiles::lane() / 4 & (token_rows() - 1); }
+
+  // Returns whether the thread's value i of a diagonal 8 x 8 block joins two rows of one token.
+  __device__ __forceinline__ bool is_within_token(int i) const {
+    return ((tiles::first_column() + i % 2) ^ tiles::lane() / 4) < token_rows();
+  }
 };
 
 }  // namespace ssm::cuda::chunk_scan::mamba3

@@ -76,15 +76,13 @@ class DxRole : DxWarpgroup<Mamba3, Mma, kTilesN> {
     const BackwardArgs& args = block.args;
     const Stage in = block.stage(pipe);
     StageBarriers& barriers = pipe.barriers();
-    typename Base::OwnToken token;
-    token.rank = at.mamba3.own_rank();
-    token.rows = at.mamba3.token_rows();
-    unrolled<2>([&](int half) { token.now[half] = at.row_weights(half).now; });
+    const float now[] = {at.row_weights(0).now, at.row_weights(1).now};
     barriers.ready.wait(pipe.phase);  // The stage is loaded and built.
 
     Accumulator grad_cb;
     typename Base::ThreadSums sums;
-    Operand<T> scores(Base::compute_scores(in, Base::compute_cb(in), 1.0f, grad_cb, sums, token));
+    float same_token;
+    Operand<T> scores(compute_scores(in, at.mamba3, now, grad_cb, sums, same_token));
     block_barriers(args).grad_cb_free.wait(phase);
     Mma::store(in.own_grad_cb(), Operand<T>(grad_cb));
     Mma::fence_async_proxy();
@@ -102,9 +100,58 @@ class DxRole : DxWarpgroup<Mamba3, Mma, kTilesN> {
     } else if (at.mamba3.mixing.grad_x_weight) {
       Mixer<Mma>(at).store_input_gradient(grad_v, in.copied(kForward));
     }
-    sums.store(in.score_sums(), sums.same_token);
+    sums.store(in.score_sums(), same_token);
     Mma::fence_async_proxy();
     barriers.empty.arrive();
+  }
+
+  // Returns M^T, and gives dCB^T and the sums of K. The rows of a token reach one another with the
+  // weight `now`, and `same_token` is K summed over those.
+  static __device__ __forceinline__ Accumulator compute_scores(const Stage& in, const Args& mamba3,
+                                                               const float (&now)[2],
+                                                               Accumulator& grad_cb,
+                                                               typename Base::ThreadSums& sums,
+                                                               float& same_token) {
+    Accumulator scores = Base::compute_cb(in);
+    Mma::multiply(grad_cb, in.activation(kForward), in.activation(kReverse).t(), false);
+    const Step earlier[] = {in.steps[own_row(0)], in.steps[own_row(1)]};
+    const int warp = warp_uniform(warp_in_warpgroup());
+    // The next token starts so many columns after the thread's first, for its first row.
+    const int next = ptx::pinned((own_row(0) | (mamba3.token_rows() - 1)) + 1 - first_column());
+    Mma::wait(grad_cb);
+
+    float cb[4], products[4];  // These are the thread's values near the diagonal.
+    each_near_diagonal(warp, [&](int i) {
+      cb[i % 4] = scores[i];
+      products[i % 4] = grad_cb[i];
+    });
+    float rows[2] = {}, columns[kThreadValues / 2] = {};
+    unrolled<kThreadValues>([&](int i) {
+      const int half = half_of(i);
+      const float unmasked = in.steps[column_of(i)].template decay_from<T>(earlier[half]);
+      const float decay = column_step(i) - 8 * half >= next ? unmasked : 0.0f;
+      const float weight = decay * earlier[half].dt, path = grad_cb[i] * scores[i];
+      rows[half] = fmaf(path, decay, rows[half]);
+      columns[place_in_row(i)] = fmaf(path, weight, columns[place_in_row(i)]);
+      grad_cb[i] *= weight;
+      scores[i] *= weight;
+    });
+    sums.add_up(columns, rows, 1.0f);
+
+    const bool is_within[] = {mamba3.is_within_token(0), mamba3.is_within_token(1)};
+    float of_token[2] = {}, on_diagonal[2] = {};
+    unrolled<4>([&](int j) {
+      if (is_within[j % 2]) of_token[j / 2] = fmaf(products[j], cb[j], of_token[j / 2]);
+      if (first_column() + j % 2 == lane() / 4) on_diagonal[j / 2] = products[j];
+    });
+    same_token = sum_rows(of_token);
+    sums.x_dot_dy = sum_rows(on_diagonal);
+    each_near_diagonal(warp, [&](int i) {
+      if (!is_within[i % 2]) return;
+      scores[i] = cb[i % 4] * now[half_of(i)];
+      grad_cb[i] = products[i % 4] * now[half_of(i)];
+    });
+    return scores;
   }
 };
 
@@ -130,7 +177,7 @@ class DbDcRole : DbDcWarpgroup<Mamba3, Mma, kTilesN> {
  private:
   // These last for one head tile. Only a tile that turns uses the first three.
   struct Terms {
-    TilePhases<T> phases;
+    Phases<T, 1> phases;
     PerPair grad_phases;
     float leaving;  // The warp's share of S' x dS, for one of the thread's pairs.
     Fragment<T> of_biases;
@@ -148,21 +195,25 @@ class DbDcRole : DbDcWarpgroup<Mamba3, Mma, kTilesN> {
     const Stage in = block_.stage(pipe);
     StageBarriers& barriers = pipe.barriers();
     Terms terms{};
-    terms.phases = TilePhases<T>(at, k_);
+    terms.phases = Phases<T, 1>(at, k_);
     barriers.full.wait(pipe.phase);  // S, dS and the steps have landed.
     pair_states(terms, in, at.chunk);
     barriers.ready.wait(pipe.phase);  // k, q, v and do are written.
 
-    Accumulator grad = state_term(in, kReverse);
-    Mma::fence_async_proxy();
-    block_barriers(block_.args).grad_cb_free.arrive();
-    block_barriers(block_.args).grad_cb_ready.wait(phase);
-    finish_side(grad, terms, in, kReverse);
-
-    grad = state_term(in, kForward);
-    barriers.read.arrive();
-    if (turns_) terms.leaving += cross_of_warp(in.bc(kForward)[k_].load(), grad);
-    finish_side(grad, terms, in, kForward);
+    // The two sides share their code, which the instruction cache cannot keep between head tiles.
+#pragma unroll 1
+    for (int side = kReverse; side >= kForward; --side) {
+      Accumulator grad = state_term(in, side);
+      if (side == kReverse) {
+        Mma::fence_async_proxy();
+        block_barriers(block_.args).grad_cb_free.arrive();
+        block_barriers(block_.args).grad_cb_ready.wait(phase);
+      } else {
+        barriers.read.arrive();
+        if (turns_) terms.leaving += cross_of_warp(in.bc(kForward)[k_].load(), grad);
+      }
+      finish_side(grad, terms, in, side);
+    }
 
     barriers.read.wait(pipe.phase);  // No product reads k or dS any more.
     Mma::store(typename Mma::TensorTile{in.bc(kForward)[k_].data}, terms.of_biases);
@@ -219,8 +270,11 @@ class DbDcRole : DbDcWarpgroup<Mamba3, Mma, kTilesN> {
     }
     if constexpr (kIsFloat<T>) add_part_of_cb_term(grad, in, side, /*within_tokens=*/true);
     if (turns_) turn<1>(&grad, terms.phases, -1.0f);
-    put_terms(terms.of_biases, side, grad);
-    unrolled<kThreadValues>([&](int i) { sum_[side][i] += grad[i]; });
+    with_constant<2>(side, [&](auto own) {
+      constexpr int kSide = decltype(own)::value;
+      put_terms(terms.of_biases, kSide, grad);
+      unrolled<kThreadValues>([&](int i) { sum_[kSide][i] += grad[i]; });
+    });
   }
 
   __device__ __forceinline__ void add_part_of_cb_term(Accumulator& grad, const Stage& in, int side,

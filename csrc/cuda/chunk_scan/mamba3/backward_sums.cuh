@@ -47,13 +47,15 @@ __device__ __forceinline__ float2 read_grad_advances(const Stage& in, const Back
 template <typename Mma, int kTilesN>
 class ParameterSums {
  public:
-  // This starts a load, so it should come before the wait for the terms.
+  // This starts a prefetch, so it should come before the wait for the terms.
   __device__ __forceinline__ ParameterSums(const HeadChunk& at, int64_t part)
-      : at_(at), part_(part), of_bias_(bias_sums()) {}
+      : at_(at), part_(part), of_bias_(bias_sums()) {
+    if (of_bias_.first) of_bias_.prefetch();
+  }
 
   template <typename Stage>
   __device__ __forceinline__ void add(const Stage& in) const {
-    of_bias_.add(typename Mma::TensorTile{in.bc(kForward)[tile_n()].data}, side());
+    if (of_bias_.first) of_bias_.add(typename Mma::TensorTile{in.bc(kForward)[tile_n()].data}, side());
     float* const of_weight = at_.mamba3.mixing.grad_x_weight;
     if (warp_in_warpgroup() == kWarpgroupWarps - 1 && of_weight) {
       Mixer<Mma>(at_).weight_sums(of_weight, part_).add(in.copied(kForward), 0);

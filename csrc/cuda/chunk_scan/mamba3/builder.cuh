@@ -85,9 +85,9 @@ __device__ __forceinline__ void build_forward(const ForwardBlock<Mma, kTilesN, f
     }
     if (!builds) continue;
     if (jobs.turns) {
-      Turner<Mma, kTilesN, 2> turner(fresh, kForward);
+      const Phases<typename Mma::Element, kTilesN> phases(fresh);
       pipe.barriers().full.wait(pipe.phase);  // B and C have landed.
-      turner.build(to.B);
+      build_turned<Mma, kTilesN, 2>(to.B, phases, fresh, kForward);
     }
     pipe.barriers().built().arrive();
   }
@@ -99,10 +99,15 @@ __device__ __forceinline__ void build_state_passing(const StatePassingArgs& args
                                                     const ChunkRange& range, int group,
                                                     const HeadTile& tile, FindStage stage) {
   const BuilderJobs jobs(args.mamba3);
+  if (range.begin == range.end) return;
+  using T = typename Mma::Element;
+  HeadChunk next{args, args.mamba3, range.batch, group, tile, range.at(args.chunks, range.begin)};
+  Phases<T, kTilesN> upcoming(next);
   PipelineState pipe(args);
 #pragma unroll 1
   for (int i = range.begin; i < range.end; ++i, pipe.advance()) {
-    const HeadChunk at{args, args.mamba3, range.batch, group, tile, range.at(args.chunks, i)};
+    const HeadChunk at = next;
+    if (i + 1 < range.end) next.chunk = range.at(args.chunks, i + 1);
     const auto to = stage(pipe);
     if (jobs.mixes) {
       const Mixer<Mma> mixer(at);
@@ -119,9 +124,11 @@ __device__ __forceinline__ void build_state_passing(const StatePassingArgs& args
       }
     }
     if (jobs.turns) {
-      Turner<Mma, kTilesN, 1> turner(at, range.reverse ? kReverse : kForward);
+      // This builder seldom waits, so it loads the phases a chunk ahead.
+      const auto phases = upcoming;
+      if (i + 1 < range.end) upcoming = Phases<T, kTilesN>(next);
       pipe.barriers().full.wait(pipe.phase);  // B or C has landed.
-      turner.build(to.bc);
+      build_turned<Mma, kTilesN, 1>(to.bc, phases, at, range.reverse ? kReverse : kForward);
     }
     pipe.barriers().built().arrive();
   }

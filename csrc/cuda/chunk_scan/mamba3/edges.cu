@@ -61,7 +61,8 @@ struct Edge {
   __device__ __forceinline__ int64_t last_token() const { return range.begin + range.length - 1; }
 
   __device__ __forceinline__ float first_late() const {
-    return all.tokens.at(range.batch, range.begin, head, !is_empty()).late();
+    const Tokens::Raw raw = all.tokens.fetch(range.batch, range.begin, head, !is_empty());
+    return all.tokens.token(raw, !is_empty()).late();
   }
 
   // Returns the offset in W of a channel and a packed column.

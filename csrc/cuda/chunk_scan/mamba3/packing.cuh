@@ -23,7 +23,7 @@ struct PackingJob {
   Divisor by_size[4];  // These take a row's number apart into the indices of the first four axes.
   Divisor by_segments;
   unsigned warps = 0;
-  int ranks, given_width, packed_width;
+  int tokens, ranks, given_width, packed_width;
   GivenOrder order;
   Conversion conversion;
 

@@ -34,50 +34,36 @@ __device__ __forceinline__ void put_terms(tiles::Fragment<T>& terms, int half,
 }
 
 // The partial sums to which one warp adds half of such a tile. No other warp touches them. A lane
-// has the tile's columns 2 lane and 2 lane + 1. Making these starts the loads of the old sums.
-class RankSums {
-  static constexpr int kHalfRows = kWarpRows / 2;
+// has the tile's columns 2 lane and 2 lane + 1.
+struct RankSums {
+  float* first;  // The lane's sums for the first rank.
+  int64_t rank_stride;
+  int token_rows;
 
- public:
-  // `first` has the lane's sums for the first rank. If it is null, `add` does nothing.
-  __device__ __forceinline__ RankSums(float* first, int64_t rank_stride, int token_rows)
-      : first_(first), rank_stride_(rank_stride), token_rows_(first ? token_rows : 0) {
-    tiles::unrolled<kHalfRows>(
-        [&](int rank) { old_[rank] = rank < token_rows_ ? of_rank(rank) : float2{}; });
+  __device__ __forceinline__ void prefetch() const {
+    ptx::prefetch_l2(first + (tiles::lane() / 4 & (token_rows - 1)) * rank_stride);
   }
 
   template <typename T>
   __device__ __forceinline__ void add(tiles::Tile<T> terms, int half) const {
     using namespace tiles;
-    if (token_rows_ == 0) return;
-    float2 sums[kHalfRows] = {};
+    using Pair = typename GlobalMatrix<T>::Pair;
+    constexpr int kHalfRows = kWarpRows / 2;
 #pragma unroll 1
-    for (int first = half * kHalfRows; first < kChunkSteps; first += kWarpRows) {
-      unrolled<kHalfRows>([&](int row) {
-        using Pair = typename GlobalMatrix<T>::Pair;
-        sums[row] = cuda::add(sums[row], widen<T>(*terms.template at<Pair>(row, 2 * lane(), first)));
-      });
+    for (int rank = 0; rank < token_rows; ++rank) {
+      float2& total = *reinterpret_cast<float2*>(first + rank * rank_stride);
+      const float2 old = total;
+      float2 sum{};
+#pragma unroll 1
+      for (int row = half * kHalfRows + rank; row < (half + 1) * kHalfRows; row += token_rows) {
+        unrolled<kWarpgroupWarps>([&](int warp) {
+          const Pair pair = *terms.template at<Pair>(row, 2 * lane(), warp * kWarpRows);
+          sum = cuda::add(sum, widen<T>(pair));
+        });
+      }
+      total = cuda::add(old, sum);
     }
-    unrolled<3>([&](int step) {
-      const int rows = kHalfRows / 2 >> step;
-      unrolled<kHalfRows / 2>([&](int row) {
-        if (row < rows && token_rows_ <= rows) sums[row] = cuda::add(sums[row], sums[row + rows]);
-      });
-    });
-    unrolled<kHalfRows>([&](int rank) {
-      if (rank < token_rows_) of_rank(rank) = cuda::add(old_[rank], sums[rank]);
-    });
   }
-
- private:
-  __device__ __forceinline__ float2& of_rank(int rank) const {
-    return *reinterpret_cast<float2*>(first_ + rank * rank_stride_);
-  }
-
-  float* first_;
-  int64_t rank_stride_;
-  int token_rows_;
-  float2 old_[kHalfRows];
 };
 
 }  // namespace ssm::cuda::chunk_scan::mamba3

@@ -1,5 +1,6 @@
-// In two of these kernels a warp has one head's chunk, and the warps of a block have neighbouring
-// heads, whose values share sectors of memory.
+// A block of most of these kernels has one chunk of 16 heads. dt, A and trap usually have the heads
+// side by side, so neighbouring threads move those with one token. The tile kernels' buffers have
+// time side by side, so a warp moves those of one head. Shared memory lies between the two.
 #include "cuda/chunk_scan/mamba3/steps.cuh"
 #include "cuda/chunk_scan/mamba3/tokens.cuh"
 #include "cuda/chunk_scan/write_steps.cuh"
@@ -11,7 +12,11 @@ namespace {
 
 using tiles::lane;
 
-constexpr int kWarps = 4, kThreads = kWarps * kWarpSize;
+constexpr int kHeads = 16, kThreads = kHeads * kWarpSize;
+constexpr int kTokensAtOnce = kThreads / kHeads;
+
+// A number for each head and token of a block's chunk, and for the token after it.
+using OfTokens = float[kHeads][kChunkSteps + 1];
 
 struct HeadChunks {
   ChunkTable table;
@@ -23,21 +28,21 @@ struct HeadChunks {
       : table(table),
         heads(p.shape.heads),
         grid_chunks(step_blocks(p)),
-        by_heads(ceil_div(heads, kWarps)),
+        by_heads(ceil_div(heads, kHeads)),
         by_chunks(grid_chunks) {}
 
   LaunchShape shape(int64_t batch) const {
-    return {batch * grid_chunks * ceil_div(heads, kWarps), kThreads};
+    return {batch * grid_chunks * ceil_div(heads, kHeads), kThreads};
   }
 
-  // A warp has one head, and every grid_chunks-th chunk of a batch row from `first` on.
+  // A block has some heads, and every grid_chunks-th chunk of a batch row from `first` on.
   struct Own {
-    int batch, head, first;
+    int batch, first_head, first;
   };
 
   __device__ __forceinline__ Own own() const {
     unsigned batch = blockIdx.x;
-    const int head = by_heads.take(batch) * kWarps + threadIdx.x / kWarpSize;
+    const int head = by_heads.take(batch) * kHeads;
     const int first = by_chunks.take(batch);
     return {static_cast<int>(batch), head, first};
   }
@@ -70,7 +75,8 @@ struct ChunkSpeeds {
   }
 
   __device__ __forceinline__ float4 load(int token, bool exists) const {
-    return exists ? __ldg(reinterpret_cast<const float4*>(first + token * token_stride)) : float4{};
+    // With __ldg, ptxas would move each load down to its use, past the stores in between.
+    return exists ? *reinterpret_cast<const float4*>(first + token * token_stride) : float4{};
   }
 };
 
@@ -118,36 +124,50 @@ __device__ __forceinline__ void sum_advances(const PrepareArgs& args, int batch,
 }
 
 template <typename Sum>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 2)
     prepare_mamba3_steps_kernel(const __grid_constant__ PrepareArgs args) {
+  __shared__ OfTokens now, late, dts, rates;
   const ChunkTable& table = args.chunks.table;
   const HeadChunks::Own own = args.chunks.own();
-  if (own.head >= args.chunks.heads) return;
-  const int64_t first_row = (int64_t{own.batch} * args.chunks.heads + own.head) * table.length;
-  const int count = table.count(own.batch);
+  const int shift = args.rank_shift, count = table.count(own.batch);
+  const bool is_times_dt = decay_rate(args.tokens.form, 0.0f, 0.0f).is_times_dt;
+
 #pragma unroll 1
   for (int index = own.first; index < count; index += args.chunks.grid_chunks) {
     const Chunk chunk = table.at(own.batch, index);
-    const int end = chunk.sequence_end >> args.rank_shift;
+    const int first_token = chunk.start >> shift;
+    const int tokens = (chunk.sequence_end >> shift) - first_token;
+    __syncthreads();  // The previous chunk's numbers have been read.
+    for (int i = threadIdx.x / kHeads; i <= kChunkSteps >> shift; i += kTokensAtOnce) {
+      const int local = threadIdx.x % kHeads, head = own.first_head + local;
+      const bool exists = i < tokens && head < args.chunks.heads;
+      const Tokens::Raw raw = args.tokens.fetch(own.batch, first_token + i, head, exists);
+      const Token token = args.tokens.token(raw, exists);
+      now[local][i] = token.now();
+      late[local][i] = token.late();
+      dts[local][i] = token.dt;
+      rates[local][i] = args.tokens.decay(raw).rate;
+    }
+    __syncthreads();  // They are all written.
+
+    const int local = threadIdx.x / kWarpSize, head = own.first_head + local;
+    if (head >= args.chunks.heads) continue;
+    const int64_t first_row =
+        (int64_t{own.batch} * args.chunks.heads + head) * table.length + chunk.start;
     float weight[2], dt[2];
     Sum log_decay[2];
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const int row = chunk.start + lane() + i * kWarpSize, token = row >> args.rank_shift;
-      const bool is_first_row = token << args.rank_shift == row && token < end;
-      const Token current = args.tokens.at(own.batch, token, own.head, token < end);
-      const Token next = args.tokens.at(own.batch, token + 1, own.head, token + 1 < end);
-      const DecayRate decay = args.tokens.decay_at(own.batch, token, own.head, is_first_row);
-      weight[i] = current.now() + next.late();
-      dt[i] = is_first_row ? current.dt : 0.0f;
-      log_decay[i] =
-          is_first_row ? Sum{decay.is_times_dt ? current.dt : 1.0f} * decay.rate : Sum{0};
-      if (token < end) args.row_weights[first_row + row] = {current.now(), dt[i]};
-    }
+    tiles::unrolled<2>([&](int i) {
+      const int row = lane() + i * kWarpSize, token = row >> shift;
+      const bool is_first_row = token << shift == row && token < tokens;
+      weight[i] = now[local][token] + late[local][token + 1];
+      dt[i] = is_first_row ? dts[local][token] : 0.0f;
+      log_decay[i] = is_first_row ? Sum{is_times_dt ? dt[i] : 1.0f} * rates[local][token] : Sum{0};
+      if (token < tokens) args.row_weights[first_row + row] = {now[local][token], dt[i]};
+    });
     write_steps<Sum>(
-        args.steps + first_row + chunk.start, weight, [&](int i) { return log_decay[i]; },
-        chunk.steps(), args.counts_from_start);
-    sum_advances(args, own.batch, own.head, chunk, dt);
+        args.steps + first_row, weight, [&](int i) { return log_decay[i]; }, chunk.steps(),
+        args.counts_from_start);
+    sum_advances(args, own.batch, head, chunk, dt);
   }
 }
 
@@ -227,24 +247,23 @@ __global__ void __launch_bounds__(kScanWarps* kWarpSize)
   });
 }
 
-// Writes every token's phases. A warp has a chunk of the heads that a block of the other kernels
-// has, and a lane takes its pairs of one head through the chunk.
+// Writes every token's phases. A thread takes its pairs of one head through the chunk.
 template <typename T>
-__global__ void __launch_bounds__(kWarpSize)
+__global__ void __launch_bounds__(kHeads* kRowLanes)
     write_phases_kernel(const __grid_constant__ PrepareArgs args) {
-  static_assert(kWarps * kRowLanes == kWarpSize);
   constexpr int kLoads = 8;  // So many tokens' loads are in flight together.
   constexpr DType kType = tiles::kIsFloat<T> ? DType::kFloat32 : DType::kFloat16;
   const PhaseTable& table = args.phases;
   const ChunkTable& chunks = args.chunks.table;
   const HeadChunks::Own own = args.chunks.own();
-  const int head = own.head + lane() / kRowLanes, shift = args.rank_shift;
+  const int head = own.first_head + threadIdx.x / kRowLanes, shift = args.rank_shift;
   if (head >= args.chunks.heads) return;
   const int64_t batch_head = int64_t{own.batch} * args.chunks.heads + head;
 
   for (int index = own.first; index < chunks.count(own.batch); index += args.chunks.grid_chunks) {
     const Chunk chunk = chunks.at(own.batch, index);
     const int64_t first_row = batch_head * chunks.length + chunk.start;
+    const RowWeights* const weights = args.row_weights + first_row;
     const int tokens = chunk.steps() >> shift, entry = chunks.entry_row(chunk, false);
     const bool starts_from_zero =
         chunk.opens(false) && (!table.initial || entry == Boundaries::kNoRow);
@@ -264,7 +283,7 @@ __global__ void __launch_bounds__(kWarpSize)
         tiles::unrolled<kLoads>([&](int i) {
           const int token = first + i;
           loaded[i] = speeds.load(token, token < tokens);
-          dt[i] = token < tokens ? __ldg(&args.row_weights[first_row + (token << shift)].dt) : 0.0f;
+          dt[i] = token < tokens ? weights[token << shift].dt : 0.0f;
         });
         // The small advances are added up first, so that few roundings have the size of a phase.
         float advances[kLanePairs] = {}, phases[kLanePairs];
@@ -289,15 +308,17 @@ struct GradientArgs {
   int rank_shift, tiles_per_head;
 };
 
-// A lane has a token.
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 2)
     differentiate_mamba3_steps_kernel(const __grid_constant__ GradientArgs args) {
+  __shared__ OfTokens of_now, of_late, of_log_decay, of_advance;
   const ChunkTable& table = args.chunks.table;
   const HeadChunks::Own own = args.chunks.own();
-  const int batch = own.batch, head = own.head, heads = args.chunks.heads;
-  if (head >= heads) return;
-  const int64_t batch_head = int64_t{batch} * heads + head;
+  const int batch = own.batch, heads = args.chunks.heads;
+  const int warp = threadIdx.x / kWarpSize, local = threadIdx.x % kHeads;
+  const int warp_head = own.first_head + warp, head = own.first_head + local;
+  const int64_t batch_head = int64_t{batch} * heads + warp_head;
   const int token_rows = 1 << args.rank_shift;
+
   // Adds up a token's gradients over the head's tiles and over its rows. Only a token's first row has
   // a decay and an advance.
   struct Totals {
@@ -327,21 +348,32 @@ __global__ void __launch_bounds__(kThreads)
   for (int index = own.first; index < table.count(batch); index += args.chunks.grid_chunks) {
     const Chunk chunk = table.at(batch, index);
     const int entry = table.entry_row(chunk, false);
-    const int end = (chunk.start + chunk.steps()) >> args.rank_shift;
-    for (int token = (chunk.start >> args.rank_shift) + lane(); token < end; token += kWarpSize) {
-      const Token current = args.tokens.at(batch, token, head);
-      const DecayRate decay = args.tokens.decay_at(batch, token, head);
-      const bool has_previous = token > chunk.sequence_start >> args.rank_shift;
-      const Totals total = totals(token, has_previous);
+    const int first = chunk.start >> args.rank_shift, tokens = chunk.steps() >> args.rank_shift;
+    for (int i = lane(); i < tokens && warp_head < heads; i += kWarpSize) {
+      const bool has_previous = i > 0 || !chunk.opens(false);
+      const Totals total = totals(first + i, has_previous);
       float grad_late = total.previous_dt;
       if (!has_previous && args.of_first_late && entry != Boundaries::kNoRow) {
         grad_late = args.of_first_late[batch_head + int64_t{entry} * heads];
       }
-      const float grad_now = total.dt + total.now, grad_log_decay = total.log_decay;
-      const float grad_dt = grad_now * current.now_share + grad_late * current.late_share +
-                            total.advance +
-                            (decay.is_times_dt ? grad_log_decay * decay.rate : 0.0f);
+      of_now[warp][i] = total.dt + total.now;
+      of_late[warp][i] = grad_late;
+      of_log_decay[warp][i] = total.log_decay;
+      of_advance[warp][i] = total.advance;
       grad_D += total.D;
+    }
+    __syncthreads();  // Every head's totals are written.
+
+    for (int i = threadIdx.x / kHeads; i < tokens && head < heads; i += kTokensAtOnce) {
+      const int token = first + i;
+      const Tokens::Raw raw = args.tokens.fetch(batch, token, head);
+      const Token current = args.tokens.token(raw);
+      const DecayRate decay = args.tokens.decay(raw);
+      const float grad_now = of_now[local][i], grad_late = of_late[local][i];
+      const float grad_log_decay = of_log_decay[local][i];
+      const float grad_dt = grad_now * current.now_share + grad_late * current.late_share +
+                            of_advance[local][i] +
+                            (decay.is_times_dt ? grad_log_decay * decay.rate : 0.0f);
       grad_bias += grad_dt * current.dt_slope;
       args.dt.store(grad_dt * current.dt_slope, batch, token, head);
       args.trap.store((grad_now - grad_late) * current.now() * current.late_share, batch, token,
@@ -349,18 +381,24 @@ __global__ void __launch_bounds__(kThreads)
       args.A.store(grad_log_decay * (decay.is_times_dt ? current.dt : 1.0f) * decay.slope, batch,
                    token, head);
     }
+    __syncthreads();  // They have been read.
   }
+
+  // A warp takes over the terms of its head's bias.
+  of_now[local][threadIdx.x / kHeads] = grad_bias;
+  __syncthreads();
+  static_assert(kTokensAtOnce == kWarpSize);
+  grad_bias = sum_warp(of_now[warp][lane()]);
   grad_D = sum_warp(grad_D);
-  grad_bias = sum_warp(grad_bias);
-  if (lane() > 0) return;
+  if (lane() > 0 || warp_head >= heads) return;
   const int64_t part = int64_t{batch} * args.chunks.grid_chunks + own.first;
-  args.D[part * heads + head] = grad_D;
-  args.dt_bias[part * heads + head] = grad_bias;
+  args.D[part * heads + warp_head] = grad_D;
+  args.dt_bias[part * heads + warp_head] = grad_bias;
 }
 
 }  // namespace
 
-int64_t step_blocks(const Problem& p) { return chunk_scan::step_blocks(p, kWarps); }
+int64_t step_blocks(const Problem& p) { return chunk_scan::step_blocks(p, kHeads); }
 
 void prepare_steps(Step* steps, const Context& context, const Problem& p, const ChunkTable& chunks,
                    StreamHandle stream) {
@@ -381,7 +419,7 @@ void prepare_steps(Step* steps, const Context& context, const Problem& p, const 
          ScanArgs{chunks, args.phases, args.last_phases, args.chunks.heads});
   if (scans == 0) return;
   launch(context.type == DType::kFloat32 ? write_phases_kernel<float> : write_phases_kernel<__nv_bfloat16>,
-         {args.chunks.shape(p.shape.batch).blocks, kWarpSize}, stream, args);
+         {args.chunks.shape(p.shape.batch).blocks, kHeads * kRowLanes}, stream, args);
 }
 
 void differentiate_steps(const StepGradients& grad, const Context& context, const Problem& p,

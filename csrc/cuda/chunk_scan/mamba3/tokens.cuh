@@ -35,20 +35,27 @@ struct Tokens {
         form(in.A_form),
         floor(in.A_floor) {}
 
+  // A token's inputs, whose loads may still be in flight.
+  struct Raw {
+    Fetched dt, bias, trap, A;
+  };
+
+  __device__ __forceinline__ Raw fetch(int64_t batch, int64_t token, int64_t head,
+                                       bool exists = true) const {
+    return {dt.fetch(exists, batch, token, head), bias.fetch(exists, head),
+            trap.fetch(exists, batch, token, head), A.fetch(exists, batch, token, head)};
+  }
+
   // A token that does not exist has a dt of zero.
-  __device__ __forceinline__ Token at(int64_t batch, int64_t token, int64_t head,
-                                      bool exists = true) const {
-    const Fetched raw = dt.fetch(exists, batch, token, head), shift = bias.fetch(exists, head);
-    const Fetched raw_trap = trap.fetch(exists, batch, token, head);
-    float value[] = {dt.widen(raw) + bias.widen(shift)}, slope[1];
+  __device__ __forceinline__ Token token(const Raw& raw, bool exists = true) const {
+    float value[] = {dt.widen(raw.dt) + bias.widen(raw.bias)}, slope[1];
     transform_dt(transform, value, slope);
-    const float logit = trap.widen(raw_trap);
+    const float logit = trap.widen(raw.trap);
     return {exists ? value[0] : 0.0f, slope[0], sigmoid(logit), sigmoid(-logit)};
   }
 
-  __device__ __forceinline__ DecayRate decay_at(int64_t batch, int64_t token, int64_t head,
-                                                bool exists = true) const {
-    return decay_rate(form, floor, A.widen(A.fetch(exists, batch, token, head)));
+  __device__ __forceinline__ DecayRate decay(const Raw& raw) const {
+    return decay_rate(form, floor, A.widen(raw.A));
   }
 };
 

@@ -50,21 +50,30 @@ __device__ __forceinline__ PerPair load_speeds(const HeadChunk& at, int k) {
   return speeds;
 }
 
-// The thread's phases in one tile along N, as they are stored. Making one starts its loads.
-template <typename T>
-class TilePhases {
+// The thread's phases in kTiles tiles along N, as they are stored. Making them starts their loads.
+template <typename T, int kTiles>
+class Phases {
+  static constexpr int kWordPairs = 4 / sizeof(Phase<T>), kTileWords = kThreadPairs / kWordPairs;
+
  public:
-  TilePhases() = default;
+  Phases() = default;
 
   // A tile that does not turn loads nothing.
-  __device__ __forceinline__ TilePhases(const HeadChunk& at, int k) {
+  __device__ __forceinline__ explicit Phases(const HeadChunk& at, int first_tile = 0) {
     const PhaseTable& table = at.mamba3.phases;
-    const int tokens = at.args.chunks.length >> at.mamba3.rank_shift;
-    const Phase<T>* const of_head = static_cast<const Phase<T>*>(table.of_tokens) +
-                                    at.batch_head() * tokens * table.width + at.first_pair(k);
+    const int shift = at.mamba3.rank_shift;
+    const int64_t token = (at.batch_head() * at.args.chunks.length + at.chunk.start) >> shift;
+    const Phase<T>* const of_chunk =
+        static_cast<const Phase<T>*>(table.of_tokens) + token * table.width;
     unrolled<2>([&](int half) {
-      load_words(words_[half], of_head + int64_t{at.token(half)} * table.width,
-                 at.has_row(half) && table.turns(at.tile_n(k)));
+      const Phase<T>* const row =
+          of_chunk + ((own_row(half) >> shift) * table.width + at.first_pair(first_tile));
+      unrolled<kTiles>([&](int k) {
+        uint32_t words[kTileWords];
+        load_words(words, row + k * kTilePairs,
+                   at.has_row(half) && table.turns(at.tile_n(first_tile + k)));
+        unrolled<kTileWords>([&](int i) { words_[half][k * kTileWords + i] = words[i]; });
+      });
     });
   }
 
@@ -76,8 +85,18 @@ class TilePhases {
     }
   }
 
+  // Moves the later pairs of each row into the places of the first kPairs.
+  template <int kPairs>
+  __device__ __forceinline__ void drop() {
+    constexpr int kWords = kPairs / kWordPairs;
+    unrolled<2>([&](int half) {
+      unrolled<kTiles * kTileWords - kWords>(
+          [&](int i) { words_[half][i] = words_[half][i + kWords]; });
+    });
+  }
+
  private:
-  uint32_t words_[2][kThreadPairs * sizeof(Phase<T>) / 4];
+  uint32_t words_[2][kTiles * kTileWords];
 };
 
 // Turns the pair whose first value has this index.
@@ -87,63 +106,52 @@ __device__ __forceinline__ void turn(Accumulator& values, int first, float cosin
   values[first + 1] = fmaf(a, sine, b * cosine);
 }
 
-// Turns tiles that have the same phases, or with a `sense` of -1 turns them back.
-template <int kCount, typename T>
-__device__ __forceinline__ void turn(Accumulator* tiles, const TilePhases<T>& phases, float sense) {
+// Turns the first kColumns columns of tiles that have the same phases, or with a `sense` of -1
+// turns them back.
+template <int kCount, int kColumns = kTileSize, typename AnyPhases>
+__device__ __forceinline__ void turn(Accumulator* tiles, const AnyPhases& phases, float sense) {
   PerPair::each([&](int half, int pair, int first) {
+    if (first >= kColumns / 2) return;
     const float angle = phases.radians(half, pair);
     const float cosine = __cosf(angle), sine = sense * __sinf(angle);
     unrolled<kCount>([&](int i) { turn(tiles[i], first, cosine, sine); });
   });
 }
 
-// Makes k of B, or q of C, in place. It has kSides sides from `first_side` on, whose tiles lie one
+// Makes k of B, or q of C, in place, for kSides sides from `first_side` on. Their tiles lie one
 // after the other. The rows after the chunk's last get the bias, and have no weight.
+//
+// The loop takes half a tile at a time, to keep the code short (see ../forward/kernel.cuh). A tile
+// of float32 goes whole, since only a warp's whole rows have the same bytes once they are split.
 template <typename Mma, int kTilesN, int kSides>
-class Turner {
+__device__ __forceinline__ void build_turned(typename Mma::TensorOperand tiles,
+                                             Phases<typename Mma::Element, kTilesN> phases,
+                                             const HeadChunk& at, int first_side) {
   using T = typename Mma::Element;
-
- public:
-  // This starts the loads of the phases, so it should come before the wait for the tiles.
-  __device__ __forceinline__ Turner(const HeadChunk& at, int first_side)
-      : at_(at), first_side_(first_side) {
-    unrolled<kTilesN>([&](int k) { phases_[k] = TilePhases<T>(at, k); });
-  }
-
-  __device__ __forceinline__ void build(typename Mma::TensorOperand tiles) {
+  constexpr int kColumns = kIsFloat<T> ? kTileSize : kTileSize / 2;
+  const int64_t first_bias = at.rank_head() * at.mamba3.state_width + at.first_packed(0);
 #pragma unroll 1
-    for (int k = 0; k < kTilesN; ++k) {
-      // Each branch has its own loads and stores, so that only a few values are wide at a time.
-      if (at_.mamba3.phases.turns(at_.tile_n(k))) {
-        build_tile<true>(tiles[k], k);
-      } else {
-        build_tile<false>(tiles[k], k);
-      }
-      phases_[0] = phases_[kTilesN - 1];
-    }
-    Mma::fence_async_proxy();
-  }
-
- private:
-  template <bool kTurns>
-  __device__ __forceinline__ void build_tile(typename Mma::TensorOperand first, int k) const {
+  for (int column = 0; column < kTilesN * kTileSize; column += kColumns) {
+    const int k = column / kTileSize, first = column % kTileSize;
     Accumulator values[kSides];
     unrolled<kSides>([&](int i) {
-      float bias[2 * kThreadPairs];
-      const int64_t offset = at_.rank_head() * at_.mamba3.state_width + at_.first_packed(k);
-      load_words(bias, at_.mamba3.bias[first_side_ + i] + offset, true);
-      const Fragment<T> raw = typename Mma::TensorTile{first[i * kTilesN].data}.load();
-      unrolled<kThreadValues>([&](int j) { values[i][j] = raw[j] + bias[place_in_row(j)]; });
+      float bias[kColumns / 4];
+      load_words(bias, at.mamba3.bias[first_side + i] + first_bias + (k * kTileSize + first / 4), true);
+      const typename Mma::TensorTile tile{tiles[i * kTilesN + k].data};
+      const Fragment<T> raw = tile.template load<kColumns>(first);
+      unrolled<kColumns / 2>([&](int j) { values[i][j] = raw[j] + bias[place_in_row(j)]; });
     });
-    if constexpr (kTurns) turn<kSides>(values, phases_[0], 1.0f);
-    // Every lane must have read the warp's rows, which have the same bytes in either form.
-    if constexpr (kIsFloat<T>) __syncwarp();
-    unrolled<kSides>([&](int i) { Mma::store(first[i * kTilesN], Operand<T>(values[i])); });
+    if (at.mamba3.phases.turns(at.tile_n(k))) turn<kSides, kColumns>(values, phases, 1.0f);
+    phases.template drop<kColumns / 8>();
+    unrolled<kSides>([&](int i) {
+      if constexpr (kIsFloat<T>) {
+        Mma::store(tiles[i * kTilesN + k], Operand<T>(values[i]));
+      } else {
+        Mma::template store_columns<kColumns>(tiles[i * kTilesN + k], first, Operand<T>(values[i]));
+      }
+    });
   }
-
-  const HeadChunk& at_;
-  int first_side_;
-  TilePhases<T> phases_[kTilesN];
-};
+  Mma::fence_async_proxy();
+}
 
 }  // namespace ssm::cuda::chunk_scan::mamba3

@@ -71,6 +71,14 @@ __device__ __forceinline__ void with_constant(int value, Body body) {
   body(std::integral_constant<int, kLimit - 1>{});
 }
 
+// Calls body(i) for the thread's four values that lie in diagonal blocks of 8 x 8.
+template <typename Body>
+__device__ __forceinline__ void each_near_diagonal(int warp, Body body) {
+  with_constant<kWarpgroupWarps>(warp, [&](auto own) {
+    unrolled<4>([&](int j) { body(8 * decltype(own)::value + j / 2 * 6 + j % 2); });
+  });
+}
+
 // Sums over the four lanes that share two rows. An even lane gets the total of the first row, and
 // an odd lane that of the second.
 __device__ __forceinline__ float sum_rows(const float (&of_half)[2]) {
@@ -232,12 +240,14 @@ struct Tile {
                        : at<float>(own_row(0), first_column(), 8 * half_of(i), i / 4 * 8) + i % 2;
   }
 
-  __device__ __forceinline__ Fragment<T> load() const {
+  // A 16-bit tile can give only kColumns columns from `first` on, as a Fragment's first ones.
+  template <int kColumns = kTileSize>
+  __device__ __forceinline__ Fragment<T> load(int first = 0) const {
     Fragment<T> out;
     if constexpr (!kIsFloat<T>) {
-      unrolled<4>([&](int k) {
+      unrolled<kColumns / 16>([&](int k) {
         uint32_t words[4];
-        ptx::load_matrices<kTransposed>(words, matrix_row(16 * k));
+        ptx::load_matrices<kTransposed>(words, matrix_row(first + 16 * k));
         unrolled<4>([&](int i) { out.words[4 * k + i] = words[i]; });
       });
     } else if constexpr (kTransposed) {
