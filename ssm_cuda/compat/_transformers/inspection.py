@@ -1,8 +1,13 @@
-"""Reads the parameters of transformers' functions, and the names that their code uses."""
+"""Reads the parameters of transformers' functions, and the names that their code uses.
+
+What a function or its code says never changes, so each patch after the first finds it cached.
+"""
 
 import dis
+import functools
 import inspect
 import itertools
+from collections.abc import Mapping
 from types import CodeType
 from typing import Any
 
@@ -19,7 +24,8 @@ def function_of(value: Any) -> Any:
     return inspect.unwrap(value) if inspect.isfunction(value) else None
 
 
-def parameters_of(function: Any) -> dict[str, Any]:
+@functools.cache
+def parameters_of(function: Any) -> Mapping[str, Any]:
     """The named parameters, with their defaults."""
     parameters = inspect.signature(function_of(function) or function).parameters.values()
     return {
@@ -54,7 +60,8 @@ def attributes_read(method: Any, functions: dict[str, Any]) -> set[str]:
     )
 
 
-def _attributes_of(variable: str, code: CodeType) -> set[str]:
+@functools.cache
+def _attributes_of(variable: str, code: CodeType) -> frozenset[str]:
     names = set()
     instructions = (each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG")
     for load, read in itertools.pairwise(instructions):
@@ -63,9 +70,10 @@ def _attributes_of(variable: str, code: CodeType) -> set[str]:
         is_variable = "LOAD_FAST" in load.opname or load.opname == "LOAD_DEREF"
         if is_variable and variable in loaded and read.opname in ("LOAD_ATTR", "LOAD_METHOD"):
             names.add(read.argval)
-    return names
+    return frozenset(names)
 
 
-def _names_in(code: CodeType) -> set[str]:
+@functools.cache
+def _names_in(code: CodeType) -> frozenset[str]:
     inner = (_names_in(value) for value in code.co_consts if isinstance(value, CodeType))
-    return set(code.co_names).union(*inner)
+    return frozenset(code.co_names).union(*inner)
