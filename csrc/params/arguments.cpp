@@ -187,6 +187,12 @@ Operand Arguments::typed(const char* name, unsigned allowed) const {
   fail_type(op_, tensor, with_or(expected));
 }
 
+Operand Arguments::per_head_or_channel(const char* name, int64_t heads, int64_t head_dim) const {
+  const Operand parameter = floating(name);
+  if (parameter.rank() == 2) return parameter.has_shape("(H, P)", {heads, head_dim});
+  return parameter.has_rank("(H,) or (H, P)", 1).has_shape("(H,)", {heads});
+}
+
 Operand Arguments::result(const char* name, const Operand& like) const {
   return Operand(*this, find(name)).has_type_of(like).has_shape_of(like).is_writable();
 }
@@ -248,6 +254,12 @@ Sequences Arguments::sequences(int64_t batch, int64_t length) const {
     previous = offset;
   }
   return sequences;
+}
+
+bool Arguments::are_readable(std::initializer_list<const char*> names) const {
+  return std::all_of(names.begin(), names.end(), [&](const char* name) {
+    return !find(name).present || find(name).is_readable;
+  });
 }
 
 void Arguments::check_groups(const char* name, int64_t groups, int64_t count,

@@ -106,6 +106,9 @@ class Arguments {
   Operand float64(const char* name) const { return typed(name, kFloat64); }
   Operand any_floating(const char* name) const { return typed(name, kFloating | kFloat64); }
 
+  // A floating parameter that has a value for each head, or for each channel of each head.
+  Operand per_head_or_channel(const char* name, int64_t heads, int64_t head_dim) const;
+
   // A tensor of the caller's that takes a result with the type and shape of `like`.
   Operand result(const char* name, const Operand& like) const;
 
@@ -121,6 +124,9 @@ class Arguments {
 
   // Reads seq_idx and cu_seqlens, and checks the offsets' values if the host can read them.
   Sequences sequences(int64_t batch, int64_t length) const;
+
+  // Says whether the host can read the values of all those of these tensors that are present.
+  bool are_readable(std::initializer_list<const char*> names) const;
 
   // Throws unless `groups`, which is an axis of the tensor `name`, divides `count`.
   void check_groups(const char* name, int64_t groups, int64_t count, const char* what) const;

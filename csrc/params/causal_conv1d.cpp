@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "params/arguments.h"
+#include "params/row_range.h"
 
 namespace ssm::causal_conv1d {
 namespace {
@@ -42,16 +43,11 @@ void check_window(const Arguments& args, const UpdateParams& p) {
   const char* tokens = "with num_accepted, a row's number of tokens must be";
   const TensorView& offsets = p.in.sequences.cu_seqlens;
   if (!offsets.present()) check(tokens, p.shape.length, -1);
-  for (const char* name : {"state_indices", "num_accepted", "cu_seqlens"}) {
-    if (args.find(name).present && !args.find(name).is_readable) return;
-  }
-  const auto at = [](const TensorView& values, int64_t row) {
-    return read_index(values, row * values.stride[0]);
-  };
+  if (!args.are_readable({"state_indices", "num_accepted", "cu_seqlens"})) return;
   for (int64_t row = 0; row < p.shape.state_rows; ++row) {
     if (p.mapping.source(row) == SlotMapping::kNone) continue;
-    check("num_accepted must be", at(p.num_accepted, row), row);
-    if (offsets.present()) check(tokens, at(offsets, row + 1) - at(offsets, row), row);
+    check("num_accepted must be", value_in_row(p.num_accepted, row), row);
+    if (offsets.present()) check(tokens, range_on_host(p.rows(), row).length, row);
   }
 }
 

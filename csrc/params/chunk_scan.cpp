@@ -25,9 +25,7 @@ ForwardParams read(const Arguments& args) {
   in.C = args.floating("C").has_shape("(batch, length, G, N)", B_shape);
   in.dt = args.floating("dt").has_shape("(batch, length, H)", {s.batch, s.length, s.heads});
   in.A = args.floating("A").has_shape("(H,)", {s.heads});
-  const Operand D = args.floating("D");
-  in.D = D.rank() == 2 ? D.has_shape("(H, P)", {s.heads, s.head_dim})
-                       : D.has_rank("(H,) or (H, P)", 1).has_shape("(H,)", {s.heads});
+  in.D = args.per_head_or_channel("D", s.heads, s.head_dim);
   in.z = args.floating("z").has_shape("(batch, length, H, P)",
                                       {s.batch, s.length, s.heads, s.head_dim});
   in.dt_bias = args.floating("dt_bias").has_shape("(H,)", {s.heads});

@@ -55,10 +55,9 @@ int64_t read_max_tokens(const Arguments& args, const PoolRows& rows) {
 
 // If the host can read the counters, this refuses a row that a GPU would answer with NaN.
 void check_counters(const Arguments& args, const Params& p, const char* counters) {
-  for (const char* name : {"state_indices", "cu_seqlens", "positions", "flush", "ring_start",
-                           "ring_count", "start", "count"}) {
-    if (args.find(name).present && !args.find(name).is_readable) return;
-  }
+  const auto names = {"state_indices", "cu_seqlens", "positions", "flush",
+                      "ring_start",    "ring_count", "start",     "count"};
+  if (!args.are_readable(names)) return;
   for (int64_t row = 0; row < p.rows.count; ++row) {
     const int64_t slot = p.mapping.given_source(row), tokens = range_on_host(p.rows, row).length;
     if (p.mapping.source(row) < 0 || p.counters.use(row, slot, tokens).is_valid) continue;
@@ -167,9 +166,8 @@ Params read(const Arguments& args) {
 
   in.A = args.floating("A").has_shape("(H,)", {s.heads});
   in.dt_bias = args.floating("dt_bias").has_shape("(H,)", {s.heads});
-  const Operand D = args.floating("D");
-  in.D = D.rank() == 2 ? D.has_shape("(H, P)", {s.heads, s.head_dim})
-                       : unsqueeze(D.has_shape("(H,)", {s.heads}), 1);
+  in.D = args.per_head_or_channel("D", s.heads, s.head_dim);
+  if (in.D.rank == 1) in.D = unsqueeze(in.D, 1);
   in.dt_transform = args.dt_transform();
   args.result("out", x);
   p.mapping = SlotMapping(read_slots(args, in.state, p.rows, Targets::kLast), in.state);

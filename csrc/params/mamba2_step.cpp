@@ -123,9 +123,7 @@ Params read(const Arguments& args) {
   in.z = activation("z", "H * P", p.dim());
   in.A = args.floating("A").has_shape("(H,)", {s.heads});
   in.dt_bias = args.floating("dt_bias").has_shape("(H,)", {s.heads});
-  const Operand D = args.floating("D");
-  in.D =
-      D.rank() == 2 ? D.has_shape("(H, P)", {s.heads, s.head_dim}) : D.has_shape("(H,)", {s.heads});
+  in.D = args.per_head_or_channel("D", s.heads, s.head_dim);
   in.dt_transform = args.dt_transform();
 
   const Operand weight = args.floating("conv_weight").has_rank("(channels, width)", 2);

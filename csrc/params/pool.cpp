@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "params/arguments.h"
+#include "params/row_range.h"
 
 namespace ssm {
 namespace {
@@ -56,15 +57,6 @@ void check_collisions(const Arguments& args, const SlotMapping& mapping, int64_t
                 " uses it");
     });
   }
-}
-
-int64_t value_in_row(const TensorView& values, int64_t row) {
-  return read_index(values, row * values.stride[0]);
-}
-
-int64_t tokens_in_row(const PoolRows& rows, int64_t row) {
-  if (!rows.cu_seqlens.present()) return rows.length;
-  return value_in_row(rows.cu_seqlens, row + 1) - value_in_row(rows.cu_seqlens, row);
 }
 
 // Says why SlotMapping::fits is false for this row.
@@ -144,15 +136,6 @@ Slots read_shapes(const Arguments& args, const PoolRows& rows, Targets targets) 
   return slots;
 }
 
-bool are_values_known(const Arguments& args) {
-  for (const char* name : {"state_indices", "dst_indices", "num_accepted", "checkpoint_offsets",
-                           "checkpoint_indices", "cu_seqlens"}) {
-    const Argument& values = args.find(name);
-    if (values.present && !values.is_readable) return false;
-  }
-  return true;
-}
-
 }  // namespace
 
 Slots read_slots(const Arguments& args, const TensorView& state, const PoolRows& rows,
@@ -167,13 +150,15 @@ Slots read_slots(const Arguments& args, const TensorView& state, const PoolRows&
   const SlotMapping mapping(slots, state);
   const bool has_indices =
       mapping.has_sources() || mapping.has_targets() || mapping.has_checkpoints();
-  if (!has_indices || !are_values_known(args)) return slots;
+  const auto names = {"state_indices",      "dst_indices",        "num_accepted",
+                      "checkpoint_offsets", "checkpoint_indices", "cu_seqlens"};
+  if (!has_indices || !args.are_readable(names)) return slots;
   for (int64_t row = 0; row < rows.count; ++row) {
     if (mapping.source(row) == SlotMapping::kBad) {
       check_inside(args, "state_indices", slots.state_indices, row, slots.pad_index, count);
       check_inside(args, "dst_indices", slots.dst_indices, row, slots.pad_index, count);
     }
-    const int64_t tokens = tokens_in_row(rows, row);
+    const int64_t tokens = range_on_host(rows, row).length;
     if (!mapping.fits(row, tokens)) explain_misfit(args, slots, row, tokens, count);
   }
   check_collisions(args, mapping, rows.count, count);

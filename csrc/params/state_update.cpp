@@ -59,12 +59,8 @@ void read_mamba2(const Activations& activations, Inputs& in, Shape& s) {
   in.B = activations.read("B", "G, N", s.groups, s.states);
   args.check_groups("B", s.groups, s.heads, "heads");
   in.C = activations.read("C", "G, N", s.groups, s.states);
-  const auto per_head_or_channel = [&](const Operand& parameter) {
-    return parameter.rank() == 2 ? parameter.has_shape("(H, P)", {s.heads, s.head_dim})
-                                 : parameter.has_shape("(H,)", {s.heads});
-  };
-  in.D = per_head_or_channel(args.floating("D"));
-  in.dt_bias = per_head_or_channel(args.floating("dt_bias"));
+  in.D = args.per_head_or_channel("D", s.heads, s.head_dim);
+  in.dt_bias = args.per_head_or_channel("dt_bias", s.heads, s.head_dim);
 }
 
 TensorView with_trailing_axes(TensorView view, int rank) {
