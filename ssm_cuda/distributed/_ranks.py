@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._core.checks import Checker
-from .._core.formulas import are_good_offsets, nan_unless
+from .._core.formulas import are_good_offsets, nan_unless, sequence_numbers
 from .._core.operator import Operator
 from ._collectives import all_gather_raw
 from ._fingerprint import Fingerprint
@@ -140,8 +140,7 @@ class Ranks:
                 initial = torch.cat([initial, initial.new_zeros(1, *initial.shape[1:])])
             offsets = F.pad(offsets.clamp(0, length), (0, 1), value=length)
             return a._replace(cu_seqlens=offsets, initial_state=initial)
-        steps = torch.arange(length, device=a.x.device)
-        labels = torch.searchsorted(offsets, steps, right=True)
+        labels = sequence_numbers(offsets, length)
         return a._replace(cu_seqlens=None, seq_idx=labels[None], initial_state=None)
 
     def final_state(self, a: Any, state: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from .._core.checkpointing import is_checkpointed
 from .._core.checks import Checker
+from .._core.formulas import sequence_numbers
 from .._ops.causal_conv1d import causal_conv1d
 from ._cache import InferenceParams, at_least_float32, narrowed, refuse_onnx_export
 from ._conv_mixer import depthwise
@@ -323,5 +324,4 @@ def _labels(x: Tensor, seq_idx: Tensor | None, cu_seqlens: Tensor | None) -> Ten
         return (seq_idx.diff(prepend=seq_idx[:, :1]) != 0).cumsum(1)
     assert cu_seqlens is not None
     _check.rows(x, cu_seqlens=cu_seqlens)
-    steps = torch.arange(x.shape[1], device=x.device)
-    return torch.searchsorted(cu_seqlens.contiguous(), steps, right=True)[None]
+    return sequence_numbers(cu_seqlens, x.shape[1])[None]

@@ -2,6 +2,7 @@ import torch
 from torch import Tensor
 
 from .._core.dtypes import compute_dtype
+from .._core.formulas import sequence_numbers
 from ._pool import SlotMapping, deliver
 from ._recurrence import count_rows, flag_bad_offsets, laid_out_like
 
@@ -21,7 +22,7 @@ def _windows(
     steps = torch.arange(length, device=u.device)
     starts = torch.cat([initial.new_zeros(1, dim, kept), initial, initial.new_zeros(1, dim, kept)])
     if cu_seqlens is not None:
-        seq_idx = torch.searchsorted(cu_seqlens.contiguous(), steps, right=True)[None]
+        seq_idx = sequence_numbers(cu_seqlens, length)[None]
     labels = steps.new_zeros(batch, length) if seq_idx is None else seq_idx
     begins = torch.where(labels != labels.roll(1, 1), steps, 0).cummax(1).values
     rows = torch.arange(batch, device=u.device)[:, None]

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from .._core.dtypes import compute_dtype
 from .._core.formulas import transform_dt
-from ._recurrence import count_rows, flag_bad_offsets, laid_out_like, recurrence
+from ._recurrence import count_rows, flag_bad_offsets, gated, laid_out_like, recurrence
 
 
 def per_head(projection: Tensor, heads: int) -> Tensor:
@@ -46,8 +46,6 @@ def chunk_scan(
     out = (h * per_head(C.to(dtype), x.shape[2])).sum(-1)
     if D is not None:
         out = out + times_D(D, u)
-    if z is not None:
-        out = out * torch.nn.functional.silu(z.to(dtype))
-    out, final_state = flag_bad_offsets(cu_seqlens, x.shape[1], out, final_state)
+    out, final_state = flag_bad_offsets(cu_seqlens, x.shape[1], gated(out, z), final_state)
     y = laid_out_like(x, out)
     return (y, final_state) if return_final_state else y

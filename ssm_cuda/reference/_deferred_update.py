@@ -6,7 +6,9 @@ from torch import Tensor
 
 from .._core.dtypes import compute_dtype
 from .._core.formulas import transform_dt
-from ._pool import SlotMapping, deliver
+from ._chunk_scan import times_D
+from ._pool import PackedRows, SlotMapping, deliver
+from ._recurrence import gated, where
 
 
 def _in_pool(mapping: SlotMapping, pool: Tensor) -> SlotMapping:
@@ -14,10 +16,6 @@ def _in_pool(mapping: SlotMapping, pool: Tensor) -> SlotMapping:
     other = copy.copy(mapping)
     other.state = pool
     return other
-
-
-def _where(rows: Tensor, chosen: Tensor, others: Tensor) -> Tensor:
-    return torch.where(rows.view(-1, *[1] * (chosen.dim() - 1)), chosen, others)
 
 
 def _by_head(projection: Tensor, heads: int) -> Tensor:
@@ -48,13 +46,13 @@ class _Rings:
         for entry in range(self.size):
             place = (self.start + entry) % self.size
             inputs = [part[self.rows, :, place] for part in self.parts]
-            h = _where(entry < self.count, _advance(h, A, *inputs), h)
+            h = where(entry < self.count, _advance(h, A, *inputs), h)
         return h
 
     def append(self, token: int, has_token: Tensor, inputs: Sequence[Tensor]) -> None:
         place = (self.start + self.count + token) % self.size
         for part, value in zip(self.parts, inputs, strict=True):
-            part[self.rows, :, place] = _where(has_token, value, part[self.rows, :, place])
+            part[self.rows, :, place] = where(has_token, value, part[self.rows, :, place])
 
     def write(self) -> None:
         for mapping, part in zip(self.mappings, self.parts, strict=True):
@@ -65,27 +63,24 @@ class _Tokens:
     """Moves activations between the caller's shape and `(rows, most tokens, ...)`."""
 
     def __init__(self, x: Tensor, cu_seqlens: Tensor | None, max_tokens: int | None) -> None:
-        self.has_axis, self.total, self.offsets = x.dim() == 4, x.shape[0], cu_seqlens
+        self.has_axis, self.packed = x.dim() == 4, None
         if cu_seqlens is None:
             self.width = x.shape[1] if self.has_axis else 1
             self.lengths = torch.full((x.shape[0],), self.width, device=x.device)
         else:
             self.width, self.lengths = max_tokens or 0, cu_seqlens.diff()
-            steps = torch.arange(self.width, device=x.device)
-            places = cu_seqlens[:-1, None] + steps
-            exists = (steps < self.lengths[:, None]) & (places >= 0) & (places < self.total)
-            self.places = torch.where(exists, places, self.total)
+            self.packed = PackedRows(cu_seqlens, x.shape[0], self.width)
         self.most = self.width if max_tokens is None else max_tokens
 
     def by_row(self, tensor: Tensor) -> Tensor:
-        if self.offsets is None:
+        if self.packed is None:
             return tensor if self.has_axis else tensor[:, None]
-        return torch.cat([tensor, tensor.new_zeros(1, *tensor.shape[1:])])[self.places]
+        return self.packed.unpack(tensor)
 
     def as_given(self, y: Tensor) -> Tensor:
-        if self.offsets is None:
+        if self.packed is None:
             return y if self.has_axis else y[:, 0]
-        return y.new_zeros(self.total + 1, *y.shape[2:]).index_put((self.places,), y)[:-1]
+        return self.packed.pack(y)
 
 
 def _of_slots(counters: Tensor, mapping: SlotMapping) -> Tensor:
@@ -140,20 +135,19 @@ def deferred_update(
     y = torch.empty_like(inputs[0])
     for t in range(tokens.width):
         token, has_token = [each[:, t] for each in inputs], t < tokens.lengths
-        h = _where(has_token, _advance(h, A, *token), h)
+        h = where(has_token, _advance(h, A, *token), h)
         y[:, t] = (h * _by_head(outflow[:, t], h.shape[1])).sum(-1)
         rings.append(t, has_token, token)
     if D is not None:
-        y = y + (D[:, None] if D.dim() == 1 else D) * inputs[0]
-    if z is not None:
-        y = y * torch.nn.functional.silu(tokens.by_row(z.to(dtype)))
+        y = y + times_D(D, inputs[0])
+    y = gated(y, z if z is None else tokens.by_row(z))
     y = deliver(mapping.mask(tokens.as_given(y)), x, out)
 
     total = count + tokens.lengths
     if positions is not None:
-        after = _where(total == rings.size if flush is None else flush, h, before)
+        after = where(total == rings.size if flush is None else flush, h, before)
     else:
-        after = _where(total > rings.size - tokens.most, replayed, before)
+        after = where(total > rings.size - tokens.most, replayed, before)
     mapping.write([after])
     rings.write()
     return y

@@ -20,7 +20,7 @@ from . import _onnx_discretization as discretizations
 from ._chunk_scan import times_D
 from ._chunk_stages import at_chunks
 from ._onnx_discretization import as_pairs, times
-from ._recurrence import count_rows, flag_bad_offsets, laid_out_like
+from ._recurrence import count_rows, flag_bad_offsets, gated, laid_out_like, where
 
 __all__ = [
     "causal_conv1d",
@@ -37,13 +37,9 @@ __all__ = [
 Step = Callable[..., tuple[Tensor, Tensor]]
 
 
-def _per_row(mask: Tensor, state: Tensor) -> Tensor:
-    return mask[(..., *[None] * (state.dim() - 1))]
-
-
 def _with_restarts(step: Step) -> Step:
     def restarting(state: Tensor, continues: Tensor, *others: Tensor) -> tuple[Tensor, Tensor]:
-        return step(torch.where(_per_row(continues, state), state, 0.0), *others)
+        return step(where(continues, state, 0.0), *others)
 
     return restarting
 
@@ -100,10 +96,6 @@ def _initial(
     if given is None:
         return x.new_zeros(count_rows(x, cu_seqlens), *sizes, dtype=dtype)
     return given.to(dtype)
-
-
-def _gated(y: Tensor, z: Tensor | None) -> Tensor:
-    return y if z is None else y * F.silu(z.to(y.dtype))
 
 
 def _convolution_step(recent: Tensor, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
@@ -163,7 +155,7 @@ def selective_scan(
     constants = [A.to(dtype).unflatten(0, by_group)]
     y, state = _scan(_selective_step, state, inputs, constants, seq_idx, cu_seqlens, reverse)
     y = y.flatten(2) if D is None else y.flatten(2) + D * u
-    y = laid_out_like(x, _gated(y.mT, z), out_dtype)
+    y = laid_out_like(x, gated(y.mT, z), out_dtype)
     return (y, state.flatten(1, 2)) if return_final_state else y
 
 
@@ -195,7 +187,7 @@ def chunk_scan(
     state, *inputs = _chunk_inputs(x, dt, A, B, initial)
     y, state = _scan(_chunk_step, state, [*inputs, C.to(dtype)], (), seq_idx, cu_seqlens)
     y = y.reshape(x.shape)
-    y = laid_out_like(x, _gated(y if D is None else y + times_D(D, x.to(dtype)), z))
+    y = laid_out_like(x, gated(y if D is None else y + times_D(D, x.to(dtype)), z))
     return (y, state.reshape(initial.shape)) if return_final_state else y
 
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .._core.formulas import are_good_offsets
-from ._recurrence import flag_bad_offsets
+from .._core.formulas import are_good_offsets, sequence_numbers
+from ._recurrence import flag_bad_offsets, where
 
 
 def deliver(y: Tensor, x: Tensor, out: Tensor | None) -> Tensor:
@@ -15,6 +15,23 @@ def deliver(y: Tensor, x: Tensor, out: Tensor | None) -> Tensor:
 
 def _along(values: Tensor, axis: int, like: Tensor) -> Tensor:
     return values.view([1] * axis + [values.shape[0]] + [1] * (like.dim() - axis - 1))
+
+
+class PackedRows:
+    """Moves packed tokens into rows of `most` tokens each, and back. Bad offsets stay in bounds."""
+
+    def __init__(self, cu_seqlens: Tensor, length: int, most: int) -> None:
+        steps = torch.arange(most, device=cu_seqlens.device)
+        self.has_token, places = steps < cu_seqlens.diff()[:, None], cu_seqlens[:-1, None] + steps
+        exists = self.has_token & (places >= 0) & (places < length)
+        self.length, self.places = length, torch.where(exists, places, length)
+
+    def unpack(self, tokens: Tensor) -> Tensor:
+        return torch.cat([tokens, tokens.new_zeros(1, *tokens.shape[1:])])[self.places]
+
+    def pack(self, rows: Tensor) -> Tensor:
+        """The tokens that belong to no row are zero."""
+        return rows.new_zeros(self.length + 1, *rows.shape[2:]).index_put((self.places,), rows)[:-1]
 
 
 class SlotMapping:
@@ -87,7 +104,7 @@ class SlotMapping:
             return self.state.new_zeros(self.live.shape[0], *self.state.shape[1:], dtype=dtype)
         resumes = self.live if has_initial_state is None else self.live & has_initial_state
         states = self.state[torch.where(resumes, self.sources, 0)].to(dtype)
-        return torch.where(_along(resumes, 0, states), states, 0)
+        return where(resumes, states, 0)
 
     def write(self, kept: Sequence[Tensor]) -> None:
         """`kept` has the rows' states for each of their targets."""
@@ -102,14 +119,13 @@ class SlotMapping:
             values = states[rows].to(self.state.dtype)
             values = torch.where(writes.any(), values, self.state[:1])
             # Each of the repeated writes would get the slot's whole gradient.
-            self.state[slots] = torch.where(_along(rows == own, 0, values), values, values.detach())
+            self.state[slots] = where(rows == own, values, values.detach())
 
     def mask(self, y: Tensor, time_axis: int = 0) -> Tensor:
         """Zeros in the padded rows, and NaN in the others that are not live."""
         live, padded, axis, cu_seqlens = self.live, self.padded, 0, self.cu_seqlens
         if cu_seqlens is not None:
-            steps, axis = torch.arange(y.shape[time_axis], device=y.device), time_axis
-            rows = torch.searchsorted(cu_seqlens.contiguous(), steps, right=True)
+            rows, axis = sequence_numbers(cu_seqlens, y.shape[time_axis]), time_axis
             outside = live.new_ones(1)
             live, padded = (torch.cat([outside, mask, outside])[rows] for mask in (live, padded))
         filler = torch.where(padded, 0.0, torch.nan).to(y.dtype)

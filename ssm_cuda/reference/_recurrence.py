@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .._core.formulas import are_good_offsets, nan_unless
+from .._core.formulas import are_good_offsets, nan_unless, sequence_numbers
 from .._core.torch_internals import is_forward_mode, is_under_torch_func
 
 
@@ -20,6 +20,10 @@ def complex_dtype(dtype: torch.dtype) -> torch.dtype:
 
 def count_rows(x: Tensor, cu_seqlens: Tensor | None) -> int:
     return x.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1
+
+
+def gated(y: Tensor, z: Tensor | None) -> Tensor:
+    return y if z is None else y * torch.nn.functional.silu(z.to(y.dtype))
 
 
 def flag_bad_offsets(cu_seqlens: Tensor | None, length: int, *results: Tensor) -> list[Tensor]:
@@ -64,7 +68,7 @@ def recurrence(
         if seq_idx is not None:
             start = 0.0 if cu_seqlens is None else starts[seq_idx[:, t]]
             if t > 0:
-                state = _where(seq_idx[:, t] == seq_idx[:, t - 1], state, start)
+                state = where(seq_idx[:, t] == seq_idx[:, t - 1], state, start)
             elif isinstance(start, Tensor):
                 state = start
         state = decay_t * state + update_t
@@ -74,22 +78,20 @@ def recurrence(
     return h, state if cu_seqlens is None else _last_of_each(h, initial, cu_seqlens)
 
 
-def _where(mask: Tensor, values: Tensor, others: Tensor | float) -> Tensor:
+def where(mask: Tensor, values: Tensor, others: Tensor | float) -> Tensor:
     """The mask has the leading axes of the values."""
     return torch.where(mask[(..., *[None] * (values.dim() - mask.dim()))], values, others)
 
 
 def _last_of_each(values: Tensor, initial: Tensor, cu_seqlens: Tensor) -> Tensor:
     last = values[0, (cu_seqlens[1:] - 1).clamp(0, values.shape[1] - 1)]
-    return _where(cu_seqlens[1:] > cu_seqlens[:-1], last, initial)
+    return where(cu_seqlens[1:] > cu_seqlens[:-1], last, initial)
 
 
 def _number_steps(initial: Tensor, cu_seqlens: Tensor, length: int) -> tuple[Tensor, Tensor]:
     """A `seq_idx`, and the state for each of its numbers. Steps outside the offsets get zeros."""
     zeros = initial.new_zeros(1, *initial.shape[1:])
-    steps = torch.arange(length, device=initial.device)
-    seq_idx = torch.searchsorted(cu_seqlens.contiguous(), steps, right=True)[None]
-    return seq_idx, torch.cat([zeros, initial, zeros])
+    return sequence_numbers(cu_seqlens, length)[None], torch.cat([zeros, initial, zeros])
 
 
 def previous(
@@ -108,5 +110,5 @@ def previous(
         final = _last_of_each(values, initial, cu_seqlens)
     rest = values[:, :-1]
     if seq_idx is not None:
-        rest = _where(seq_idx[:, 1:] == seq_idx[:, :-1], rest, starts)
+        rest = where(seq_idx[:, 1:] == seq_idx[:, :-1], rest, starts)
     return torch.cat([first, rest], 1), final

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from .._core.dtypes import compute_dtype
 from .._core.formulas import transform_dt
-from ._recurrence import count_rows, flag_bad_offsets, laid_out_like, recurrence
+from ._recurrence import count_rows, flag_bad_offsets, gated, laid_out_like, recurrence
 
 
 def selective_scan(
@@ -52,8 +52,6 @@ def selective_scan(
     out = (h * per_channel(C)).sum(-1)
     if D is not None:
         out = out + D * u
-    if z is not None:
-        out = out * torch.nn.functional.silu(z.mT.to(dtype))
-    out, final_state = flag_bad_offsets(cu_seqlens, x.shape[2], out, final_state)
-    y = laid_out_like(x, out.mT, out_dtype)
+    out, final_state = flag_bad_offsets(cu_seqlens, x.shape[2], gated(out.mT, z), final_state)
+    y = laid_out_like(x, out, out_dtype)
     return (y, final_state) if return_final_state else y

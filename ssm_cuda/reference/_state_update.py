@@ -6,28 +6,8 @@ from torch import Tensor
 from .._core.dtypes import compute_dtype
 from .._core.formulas import transform_dt
 from ._chunk_scan import per_head
-from ._pool import SlotMapping, deliver
-from ._recurrence import count_rows
-
-
-class _PackedRows:
-    """Moves packed tokens into rows of `most` tokens each, and back, without a synchronisation."""
-
-    def __init__(self, cu_seqlens: Tensor, length: int, most: int) -> None:
-        self.offsets, self.length = cu_seqlens.long().contiguous(), length
-        self.places = torch.arange(min(most, length), device=cu_seqlens.device)
-        self.has_token = self.places < self.offsets.diff()[:, None]
-
-    def unpack(self, tokens: Tensor) -> Tensor:
-        return tokens[0, (self.offsets[:-1, None] + self.places).clamp(0, self.length - 1)]
-
-    def pack(self, rows: Tensor) -> Tensor:
-        """The tokens that belong to no row are zero."""
-        steps = torch.arange(self.length, device=rows.device)
-        row = (torch.searchsorted(self.offsets, steps, right=True) - 1).clamp(min=0)
-        place = (steps - self.offsets[row]).clamp(0, rows.shape[1])
-        padding = [0, 0] * (rows.dim() - 2) + [0, 1, 0, 1]
-        return torch.nn.functional.pad(rows, padding)[row, place][None]
+from ._pool import PackedRows, SlotMapping, deliver
+from ._recurrence import count_rows, where
 
 
 def _mapping(
@@ -80,14 +60,14 @@ def state_update(
     packed = None
     if cu_seqlens is not None:
         most = mapping.targets.shape[1] if mapping.per_token else length
-        packed = _PackedRows(cu_seqlens, length, most)
+        packed = PackedRows(cu_seqlens, length, min(most, length))
         mapping.refuse(cu_seqlens.diff() > most)
         if mapping.per_token:
-            mapping.dropped = mapping.dropped[:, : len(packed.places)] | ~packed.has_token
+            mapping.dropped = mapping.dropped[:, : min(most, length)] | ~packed.has_token
 
     def with_tokens(tensor: Tensor) -> Tensor:
         tensor = (tensor if has_tokens else tensor.unsqueeze(missing_axis)).to(dtype)
-        return tensor if packed is None else packed.unpack(tensor)
+        return tensor if packed is None else packed.unpack(tensor[0])
 
     def per_channel(parameter: Tensor) -> Tensor:
         return parameter[:, None] if mamba2 and parameter.dim() == 1 else parameter
@@ -107,16 +87,14 @@ def state_update(
     h, kept, y = mapping.read(dtype), [], torch.empty_like(u)
     for t in range(u.shape[1]):
         after = torch.exp(step[:, t] * rate) * h + step[:, t] * u[:, t, ..., None] * inflow[:, t]
-        if packed is not None:
-            after = torch.where(packed.has_token[:, t].view(rows, *[1] * (h.dim() - 1)), after, h)
-        h = after
+        h = after if packed is None else where(packed.has_token[:, t], after, h)
         y[:, t] = (h * outflow[:, t]).sum(-1)
         kept.append(h)
     if D is not None:
         y = y + per_channel(D) * u
     if z is not None:
         y = y * torch.nn.functional.silu(with_tokens(z))
-    y = mapping.mask(y if packed is None else packed.pack(y), 1)
+    y = mapping.mask(y if packed is None else packed.pack(y)[None], 1)
     y = deliver(y if has_tokens else y.squeeze(missing_axis), x, out)
     mapping.write(kept if mapping.per_token else [h])
     return y
