@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -5,7 +6,9 @@ import torch
 from hypothesis import HealthCheck, settings
 from support import Placement, sampling
 from support.plans import PLANS, Plan, device_fixture, force_chunk_plan, forced
+from support.processes import freeze_heap
 from support.ranks import Processes
+from torch._inductor import config as inductor_config
 
 from ssm_cuda._core import backends, library
 
@@ -35,6 +38,15 @@ def usual_chunk_plan():
         yield
 
 
+@pytest.fixture(scope="module", autouse=True)
+def small_heap():
+    """What a file has imported or cached would slow each later search of all the objects."""
+    yield
+    if not torch.cuda.is_available():
+        gc.collect()
+        freeze_heap()
+
+
 @pytest.fixture(autouse=True)
 def spare_gpu_memory():
     """Processes that run tests side by side would each keep the memory of their largest."""
@@ -61,10 +73,29 @@ def pytest_configure(config):
     sampling.is_full_run = config.getoption("--full")
     # Inductor's pool of compilers would import torch again in each of its processes.
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+    if not sampling.is_full_run:
+        # Inductor would try out each instruction set, and then compile its headers for vectors.
+        os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
+        inductor_config.cpp.vec_isa_ok, inductor_config.cpp.simdlen = True, 1
     if config.getoption("numprocesses"):
         # The workers inherit these. They share the cores, so an idle thread must not spin.
         os.environ.setdefault("OMP_NUM_THREADS", "2")
         os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """It makes millions of objects, and almost no garbage."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        freeze_heap()
+        gc.enable()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # Triton would report the frozen objects as leaks when the process ends.
 
 
 def _needs_gpu(item):

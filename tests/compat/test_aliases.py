@@ -1,11 +1,11 @@
 """`install()` changes the process, so each test has one of its own."""
 
 import pytest
-from support import run_python
+from support.processes import run_forked
 
 
 def run(program, folder):
-    result = run_python(
+    result = run_forked(
         "-c", f"import ssm_cuda\nfrom ssm_cuda import compat\n{program}", cwd=folder
     )
     assert result.returncode == 0, result.stderr

@@ -76,7 +76,7 @@ def assert_compiled_like_eager(model, device, **options):
     assert counters["stats"]["unique_graphs"] == 1 + has_window(model)
 
 
-@pytest.mark.costly(6)
+@pytest.mark.costly(2)
 @each_family
 def test_generate_compiles_one_graph(family):
     assert_compiled_like_eager(

@@ -70,7 +70,7 @@ def assert_one_graph_for_all_sizes(sample, entry_point, backend, device):
             assert results[name]._version > args[name].clone()._version
 
 
-@pytest.mark.one_for_each_operator
+@pytest.mark.costly(10)
 @each_sample_and_entry_point()
 def test_one_graph_for_all_sizes(sample, entry_point, device):
     assert_one_graph_for_all_sizes(sample, entry_point, "aot_eager", device)

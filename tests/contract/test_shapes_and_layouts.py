@@ -48,6 +48,7 @@ def test_empty_axes(sample, plan):
     sample.operator.assert_right(sample.arguments_for(plan))
 
 
+@pytest.mark.costly(16)
 @each_sample_and_plan("huge")
 def test_axes_beyond_65535(sample, plan):
     sample.operator.assert_right(sample.arguments_for(plan))

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import torch.distributed as dist
-from support import ROOT, run_python, seq_idx_of
+from support import ROOT, run_python, sampling, seq_idx_of
 from support.children import CHILDREN, changed, pre_hook, wrapper
 from support.language_models import tiny_config, tiny_model
 from support.layers import MAMBAS, WIDTH, assert_near, make, tokens
@@ -228,10 +228,12 @@ def test_s5_under_fsdp_is_refused_unless_it_stays_in_float32(on_ranks):
 
 
 def test_example_under_torchrun():
-    launcher = ["-m", "torch.distributed.run", "--nproc-per-node", "3", "--local-addr", "127.0.0.1"]
-    meeting = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
+    ranks, options = (3, []) if sampling.is_full_run else (2, ["--length", 63, "--steps", 100])
+    launcher = ["-m", "torch.distributed.run", "--nproc-per-node", ranks]
+    meeting = ["--local-addr=127.0.0.1", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
     script = ROOT / "examples" / "context_parallel.py"
-    result = run_python(*launcher, *meeting, script, "--device", "cpu", GLOO_SOCKET_IFNAME="lo")
+    command = [*launcher, *meeting, script, "--device", "cpu", *options]
+    result = run_python(*command, GLOO_SOCKET_IFNAME="lo")
     assert result.returncode == 0, result.stderr
     first, *_, last = (line.split() for line in result.stdout.splitlines() if "loss" in line)
     assert float(last[-1]) < float(first[-1]) / 4

@@ -1,17 +1,16 @@
 """The docs' snippets run, their links lead somewhere, and their generated parts are current."""
 
 import functools
-import multiprocessing
 import os
 import re
 import subprocess
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import make_api
 import pytest
 import update_docs
 from markdown_it import MarkdownIt
+from support.processes import run_forked
 
 ROOT = update_docs.ROOT
 PAGES = sorted(
@@ -51,19 +50,11 @@ def snippets(language):
     ]
 
 
-def run_as_script(code, folder):
-    os.chdir(folder)
-    os.environ.update(ENVIRONMENT)
-    exec(code, {"__name__": "__main__"})
-
-
 @pytest.mark.parametrize("code", snippets("python"))
 def test_python_snippet_runs_by_itself(code, tmp_path):
     """Each gets a process of its own, since some change the backend or the import system."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["pytest", "ssm_cuda", "markdown_it"])
-    with ProcessPoolExecutor(1, context) as process:
-        process.submit(run_as_script, code, tmp_path).result(timeout=300)
+    result = run_forked("-c", code, cwd=tmp_path, **ENVIRONMENT)
+    assert result.returncode == 0, result.stderr
 
 
 @pytest.mark.parametrize("code", snippets("c"))

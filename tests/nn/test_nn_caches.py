@@ -256,6 +256,7 @@ def test_another_librarys_checkpoint_is_refused_before_the_second_step():
     assert_refused(y.sum().backward, states, "running again in the backward pass")
 
 
+@pytest.mark.costly(3)
 @each_compiled
 @each_kind
 def test_a_compiled_layer_inside_a_checkpoint_whose_offset_moves_on(name, reentrant):
@@ -274,6 +275,7 @@ def test_a_compiled_layer_inside_a_checkpoint_whose_offset_moves_on(name, reentr
     assert_near(*results)
 
 
+@pytest.mark.costly(3)
 @each_compiled
 @pytest.mark.parametrize(
     ("grad_mode", "backend"), [(torch.no_grad, "inductor"), (torch.enable_grad, "aot_eager")]

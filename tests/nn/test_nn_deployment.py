@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from support import run_python
 from support.deployment import Calling, Onnx, as_real, needs_trace, saved_trace
 from support.language_models import each_kind, tiny_model
 from support.layers import (
@@ -14,6 +13,7 @@ from support.layers import (
     make,
     tokens,
 )
+from support.processes import run_forked
 
 from ssm_cuda import nn
 
@@ -75,7 +75,7 @@ def test_a_graph_for_a_fixed_length_does_not_grow_with_it(name):
 
 def test_importing_the_package_does_not_import_onnx():
     program = "import sys, ssm_cuda; print([n for n in sys.modules if n.startswith('onnx')])"
-    assert run_python("-c", program).stdout == "[]\n"
+    assert run_forked("-c", program).stdout == "[]\n"
 
 
 class WithStates(torch.nn.Module):

@@ -64,6 +64,7 @@ def test_training_saves_little(kind, states, most, compiled):
     assert 2.5 <= saved_per_token(call, torch.randn(2, 32, 768)) < most
 
 
+@pytest.mark.costly(5)
 @pytest.mark.parametrize("name", [name for name in LAYERS if name != "mamba3-mimo"])
 def test_one_graph_for_all_lengths(name, device):
     layer = make(name, device)
@@ -88,6 +89,7 @@ def test_compiled_with_packing_and_autocast(name, device):
     assert_near(of_module(layer, x, compiled), of_module(layer, x, call))
 
 
+@pytest.mark.costly(3)
 @pytest.mark.parametrize("name", MAIN_LAYERS)
 @pytest.mark.parametrize("grad", [False, True])
 def test_compiled_with_a_cache(name, grad, device):

@@ -162,7 +162,7 @@ def test_checkpointing(layer, mode, device):
     assert_as_eager(mode, list(cases_of(layer)), device)
 
 
-@pytest.mark.costly(3)
+@pytest.mark.costly(2)
 @pytest.mark.parametrize("mode", [mode for mode in MODES if "inductor" in mode])
 def test_inductor(mode, graph, device):
     assert_as_eager(mode, graph, device)

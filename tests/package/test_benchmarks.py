@@ -12,7 +12,8 @@ import suite_training
 import timing
 import torch
 from results import BOTH, FORWARD, OURS, Row, Run
-from support import ROOT, run_python
+from support import ROOT
+from support.processes import run_forked
 
 
 @pytest.fixture(autouse=True)
@@ -115,7 +116,7 @@ def test_table_compares_with_the_fastest_baseline_and_the_roofline():
 
 def test_sweep_times_each_operator_layout_and_direction(tmp_path):
     options = ["--device", "cpu", "--types", "float32", "--lengths", "9", "--batches"]
-    result = run_python(ROOT / "benchmarks" / "sweep.py", *options, "--output", tmp_path / "out")
+    result = run_forked(ROOT / "benchmarks" / "sweep.py", *options, "--output", tmp_path / "out")
     assert result.returncode == 0, result.stderr
     points = [
         cliffs.Point(**json.loads(line)) for line in (tmp_path / "out").read_text().splitlines()

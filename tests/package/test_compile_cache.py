@@ -13,9 +13,11 @@ from ssm_cuda._core.compile_cache import fingerprint
 
 PACKAGE = Path(ssm_cuda.__file__).parent
 
-# The graph has nothing but our operators, so no C++ is compiled.
+# The graph has nothing but our operators, so no C++ is compiled. The garbage collector would
+# take a third of the time.
 PROGRAM = """
-import sys
+import gc, sys
+gc.disable()
 sys.path.insert(0, sys.argv[1])
 import torch
 from torch._dynamo.utils import counters
@@ -25,6 +27,7 @@ x = torch.ones(1, 2, 3, requires_grad=True)
 torch.compile(ssm_cuda.causal_conv1d)(x, torch.full((2, 1), 2.0)).backward(torch.ones(1, 2, 3))
 print(x.grad.mean().item(), counters["aot_autograd"]["autograd_cache_hit"])
 print(torch.compiler.config.cache_key_tag)
+gc.freeze()
 """
 NEW_DERIVATIVE = """
 _old = Derivative._gradients

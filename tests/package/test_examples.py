@@ -10,8 +10,9 @@ import train_text
 from byte_mamba import byte_mamba
 from continuous_batching import step
 from generate import BytePrinter
-from support import ROOT, run_python
+from support import ROOT
 from support.language_models import tiny_model
+from support.processes import run_forked
 
 import ssm_cuda
 
@@ -28,7 +29,7 @@ def test_commands_train_on_a_file_and_continue_it(tmp_path, device, capsys):
     text.write_text("The quick brown fox jumps over the lazy dog. " * 100)
     script = ROOT / "examples" / "train_text.py"
     folder = tmp_path / "new" / "model"
-    result = run_python(
+    result = run_forked(
         script, text, "--output", folder, "--steps", "150", "--device", device, *SMALL
     )
     assert float(re.search(r"held-out loss: ([\d.]+)", result.stdout)[1]) < 0.2
@@ -78,7 +79,7 @@ def test_unusable_folders(tmp_path):
 @pytest.mark.parametrize("flags", [[], ["--mamba2"]], ids=["mamba1", "mamba2"])
 def test_each_batched_request_gets_its_own_text(device, flags):
     script = ROOT / "examples" / "continuous_batching.py"
-    result = run_python(script, "--device", device, *SMALL, *flags)
+    result = run_forked(script, "--device", device, *SMALL, *flags)
     assert result.stdout.count("as alone") == 6, result.stdout + result.stderr
 
 
@@ -176,7 +177,7 @@ def test_unusable_files(tmp_path):
 def test_both_layers_fit_the_oscillator(tmp_path, device):
     pytest.importorskip("matplotlib")
     script = ROOT / "examples" / "fit_oscillator.py"
-    result = run_python(script, "--device", device, "--output", tmp_path / "fit.png")
+    result = run_forked(script, "--device", device, "--output", tmp_path / "fit.png")
     errors = [float(text) for text in re.findall(r"held-out error ([\d.]+)%", result.stdout)]
     assert len(errors) == 2 and max(errors) < 5, result.stdout + result.stderr
     assert (tmp_path / "fit.png").read_bytes().startswith(b"\x89PNG")

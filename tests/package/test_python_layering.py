@@ -3,7 +3,8 @@
 import ast
 import importlib.util
 
-from support import ROOT, run_python
+from support import ROOT
+from support.processes import run_forked
 
 PACKAGE = ROOT / "ssm_cuda"
 TREES = {path.relative_to(ROOT): ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")}
@@ -75,5 +76,5 @@ y = torch.ops.ssm_cuda.hybrid_softmax(torch.ones(2, requires_grad=True))
 assert y.grad_fn.name() == "HybridSoftmaxBackward"
 assert torch.equal(ssm_cuda.hybrid.softmax(torch.ones(2)), y)
 """
-    result = run_python("-c", program)
+    result = run_forked("-c", program)
     assert result.returncode == 0, result.stderr

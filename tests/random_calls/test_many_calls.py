@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import multiprocessing
 import random
 import sys
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
@@ -12,6 +11,7 @@ import pytest
 import torch
 from support import sampling
 from support.outcomes import run, snapshot
+from support.processes import process_context
 from support.recipes import WITH_RECIPES, random_call
 
 import ssm_cuda
@@ -96,10 +96,11 @@ def _take_100_000_steps(name, device):
 def new_process():
     """Other tests leave freed memory, which would hide a leak. Also, once a process has used the
     GPU profiler and then captured a graph, CUPTI keeps 24 bytes for every launch of any kernel."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    with ProcessPoolExecutor(1, process_context()) as pool:
         yield pool
 
 
+@pytest.mark.costly(2)
 @pytest.mark.parametrize(
     "name", ["state_update", "causal_conv1d_update", "s5_update", "gamma_update"]
 )

@@ -9,11 +9,14 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from support.processes import freeze_heap, process_context
+
 WORLD = 4
 SECONDS = 240
 
 
 def _serve(rank, store_path, connection):
+    freeze_heap()
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     timeout = datetime.timedelta(seconds=SECONDS)
@@ -35,7 +38,7 @@ class Processes:
         self.folders, self.workers = folders, []
 
     def start(self):
-        context, path = multiprocessing.get_context("spawn"), self.folders.mktemp("ranks") / "store"
+        context, path = process_context(), self.folders.mktemp("ranks") / "store"
         for rank in range(WORLD):
             ours, theirs = context.Pipe()
             process = context.Process(target=_serve, args=(rank, str(path), theirs), daemon=True)
