@@ -16,31 +16,26 @@ namespace ssm::cuda::row_dots {
 
 // An Operand is a matrix of real numbers. If its tensor is complex, either the rows or the columns
 // alternate between real and imaginary parts.
-struct Operand {
+struct Operand : DeviceView<2, Strides::kBytes> {
   enum Pairs { kRows, kColumns };
 
-  const char* data = nullptr;
-  int64_t row_bytes = 0, column_bytes = 0;
-  int row_pairs = 0, column_pairs = 0;
-  DType dtype = DType::kFloat32;
+  alignas(8) int row_pairs = 0;  // One load fetches this and the next.
+  int column_pairs = 0;
 
   Operand() = default;
   Operand(const TensorView& tensor, Pairs pairs = kColumns)
-      : row_pairs(tensor.is_complex() && pairs == kRows),
+      : DeviceView(tensor, DType::kComplex64),
+        row_pairs(tensor.is_complex() && pairs == kRows),
         column_pairs(tensor.is_complex() && pairs == kColumns) {
-    const DeviceView<2, Strides::kBytes> view(tensor, DType::kComplex64);
-    data = view.bytes();
-    row_bytes = view.stride[0];
-    column_bytes = view.stride[1];
-    dtype = tensor.is_complex() ? DType::kFloat32 : view.dtype;
+    if (tensor.is_complex()) dtype = DType::kFloat32;
   }
 
   __device__ __forceinline__ const char* row(int64_t i) const {
-    return data + (i >> row_pairs) * row_bytes + (i & row_pairs) * sizeof(float);
+    return bytes() + (i >> row_pairs) * stride[0] + (i & row_pairs) * sizeof(float);
   }
 
   __device__ __forceinline__ int64_t column(int64_t i) const {
-    return (i >> column_pairs) * column_bytes + (i & column_pairs) * sizeof(float);
+    return (i >> column_pairs) * stride[1] + (i & column_pairs) * sizeof(float);
   }
 };
 

@@ -73,7 +73,7 @@ class StepRow {
 
 // A tensor of indices or counts, whose loads do not wait for each other. An absent one gives each
 // row its own number.
-class IndexView {
+class IndexView : DeviceView<2, Strides::kBytes> {
  public:
   struct Fetched {
     uint32_t low, high;
@@ -84,9 +84,7 @@ class IndexView {
   };
 
   explicit IndexView(const TensorView& view)
-      : data_(static_cast<const char*>(view.data)),
-        row_bytes_(view.stride[0] * element_bytes(view.dtype)),
-        column_bytes_(view.rank == 2 ? view.stride[1] * element_bytes(view.dtype) : 0),
+      : DeviceView(view.rank == 1 ? unsqueeze(view, 1) : view, view.dtype),
         is_present_(view.data),
         is_wide_(view.data && view.dtype == DType::kInt64) {}
 
@@ -94,8 +92,7 @@ class IndexView {
 
   __device__ __forceinline__ Fetched fetch(unsigned row, unsigned column = 0,
                                            bool wanted = true) const {
-    const auto* at = reinterpret_cast<const uint32_t*>(
-        ptx::opaque(data_ + row * row_bytes_ + column * column_bytes_));
+    const auto* at = reinterpret_cast<const uint32_t*>(ptx::opaque(address(row, column)));
     const uint32_t low = wanted & is_present_ ? ptx::load(at) : row;
     const uint32_t high = wanted & is_wide_ ? ptx::load(at + 1) : 0;
     return {ptx::opaque(low), ptx::opaque(high)};
@@ -107,8 +104,6 @@ class IndexView {
   }
 
  private:
-  const char* data_;
-  int64_t row_bytes_, column_bytes_;
   bool is_present_, is_wide_;
 };
 

@@ -1,7 +1,7 @@
 // The rows along the last axis of a tensor, of any type and stride, four elements at a time.
 #pragma once
 
-#include "cuda/common/vector.cuh"
+#include "cuda/common/vector_io.cuh"
 
 namespace ssm::cuda::deferred_update {
 
@@ -59,18 +59,18 @@ __device__ __forceinline__ void scatter_quad(char* first, int64_t stride, DType 
 }
 
 // Each function takes the address of a row, and the `count` of its elements.
-struct Rows : DeviceView<4, Strides::kBytes> {
-  bool is_aligned = false;  // Whether the rows are whole, aligned accesses of 16 bytes.
-
+struct Rows : VectorView<4> {
   Rows() = default;
-  explicit Rows(const TensorView& view)
-      : DeviceView(view), is_aligned(cuda::is_aligned(view, RowLength::kWholeAccesses)) {}
+  // It counts as aligned only if its rows are whole accesses.
+  explicit Rows(const TensorView& view) : VectorView(view) {
+    aligned = is_aligned(view, RowLength::kWholeAccesses);
+  }
 
   __device__ __forceinline__ int element_bytes() const { return dtype == DType::kFloat32 ? 4 : 2; }
 
   // Elements from `count` on are zero.
   __device__ __forceinline__ float4 load_quad(const char* row, int first, int count) const {
-    if (!is_aligned) return gather_quad(row + first * stride[3], stride[3], dtype, count - first);
+    if (!aligned) return gather_quad(row + first * stride[3], stride[3], dtype, count - first);
     float4 quad{};
     if (first < count)
       with_constant_type(dtype,
@@ -79,8 +79,7 @@ struct Rows : DeviceView<4, Strides::kBytes> {
   }
 
   __device__ __forceinline__ void store_quad(char* row, int first, int count, float4 v) const {
-    if (!is_aligned)
-      return scatter_quad(row + first * stride[3], stride[3], dtype, count - first, v);
+    if (!aligned) return scatter_quad(row + first * stride[3], stride[3], dtype, count - first, v);
     if (first < count)
       with_constant_type(dtype,
                          [&](auto type) { write_quad<decltype(type)::value>(row, first, v); });
@@ -91,7 +90,7 @@ struct Rows : DeviceView<4, Strides::kBytes> {
                                            int padded) const {
     constexpr int kInFlight = 4, kStep = kRowLanes * kQuad;
     const int lane_first = threadIdx.x % kRowLanes * kQuad;
-    if (!is_aligned) {
+    if (!aligned) {
 #pragma unroll 1
       for (int n = lane_first; n < padded; n += kStep) {
         *reinterpret_cast<float4*>(to + n) = load_quad(row, n, count);
@@ -121,7 +120,7 @@ struct Rows : DeviceView<4, Strides::kBytes> {
   // ptx::wait_for_copies and a barrier.
   __device__ __forceinline__ void copy_to(char* to, const char* row, int count) const {
     const int lane = threadIdx.x % kRowLanes;
-    if (is_aligned) {
+    if (aligned) {
 #pragma unroll 1
       for (int i = lane * kAccessBytes; i < count * element_bytes();
            i += kRowLanes * kAccessBytes) {

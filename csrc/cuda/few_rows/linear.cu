@@ -21,10 +21,10 @@ constexpr int kAccessesInFlight = 3;  // A lane loads so many of each output's r
 constexpr int kWarpBytes = kWarpSize * kAccessBytes;
 
 struct LinearArgs {
-  const char* weight;
-  int64_t weight_stride, input_stride;  // They are in bytes. The second is that of x.
-  const char* x[kMaxGpuRows];           // A row that does not exist repeats the last one.
-  char* y[kMaxGpuRows];                 // Each is contiguous, or null if it does not exist.
+  DeviceView<1, Strides::kBytes> weight;  // Its rows are contiguous.
+  int64_t input_stride;                   // It is that of x, in bytes.
+  const char* x[kMaxGpuRows];             // A row that does not exist repeats the last one.
+  char* y[kMaxGpuRows];                   // Each is contiguous, or null if it does not exist.
   DeviceView<1> bias;
   int64_t inputs, outputs;
   int64_t split_bytes;  // A warp has so many of each row.
@@ -49,7 +49,7 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, kRows == 1 ? 5 : 3)
   const char* weights[kWarpOutputs];
 #pragma unroll
   for (int i = 0; i < kWarpOutputs; ++i) {
-    weights[i] = args.weight + min(first_output + i, args.outputs - 1) * args.weight_stride;
+    weights[i] = args.weight.address(min(first_output + i, args.outputs - 1));
     if (lane == 0 && args.prefetch_bytes > 0 && begin < end) {
       ptx::prefetch_l2(weights[i] + begin, min(end - begin, int64_t{args.prefetch_bytes}));
     }
@@ -126,8 +126,7 @@ void run(const Params& p, NoPlan, void*, StreamHandle stream) {
   const int64_t rows = p.rows(), bytes = element_bytes(p.x.dtype);
   if (rows == 0) return;
   LinearArgs args{};
-  args.weight = static_cast<const char*>(p.weight.data);
-  args.weight_stride = p.weight.stride[0] * bytes;
+  args.weight = DeviceView<1, Strides::kBytes>(p.weight);
   args.input_stride = p.x.stride[2] * bytes;
   for (int64_t row = 0; row < kMaxGpuRows; ++row) {
     args.x[row] = row_address(p.x, std::min(row, rows - 1));

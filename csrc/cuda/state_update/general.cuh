@@ -170,7 +170,7 @@ class Step {
 #pragma unroll
     for (int i = 0; i < kChannels; ++i) {
       Io::widen(h_[i], raw[i]);
-      if constexpr (kAPerState) to_rates(rates_[i].value, args_.is_A_log);
+      if constexpr (kAPerState) to_rates(rates_[i], args_.is_A_log);
     }
   }
 
@@ -214,7 +214,7 @@ class Step {
 #pragma unroll
       for (int n = 0; n < kVectorSize; ++n) {
         float decay = channel.y;
-        if constexpr (kAPerState) decay = ptx::exp2(channel.y * rates_[i].value[n]);
+        if constexpr (kAPerState) decay = ptx::exp2(channel.y * rates_[i][n]);
         h_[i][n] = fmaf(decay, h_[i][n], channel.x * B[n]);
         float& sum = sums[i][n * kSums / kVectorSize];
         sum = fmaf(h_[i][n], C[n], sum);
@@ -258,8 +258,7 @@ class Step {
   SequenceRange range_;
   bool leads_;
   Columns<Io::kAccessSize> columns_;
-  FloatVector h_[kChannels];
-  Floats rates_[kChannels];
+  FloatVector h_[kChannels], rates_[kChannels];
 };
 
 template <typename Io, bool kAPerState>

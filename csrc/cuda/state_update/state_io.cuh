@@ -19,14 +19,10 @@ struct Columns {
 
 // In each policy, `offset` is that of the state tile's first state, or kAbsent. As in
 // common/vector_io.cuh, loading and widening are separate steps.
-struct Floats {
-  FloatVector value;
-};
-
 struct FloatStates {
   static constexpr int kAccessSize = 4;
   static constexpr int kMaxChannels = 2;
-  using Raw = Floats;
+  using Raw = FloatVector;
 
   static __device__ __forceinline__ void load(Raw& raw, const DeviceView<4>& state, int64_t offset,
                                               const Columns<kAccessSize>& columns) {
@@ -36,13 +32,13 @@ struct FloatStates {
       quad.load(state.bytes() + (offset + columns.at(i)) * quad.kElementBytes,
                 offset != kAbsent && columns.at(i) < columns.count);
 #pragma unroll
-      for (int n = 0; n < kAccessSize; ++n) raw.value[i + n] = quad[n];
+      for (int n = 0; n < kAccessSize; ++n) raw[i + n] = quad[n];
     }
   }
 
   static __device__ __forceinline__ void widen(FloatVector& out, const Raw& raw) {
 #pragma unroll
-    for (int i = 0; i < kVectorSize; ++i) out[i] = raw.value[i];
+    for (int i = 0; i < kVectorSize; ++i) out[i] = raw[i];
   }
 
   static __device__ __forceinline__ void store(const FloatVector& v, const DeviceView<4>& state,
@@ -94,7 +90,7 @@ struct AnyStates : FloatStates {
   static __device__ __forceinline__ void load(Raw& raw, const DeviceView<kRank>& tensor,
                                               int64_t offset,
                                               const Columns<kAnyAccessSize>& columns) {
-    tensor.gather(raw.value, [&](int i) {
+    tensor.gather(raw, [&](int i) {
       const bool exists = offset != kAbsent && columns.at(i) < columns.count;
       return exists ? offset + columns.at(i) * tensor.stride[kRank - 1] : kAbsent;
     });
