@@ -33,6 +33,17 @@ inline bool is_aligned(const TensorView& view, RowLength length = RowLength::kAn
   return aligned;
 }
 
+// The same for the longer rows that the axes from `first` on must form together.
+inline bool is_aligned_from(TensorView view, int first) {
+  const int last = view.rank - 1;
+  for (int axis = last - 1; axis >= first; --axis) {
+    if (view.size[axis] != 1 && view.stride[axis] != view.size[last]) return false;
+    view.size[last] *= view.size[axis];
+    view.size[axis] = 1;
+  }
+  return is_aligned(view);
+}
+
 // Says whether two tensors of one shape have one type, and contiguous rows that start at the same
 // place within 16 bytes. That is so if the difference of their addresses is aligned.
 inline bool are_aligned_alike(const TensorView& a, const TensorView& b) {

@@ -80,12 +80,6 @@ __global__ void __launch_bounds__(kThreads)
   if (odd < count) to[odd] = staged[0][odd];
 }
 
-bool is_aligned_and_contiguous(const TensorView& view) {
-  return is_aligned(narrow(narrow(view, 0, 0, 1), 1, 0, 1)) &&
-         (view.size[1] == 1 || view.stride[1] == view.size[2]) &&
-         (view.size[0] == 1 || view.stride[0] == view.size[1] * view.size[2]);
-}
-
 }  // namespace
 
 template <typename Pass>
@@ -93,7 +87,7 @@ bool run_short_rows(Views views, StreamHandle stream) {
   const TensorView& result = **views.begin();
   const int64_t width = result.size[2], bytes = element_bytes(result.dtype);
   const auto fits = [&](const TensorView* view) {
-    return view->dtype == result.dtype && is_aligned_and_contiguous(*view);
+    return view->dtype == result.dtype && is_aligned_from(*view, 0);
   };
   if (width * bytes * Pass::kInputs > kMaxLanes * kThreadBytes ||
       is_aligned(result, RowLength::kWholeAccesses) ||
