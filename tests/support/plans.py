@@ -27,7 +27,7 @@ CHUNK_PLANS = {
     "chosen": ({}, ["bfloat16", "float16", "float32"]),
     "alone": ({"head_tiles_per_block": 1, "splits": 1}, ["bfloat16", "float32"]),
     "split": (
-        {"head_tiles_per_block": 3, "splits": 3, "rounds": 3},
+        {"head_tiles_per_block": 3, "splits": 3, "rounds": 3, "summary_parts": 2},
         ["bfloat16", "float16", "float32"],
     ),
     "prefix": (

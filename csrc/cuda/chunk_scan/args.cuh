@@ -205,8 +205,8 @@ struct CommonArgs {
 };
 
 // Where time is split, each split has a state here, with the launch's head tiles in place of heads.
-// A summary pass writes the state that a split leaves if it starts from zero. carry_states then
-// replaces those with the states that the splits start from.
+// A summary pass writes the state that a split, or a part of one, leaves if it starts from zero.
+// carry_states then replaces those with the states that they start from.
 struct SplitStates {
   States states;
   float* decays = nullptr;  // (batch, splits, head tiles)
@@ -243,6 +243,7 @@ struct Direction : Operands {
 struct StatePassingArgs : CommonArgs {
   Direction direction[2];
   int directions, splits;
+  int parts;     // SplitStates has so many rows for each split but the last.
   bool summary;  // Whether this is the summary pass, which writes only SplitStates.
   mamba3::Args mamba3;
 };

@@ -136,8 +136,9 @@ __device__ __forceinline__ bool copies_activations(const Args& args) {
 
 // Mamba-3's B and C land as they are, and become operands when they are turned.
 template <typename Recurrence, typename Mma>
-__device__ __forceinline__ void load_bc(typename Mma::Copier& copier, typename Mma::TensorOperand to,
-                                        const TiledTensor& from, const Box& box) {
+__device__ __forceinline__ void load_bc(typename Mma::Copier& copier,
+                                        typename Mma::TensorOperand to, const TiledTensor& from,
+                                        const Box& box) {
   if constexpr (Recurrence::kBuildsTiles) {
     copier.load(typename Mma::TensorTile{to.data}, from, box);
   } else {

@@ -96,6 +96,12 @@ struct ChunkRange {
     end = min(begin + each, count);
   }
 
+  __device__ __forceinline__ void keep_part(int part, int parts) {
+    const int each = split_chunks(end - begin, parts);
+    begin = min(begin + part * each, end);
+    end = min(begin + each, end);
+  }
+
   __device__ __forceinline__ Chunk at(const ChunkTable& table, int position) const {
     return table.at(batch, reverse ? count - 1 - position : position);
   }

@@ -27,6 +27,11 @@ constexpr int max_forward_consumers(bool wgmma, bool floats, int tiles_n) {
   return wgmma && !floats && tiles_n <= 2 ? kMaxConsumers : 2;
 }
 
+// Returns whether a warpgroup of its own makes the forward kernel's copies.
+SSM_ANY_DEVICE constexpr bool has_forward_copier(bool wgmma, bool floats, int head_tiles) {
+  return wgmma && floats && head_tiles == 1;
+}
+
 constexpr int max_state_passing_consumers(bool floats, int tiles_n) {
   return floats && tiles_n > 1 ? 2 : kMaxConsumers;
 }
@@ -44,6 +49,7 @@ struct Overrides : virtual Guarantees {
   int rounds = 0;
   bool recomputes_prefix = false;  // It applies only where `splits` is set too.
   bool joins_rows = false;         // So does this.
+  int summary_parts = 0;
 
   static constexpr const char* kName = "chunk_scan";
 
@@ -56,6 +62,7 @@ struct Overrides : virtual Guarantees {
     visit("rounds", rounds);
     visit("recomputes_prefix", recomputes_prefix);
     visit("joins_rows", joins_rows);
+    visit("summary_parts", summary_parts);
   }
 };
 
@@ -98,6 +105,8 @@ struct ScanPlan {
   // Whether there is a summary pass. A forward kernel that never updates its state needs neither
   // that nor a prefix.
   bool summarizes = false;
+  // The summary pass cuts each split into so many parts, if its blocks would not fill the GPU.
+  int summary_parts = 1;
 
   double cycles = 0;  // This is the planner's estimate.
 };
@@ -146,6 +155,7 @@ struct Plan {
     visit("splits", forward.splits);
     visit("recomputes_prefix", forward.recomputes_prefix);
     visit("joins_rows", forward.joins_rows);
+    visit("summary_parts", forward.summary_parts);
     visit("forward_stages", forward.pipeline.stages);
     visit("forward_shared_bytes", forward.pipeline.shared_bytes);
     visit("summary_stages", forward.summary.stages);

@@ -94,8 +94,7 @@ class Planner {
     const auto footprint = [&](int lookahead) {
       const int gates = work_.gated ? 1 + (work_.builds_tiles && work_.is_backward) : 0;
       const bool scaled = work_.type == DType::kFloat16;
-      return ForwardLayout::footprint(first, tiles_n(pass), head_tiles, gates, lookahead,
-                                      scaled);
+      return ForwardLayout::footprint(first, tiles_n(pass), head_tiles, gates, lookahead, scaled);
     };
     const Pipeline ahead = deepest(footprint(1));
     return ForwardLayout::lookahead(ahead.stages) ? ahead : deepest(footprint(0), /*max_stages=*/1);
@@ -142,6 +141,7 @@ class Planner {
     int64_t splits = 1;
     bool recomputes_prefix = false;
     bool joins_rows = false;
+    int64_t summary_parts = 1;
   };
 
   Candidate best_division(Pass pass, int head_tiles, int directions) const {
@@ -194,17 +194,23 @@ class Planner {
       const int64_t splits = forced_.splits ? forced_.splits : at_least_1(filling);
       const int64_t chunks = ceil_div(work_.chunks, splits);
       double cycles = launch_cycles(pass, head_tiles, scans * splits, chunks);
+      int64_t parts = 1;
       if (splits > 1) {
         // A summary takes only the last sequence of its split.
         const int64_t last = std::min(chunks, ceil_div(work_.chunks, at_least_1(work_.sequences)));
-        const double summary =
-            launch_cycles(Pass::kSummary, head_tiles, scans * (splits - 1), last);
+        constexpr int64_t kMinPartChunks = 16;
+        const int64_t room = multiprocessors_ / blocks(head_tiles, scans * (splits - 1));
+        parts = forced_.summary_parts ? forced_.summary_parts
+                                      : at_least_1(std::min(room, last / kMinPartChunks));
+        const double summary = launch_cycles(Pass::kSummary, head_tiles,
+                                             scans * (splits - 1) * parts, ceil_div(last, parts));
         cycles += pass == Pass::kForward ? kStartCycles : 0;
         cycles += kSplitCycles + state_tiles_at_once(pass) * summary;
       }
       if (cycles >= best.cycles) continue;
       best.cycles = cycles;
       best.splits = splits;
+      best.summary_parts = parts;
     }
     return best;
   }
@@ -246,6 +252,7 @@ class Planner {
       const bool needs_starts = work_.updates_state || pass != Pass::kForward;
       best.recomputes_prefix = needs_starts && split.recomputes_prefix;
       best.joins_rows = split.joins_rows;
+      best.summary_parts = static_cast<int>(split.summary_parts);
       best.summarizes =
           needs_starts && split.splits > 1 && !split.recomputes_prefix && !split.joins_rows;
       best.pipeline = pipeline;
@@ -275,7 +282,7 @@ class Planner {
   // GPU busy. With more than 64 states they may take twice that, if one block can then have all the
   // head tiles of a group, because such a block writes dB and dC without partial sums. In that case
   // the checkpoints at the edges of sequences are allowed in addition. They are smaller than the
-  // float32 states that they copy.
+  // float32 states that they copy. Mamba-3 always gets twice, since its blocks have one head tile.
   void plan_rounds() {
     constexpr int kMinCheckpoints = 4096;
     const Shape& s = work_.shape;
@@ -293,8 +300,8 @@ class Planner {
     const double x_size = x_bytes / plan_.checkpoint_bytes();
     const bool undivided = plan_.tiles_n == 2 && per_slot * inner_slots <= 2.05 * x_size &&
                            backward_head_tiles() == plan_.round_head_tiles;
-    const double allowed =
-        std::max<double>({1.25 * x_size, kMinCheckpoints, undivided ? per_group + 1 : 0});
+    const double allowed = std::max<double>({(work_.builds_tiles ? 2.05 : 1.25) * x_size,
+                                             kMinCheckpoints, undivided ? per_group + 1 : 0});
     const int64_t rounds =
         forced_.rounds ? forced_.rounds : static_cast<int64_t>(per_group * s.groups / allowed) + 1;
     divide(rounds == 1 || forced_.rounds ? rounds : best_rounds(rounds));
@@ -302,7 +309,8 @@ class Planner {
 
   // Returns the number of rounds that result.
   int64_t divide(int64_t rounds) {
-    const int64_t groups = work_.shape.groups, head_tiles = at_least_1(tiles_per_group(work_.shape));
+    const int64_t groups = work_.shape.groups,
+                  head_tiles = at_least_1(tiles_per_group(work_.shape));
     plan_.round_groups = ceil_div(groups, rounds);
     plan_.round_head_tiles = ceil_div(head_tiles, ceil_div(rounds, groups));
     return ceil_div(groups, plan_.round_groups) * ceil_div(head_tiles, plan_.round_head_tiles);

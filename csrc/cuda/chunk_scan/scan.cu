@@ -194,9 +194,10 @@ SplitBuffers Scan::take_splits(const ScanPlan& scan, const Round& round,
   const int64_t batch = problem_.shape.batch;
   const int64_t head_tiles = round.groups * round.head_tiles;
   const int64_t width = scan.state_tiles * plan_.state_tile_size();
+  const int64_t rows = (scan.splits - 1) * scan.summary_parts + 1;
   buffers.states = workspace.take_contiguous(
-      {nullptr, DType::kFloat32, 5, {batch, scan.splits, head_tiles, kHeadTileChannels, width}});
-  buffers.decays = workspace.take<float>(batch * scan.splits * head_tiles);
+      {nullptr, DType::kFloat32, 5, {batch, rows, head_tiles, kHeadTileChannels, width}});
+  buffers.decays = workspace.take<float>(batch * rows * head_tiles);
   return buffers;
 }
 
@@ -213,8 +214,8 @@ LaunchShape Scan::scan_shape(const CommonArgs& args, int64_t scans) const {
 void Scan::summarize(StatePassingArgs args, const ScanPlan& scan, StreamHandle stream) const {
   args.summary = true;
   args.pipeline = scan.summary;
-  launch(kernels().state_passing, scan_shape(args, args.directions * (scan.splits - 1)), stream,
-         args);
+  const int64_t scans = args.directions * (scan.splits - 1) * scan.summary_parts;
+  launch(kernels().state_passing, scan_shape(args, scans), stream, args);
 }
 
 void Scan::find_starts(const SplitBuffers& buffers, const Round& round, StreamHandle stream) const {
@@ -234,6 +235,7 @@ void Scan::pass_states(int state_tile, const Round& round, const Direction* dire
   args.mamba3 = mamba3_args();
   args.directions = count;
   args.splits = scan.splits;
+  args.parts = scan.summary_parts;
   for (int d = 0; d < count; ++d) {
     args.direction[d] = directions[d];
     args.direction[d].splits = split_states(buffers[d], 0);
@@ -257,6 +259,7 @@ void Scan::forward(const Output& out, const SplitBuffers& buffers, StreamHandle 
       summary.mamba3 = mamba3_args();
       summary.directions = 1;
       summary.splits = scan.splits;
+      summary.parts = scan.summary_parts;
       summarize(summary, scan, stream);
     }
     find_starts(buffers, everything(), stream);
@@ -284,8 +287,13 @@ void Scan::forward(const Output& out, const SplitBuffers& buffers, StreamHandle 
     args.final = router_ ? pool_states(router_->routes().exits, state_tile)
                          : states(out.final_state, state_tile);
     args.starts.states = states(buffers.states, 0);
+    args.starts.states.view.stride[1] *= scan.summary_parts;
     args.sums = partial_sums(out.sums, state_tile);
-    launch(kernel, scan_shape(args, scan.splits), stream, args);
+    LaunchShape shape = scan_shape(args, scan.splits);
+    if (has_forward_copier(plan_.wgmma, plan_.type == DType::kFloat32, scan.head_tiles_per_block)) {
+      shape.threads += tiles::kWarpgroupThreads;
+    }
+    launch(kernel, shape, stream, args);
   }
 }
 

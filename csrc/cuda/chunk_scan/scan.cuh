@@ -28,7 +28,7 @@ struct Output {
   TensorView y, final_state;
   TensorView sums;  // The memory behind PartialSums.
   TensorView gate;
-  bool silu = true;  // Whether y is multiplied by silu(gate), or by the gate as it is.
+  bool silu = true;           // Whether y is multiplied by silu(gate), or by the gate as it is.
   TensorView grad_y, grad_o;  // These are as in ForwardArgs.
 };
 

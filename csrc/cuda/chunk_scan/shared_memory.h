@@ -138,8 +138,8 @@ struct alignas(16) BackwardScalars {
 // Stage:      | S | dS | x | dy | (the partner's x or dy) | (the partner's steps) | steps |
 // Side data:  | BackwardScalars |
 //
-// The parts in brackets exist only if chunks are paired. Under Mamba-3 nothing is resident, and B
-// and C take the place of the partner's tile in each stage.
+// The parts in brackets exist only if chunks are paired. Under Mamba-3, B and C take the place of
+// the partner's tile in each stage, and only the sums of dC may be resident.
 struct BackwardLayout {
   static constexpr int kPartner = 2;  // The partner's place among B and C, and among x and dy.
 
@@ -160,10 +160,14 @@ struct BackwardLayout {
   static constexpr int kOwnSteps = kChunkSteps;
   static constexpr int kPartnerSteps = 2 * kChunkSteps;
 
+  // With two tiles along N, Mamba-3 has no registers for the sums of dC.
+  static constexpr SSM_ANY_DEVICE bool keeps_grad_C(int tiles_n) { return tiles_n > 1; }
+  static constexpr int kSumsBytes = kChunkSteps * kHeadTileChannels * sizeof(float);
+
   static Footprint with_own_bc(TileOffset first, int tiles_n) {
     Footprint bytes = footprint(first, tiles_n, /*paired=*/false);
     bytes.stage += bytes.resident;
-    bytes.resident = 0;
+    bytes.resident = keeps_grad_C(tiles_n) ? tiles_n * kSumsBytes : 0;
     return bytes;
   }
 

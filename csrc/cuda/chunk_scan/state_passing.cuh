@@ -57,9 +57,11 @@ class StatePassingBlock {
 
  public:
   static __device__ __forceinline__ void run(const StatePassingArgs& args) {
-    const ScanBlock where(args, args.splits - args.summary);
+    const ScanBlock where(args, args.summary ? summarized_parts(args) : args.splits);
     const Direction& direction = args.direction[where.outer];
-    ChunkRange range(args.chunks, where.batch, where.split, args.splits, direction.reverse);
+    const int parts = args.summary ? args.parts : 1;
+    ChunkRange range(args.chunks, where.batch, where.split / parts, args.splits, direction.reverse);
+    range.keep_part(where.split % parts, parts);
     // Only the split's last sequence passes anything on.
     for (int first = range.end; args.summary && first > range.begin;) {
       const Chunk last = range.at(args.chunks, first - 1);
@@ -89,9 +91,14 @@ class StatePassingBlock {
   const StatePassingArgs& args;
   const Direction& direction;
   ChunkRange range;
-  int group, head_block, split;
+  int group, head_block;
+  int split;  // In a summary pass this counts parts.
 
  private:
+  static __device__ __forceinline__ int summarized_parts(const StatePassingArgs& args) {
+    return (args.splits - 1) * args.parts;
+  }
+
   // A stage as one head tile sees it.
   struct Stage {
     TensorOperand bc;
@@ -118,7 +125,7 @@ class StatePassingBlock {
       if (issuer == Copier::kIssuers - 1) {
         unrolled<kTilesN>([&](int k) {
           load_bc<Recurrence, Mma>(copier, stage(pipe, 0).bc[k], direction.bc,
-                       args.bc_box(range.batch, chunk, group, k));
+                                   args.bc_box(range.batch, chunk, group, k));
         });
       }
       each_own_head_tile<Copier>(issuer, head_tiles, [&](int i) {
@@ -140,7 +147,8 @@ class StatePassingBlock {
     const bool reverse = range.reverse;
     TileAmax<T> amax(block_barriers(args).amax[index]);
     State<Mma, kTilesN> state;
-    direction.splits.at(range.batch, args.summary ? Boundaries::kNoRow : split, own_tile())
+    direction.splits
+        .at(range.batch, args.summary ? Boundaries::kNoRow : split * args.parts, own_tile())
         .load(state.tile);
     // Any state but zero overflows under this decay, and its product with a float is still finite.
     constexpr double kMaxDecay = 1e250;
@@ -181,7 +189,7 @@ class StatePassingBlock {
     const HeadTile tile = own_tile();
     direction.splits.at(range.batch, split, tile).store(state.tile);
     if (threadIdx.x % kWarpgroupThreads == 0) {
-      const int64_t row = int64_t{range.batch} * args.splits + split;
+      const int64_t row = int64_t{range.batch} * (summarized_parts(args) + 1) + split;
       direction.splits.decays[row * args.head_tiles.groups * args.head_tiles.count + tile.local] =
           restarts ? kRestarts : carried_decay(split_decay);
     }

@@ -110,9 +110,11 @@ class DxWarpgroup {
   }
 
   // Returns M^T. On the way it fills `sums`, and adds this head tile's term to dCB^T.
-  static __device__ __forceinline__ Accumulator
-  compute_scores(const Stage& in, const Accumulator& cb, float gate_scale, Accumulator& grad_cb,
-                 ThreadSums& sums) {
+  static __device__ __forceinline__ Accumulator compute_scores(const Stage& in,
+                                                               const Accumulator& cb,
+                                                               float gate_scale,
+                                                               Accumulator& grad_cb,
+                                                               ThreadSums& sums) {
     Accumulator values;  // This holds x dy^T, until M^T replaces it value by value.
     Mma::multiply(values, in.activation(kForward), in.activation(kReverse).t(), false);
     const Step earlier[] = {in.steps[own_row(0)], in.steps[own_row(1)]};

@@ -136,7 +136,7 @@ class BackwardProducer {
       if (which == kPartner) chunk.start = partner_.chunk.start;
       unrolled<kTilesN>([&](int k) {
         load_bc<Recurrence, Mma>(copier, to.bc(which)[k], from,
-                     args_.bc_box(block_.batch, chunk, block_.group, k));
+                                 args_.bc_box(block_.batch, chunk, block_.group, k));
       });
     }
   }

@@ -55,7 +55,8 @@ class ForwardConsumer {
 
       // The epilogue leaves y in the place of x. The producer fences it and stores it.
       const auto epilogue = [&](Accumulator& y) {
-        if (kPartial) args_.sums.accumulate<true>(y, args_.sums.at(block_.batch, chunk, head_tile()));
+        if (kPartial)
+          args_.sums.accumulate<true>(y, args_.sums.at(block_.batch, chunk, head_tile()));
         if (Recurrence::kBuildsTiles && args_.grad_y.data) {
           differentiate_gate(y, in.z, in.z[1]);
         } else if (args_.z.data) {
@@ -69,8 +70,7 @@ class ForwardConsumer {
       if constexpr (kUpdatesState && kIsFloat<T>) {
         scan_float32_chunk(in, chunk, pipe, slot, epilogue);
       } else {
-        Accumulator y = scan_chunk(in, chunk, pipe, slot);
-        epilogue(y);
+        scan_chunk(in, chunk, pipe, slot, epilogue);
       }
       barriers.empty.arrive();
 
@@ -81,9 +81,11 @@ class ForwardConsumer {
     }
   }
 
-  // Returns y before the gate, and takes the state across the chunk.
-  __device__ __forceinline__ Accumulator scan_chunk(const Stage& in, const Chunk& chunk,
-                                                    const PipelineState& pipe, int slot) {
+  // Gives y to the epilogue, and takes the state across the chunk.
+  template <typename Epilogue>
+  __device__ __forceinline__ void scan_chunk(const Stage& in, const Chunk& chunk,
+                                             const PipelineState& pipe, int slot,
+                                             Epilogue epilogue) {
     // First y = (S C^T) from_start + D x^T. While the product runs, x is inspected. It is loaded
     // again afterwards, because there are no registers to keep it or its weighted values.
     Accumulator y;
@@ -97,7 +99,8 @@ class ForwardConsumer {
     });
     if (__builtin_expect(suspect, false)) take_out_non_finite_x(in, y);
     y *= y_scaling.inverse;
-    if (!kUpdatesState) pipe.barriers().ready.wait(pipe.phase);  // No producer warp may miss a phase.
+    if (!kUpdatesState)
+      pipe.barriers().ready.wait(pipe.phase);  // No producer warp may miss a phase.
     const Fragment<T> x = load_x(in);
     add_D_term(y, x, in);
 
@@ -109,9 +112,11 @@ class ForwardConsumer {
       scale_columns(y, slot, &Scaling::scale);
       start_products(y, x, weighted, in, Block::scores(slot));
       scale_columns(y, slot, &Scaling::inverse);
+      // A block's only consumer has no other to fill its wait for the state.
+      if (Recurrence::kBuildsTiles) epilogue(y);
       state_.finish_adding(update_scaling);
     }
-    return y;
+    if (!Recurrence::kBuildsTiles) epilogue(y);
   }
 
   // In float32 a consumer often has its multiprocessor to itself. So the operand of each product is

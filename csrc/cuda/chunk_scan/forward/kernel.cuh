@@ -21,6 +21,7 @@
 //   wgmma           64 or 128   up to 3    128        80        144
 //   wgmma           256         up to 2    168        72        216
 //   wgmma, float32  64 or 128   up to 2    168        104       200
+//   wgmma, Mamba-3  64 or 128   1          128        80        176
 //   mma.sync        64 or 128   up to 2    168        168       168
 //
 // Shared memory (ForwardLayout). A stage holds one chunk, and y overwrites x in it. M lies outside
@@ -41,7 +42,13 @@
 //
 // With one stage the two take turns. A block that recomputes its prefix first passes the earlier
 // chunks of its sequence through the same pipeline, without C, M or y. Under Mamba-3 a block has
-// one consumer, and the other warpgroups are builders (mamba3/builder.cuh).
+// one consumer, and the other warpgroups are builders (mamba3/builder.cuh). In float32 there may be
+// room for only two stages, and a load must not wait for an M. So if a block has one consumer,
+// warpgroup 2 makes the producer's copies.
+//
+// The loops of all the roles together should stay within 32 KB of code, or 2,000 instructions.
+// Beyond that they push one another out of an H100's instruction cache, and a chunk takes about
+// two cycles for each instruction of that code.
 #pragma once
 
 #include "cuda/chunk_scan/forward/consumer.cuh"
@@ -63,7 +70,10 @@ __global__ void __launch_bounds__(kForwardThreads<Mma, kTilesN>, 1)
   if constexpr (Mma::kIsSupported) {
     constexpr bool kFloats = kIsFloat<typename Mma::Element>;
     constexpr int kProducerRegisters = kFloats ? 104 : kTilesN <= 2 ? 80 : 72;
-    constexpr int kConsumerRegisters = kFloats ? 200 : kTilesN <= 2 ? 144 : 216;
+    constexpr int kConsumerRegisters = kFloats                    ? 200
+                                       : kTilesN > 2              ? 216
+                                       : Recurrence::kBuildsTiles ? 176
+                                                                  : 144;
     using Producer = ForwardProducer<Recurrence, Mma, kTilesN, kRecomputesPrefix>;
     using Consumer = ForwardConsumer<Recurrence, Mma, kTilesN, kRecomputesPrefix>;
     const ForwardBlock<Mma, kTilesN, kRecomputesPrefix> block(args);
@@ -75,16 +85,16 @@ __global__ void __launch_bounds__(kForwardThreads<Mma, kTilesN>, 1)
     init_barriers<Mma>(args, warps);
 
     const int role = warpgroup();
-    if (role == 0) {
+    const bool has_copier = has_forward_copier(Mma::kWgmma, kFloats, args.head_tiles.per_block);
+    if (role == 0 || (has_copier && role == 2)) {
       if constexpr (Mma::kWgmma) ptx::dealloc_registers<kProducerRegisters>();
-      Producer(block).run();
-    } else {
+      Producer(block, /*computes=*/!has_copier || role == 0, /*copies=*/!has_copier || role > 0)
+          .run();
+    } else if (!Recurrence::kBuildsTiles || role == 1) {
       if constexpr (Mma::kWgmma) ptx::alloc_registers<kConsumerRegisters>();
-      if (role <= block.head_tiles) {
-        Consumer(block, role - 1).run();
-      } else if constexpr (Recurrence::kBuildsTiles) {
-        mamba3::build_forward(block);
-      }
+      if (role <= block.head_tiles) Consumer(block, role - 1).run();
+    } else if constexpr (Recurrence::kBuildsTiles) {
+      mamba3::build_forward(block);
     }
   }
 }

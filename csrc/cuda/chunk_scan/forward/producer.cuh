@@ -10,8 +10,8 @@
 //   2     11           loads B and C
 //   3     15           none
 //
-// In float32 and under Mamba-3 the warps share one copy of M's code, since four would not fit in the
-// instruction cache.
+// In float32 and under Mamba-3 the warps share one copy of M's code, since four would not fit in
+// the instruction cache.
 #pragma once
 
 #include "cuda/chunk_scan/forward/block.cuh"
@@ -30,7 +30,9 @@ class ForwardProducer {
   enum Job { kXAndY, kStepsAndZ, kBAndC, kJobs };
   static constexpr int kIdleIssuers = Copier::kIssuers > kJobs ? Copier::kIssuers - kJobs : 0;
 
-  __device__ __forceinline__ explicit ForwardProducer(const Block& block) : block(block) {}
+  // Two warpgroups can share the producer's work: one computes M, and the other makes the copies.
+  __device__ __forceinline__ ForwardProducer(const Block& block, bool computes, bool copies)
+      : block(block), computes(computes), copies(copies) {}
 
   // Iteration i computes M for chunk i, and then recycles the stage of chunk i - lookahead. The
   // iterations before the first chunk only fill the pipeline, and one after the last drains it.
@@ -44,9 +46,9 @@ class ForwardProducer {
       Accumulator cb;
       const int scored_tiles = !kRecomputesPrefix || has_output(i) ? head_tiles : 0;
       if (Recurrence::kBuildsTiles && exists(i)) load_token_weights(i);
-      if (exists(i) && scored_tiles > 0) cb = compute_cb(computing);
+      if (computes && exists(i) && scored_tiles > 0) cb = compute_cb(computing);
       const auto score = [&](auto own_warp) {
-        if (!exists(i)) return;
+        if (!computes || !exists(i)) return;
 #pragma unroll 1
         for (int k = 0; k < scored_tiles; ++k) {
           write_scores(own_warp, block.scores_slot(i, k), cb, block.stage(computing, k).steps);
@@ -70,6 +72,7 @@ class ForwardProducer {
   static constexpr bool kSharesCode = Recurrence::kBuildsTiles || kIsFloat<T>;
 
   const Block& block;
+  const bool computes, copies;
   const ForwardArgs& args = block.args;
   const int warp = warp_uniform(warp_in_warpgroup());
   const HeadTile first_head_tile = block.head_tile(0);
@@ -112,6 +115,7 @@ class ForwardProducer {
     // Wait until the consumers have finished chunk `old`. A warp without copies waits too, since it
     // overwrites that chunk's M next. In the first lap this returns at once.
     pipe.barriers().empty.wait(pipe.phase ^ 1);
+    if (!copies) return;
     if (has<kIssuer>(kXAndY) && has_output(old) && args.y.data) {
       block.range.move_on(stored, args.chunks, old);
       if (Copier::is_elected()) store(pipe, stored);
@@ -182,7 +186,8 @@ class ForwardProducer {
     return cb;
   }
 
-  // If Warp is a std::integral_constant, the compiler drops the work for 8 x 8 blocks above the diagonal.
+  // If Warp is a std::integral_constant, the compiler drops the work for 8 x 8 blocks above the
+  // diagonal.
   template <typename Warp>
   __device__ __forceinline__ void write_scores(Warp, int slot, const Accumulator& cb,
                                                const Step* steps) const {

@@ -12,7 +12,8 @@
 //   packed  biases, phases, and the gradients of B and C  2i and 2i + 1
 //   tile    B, C, the columns of tiles, and states        both members in one thread
 //
-// A thread's 16 columns of a tile are neighbours in packed order, so it moves them as whole vectors.
+// A thread's 16 columns of a tile are neighbours in packed order, so it moves them as whole
+// vectors.
 //
 // Phases count revolutions, and not radians, so that dropping the whole ones is exact.
 #pragma once
@@ -136,8 +137,8 @@ struct Args {
   int groups = 1;
   int state_width = 0;  // It is N, rounded up to whole state tiles.
 
-  const void* bc[2] = {};             // (batch, rows, G, state_width), in the operands' type and tile order
-  const float* bias[2] = {};          // (ranks, H, state_width)
+  const void* bc[2] = {};     // (batch, rows, G, state_width), in the operands' type and tile order
+  const float* bias[2] = {};  // (ranks, H, state_width)
   RowWeights* row_weights = nullptr;  // (batch, H, rows)
   PhaseTable phases;
   Mixing mixing;

@@ -187,7 +187,35 @@ class DbDcRole : DbDcWarpgroup<Mamba3, Mma, kTilesN> {
       : block_(block),
         k_(k),
         turns_(block.args.mamba3.phases.turns(block.args.first_state / kTileStates + k)) {
-    unrolled<2>([&](int side) { sum_[side].clear(); });
+    unrolled<2>([&](int side) { keep_sum(side, {}); });
+  }
+
+  // The sums of dB and dC are in tile order. In shared memory a thread has vectors of its own.
+  static constexpr bool kSharedGradC = BackwardLayout::keeps_grad_C(kTilesN);
+
+  __device__ __forceinline__ float4& shared_grad_C(int vector) const {
+    float4* const tile = reinterpret_cast<float4*>(shared_memory + k_ * BackwardLayout::kSumsBytes);
+    return tile[vector * kWarpgroupThreads + threadIdx.x % kWarpgroupThreads];
+  }
+
+  __device__ __forceinline__ Accumulator sum(int side) const {
+    if (side == kForward || !kSharedGradC) return sums_[side];
+    Accumulator values;
+    unrolled<kThreadValues / 4>([&](int i) {
+      const float4 vector = shared_grad_C(i);
+      memcpy(values.v + 4 * i, &vector, sizeof(vector));
+    });
+    return values;
+  }
+
+  __device__ __forceinline__ void keep_sum(int side, const Accumulator& values) {
+    if (side == kForward || !kSharedGradC) {
+      sums_[side] = values;
+      return;
+    }
+    unrolled<kThreadValues / 4>([&](int i) {
+      shared_grad_C(i) = {values[4 * i], values[4 * i + 1], values[4 * i + 2], values[4 * i + 3]};
+    });
   }
 
   __device__ __forceinline__ void run_head_tile(const HeadChunk& at, const PipelineState& pipe,
@@ -273,7 +301,9 @@ class DbDcRole : DbDcWarpgroup<Mamba3, Mma, kTilesN> {
     with_constant<2>(side, [&](auto own) {
       constexpr int kSide = decltype(own)::value;
       put_terms(terms.of_biases, kSide, grad);
-      unrolled<kThreadValues>([&](int i) { sum_[kSide][i] += grad[i]; });
+      Accumulator total = sum(kSide);
+      unrolled<kThreadValues>([&](int i) { total[i] += grad[i]; });
+      keep_sum(kSide, total);
     });
   }
 
@@ -299,7 +329,7 @@ class DbDcRole : DbDcWarpgroup<Mamba3, Mma, kTilesN> {
     const float dt[] = {at.row_weights(0).dt, at.row_weights(1).dt};
     float* const to[] = {speed_sums(at, 0), speed_sums(at, 1)};
     PerPair old;
-    unrolled<2>([&](int half) { load_floats(old.of[half], to[half]); });
+    unrolled<2>([&](int half) { load_words<Reuse::kNone>(old.of[half], to[half], to[half]); });
     sums.sum_to_last_row();
     float later[kThreadPairs];
     sum_over_later_rows(later, terms, shared, at);
@@ -362,24 +392,24 @@ class DbDcRole : DbDcWarpgroup<Mamba3, Mma, kTilesN> {
     const int64_t part_size =
         int64_t{at.args.batch} * at.args.chunks.length * mamba3.groups * mamba3.state_width;
     unrolled<2>([&](int side) {
+      const Accumulator total = sum(side);
       unrolled<2>([&](int half) {
         if (!mamba3.grad.bc[side] || !at.has_row(half)) return;
         float* const to =
             mamba3.grad.bc[side] + block_.head_block * part_size + at.bc_offset(half, k_);
         float row[2 * kThreadPairs];
-        load_floats(row, to);
-        unrolled<2 * kThreadPairs>(
-            [&](int i) { row[i] += sum_[side][i / 2 * 4 + 2 * half + i % 2]; });
+        load_words<Reuse::kNone>(row, to, true);
+        unrolled<2 * kThreadPairs>([&](int i) { row[i] += total[i / 2 * 4 + 2 * half + i % 2]; });
         store_floats(to, row);
       });
-      sum_[side].clear();
+      keep_sum(side, {});
     });
   }
 
   const Block& block_;
   int k_;
   bool turns_;
-  Accumulator sum_[2];  // dB and dC, in tile order.
+  Accumulator sums_[2];
 };
 
 }  // namespace ssm::cuda::chunk_scan::mamba3

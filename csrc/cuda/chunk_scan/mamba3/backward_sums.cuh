@@ -55,7 +55,8 @@ class ParameterSums {
 
   template <typename Stage>
   __device__ __forceinline__ void add(const Stage& in) const {
-    if (of_bias_.first) of_bias_.add(typename Mma::TensorTile{in.bc(kForward)[tile_n()].data}, side());
+    if (of_bias_.first)
+      of_bias_.add(typename Mma::TensorTile{in.bc(kForward)[tile_n()].data}, side());
     float* const of_weight = at_.mamba3.mixing.grad_x_weight;
     if (warp_in_warpgroup() == kWarpgroupWarps - 1 && of_weight) {
       Mixer<Mma>(at_).weight_sums(of_weight, part_).add(in.copied(kForward), 0);

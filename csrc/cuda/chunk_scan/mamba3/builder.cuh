@@ -6,7 +6,7 @@
 // builder, or without wgmma the same one, makes the activations' tiles, and in the forward kernel
 // it turns o into y. The other roles wait for `built`, and go on as if all had been copied.
 //
-//   turning  load the phases | full(i): B, C into k, q              -> built(i)
+//   turning  load the phases of i + 1 | full(i): B, C into k, q      -> built(i)
 //   mixing   empty(i - n): store y(i - n) | build v of chunk i      -> built(i)
 #pragma once
 
@@ -36,7 +36,7 @@ template <typename Mma, typename Wait>
 __device__ __forceinline__ void finish_output(typename Mma::TensorTile o, const HeadChunk& at,
                                               int split, int splits, Wait wait) {
   const Mixing& mixing = at.mamba3.mixing;
-  const Mixer<Mma> mixer(at);
+  const Mixer<Mma> mixer(at, kChunkSteps);
   const auto z = mixer.load_z();
   if (mixing.y.data) {
     wait();
@@ -63,15 +63,19 @@ __device__ __forceinline__ void build_forward(const ForwardBlock<Mma, kTilesN, f
   const int stages = args.pipeline.stages;
 
   HeadChunk fresh{args, args.mamba3, block.batch, block.group, block.head_tile(0)};
-  HeadChunk old = fresh;
+  HeadChunk old = fresh, next = fresh;
+  if (range.begin == range.end) return;
+  range.move_on(next.chunk, args.chunks, range.begin);
+  Phases<typename Mma::Element, kTilesN> upcoming(next);
   PipelineState pipe(args);
 #pragma unroll 1
   for (int i = range.begin; i < range.end + (has_output ? stages : 0); ++i, pipe.advance()) {
     const auto to = block.stage(pipe, 0);
     const bool builds = i < range.end;
-    if (builds) range.move_on(fresh.chunk, args.chunks, i);
+    fresh.chunk = next.chunk;
+    if (i + 1 < range.end) range.move_on(next.chunk, args.chunks, i + 1);
     if (jobs.mixes) {
-      const auto x = Mixer<Mma>(fresh).load_x();
+      const auto x = Mixer<Mma>(fresh, kChunkSteps).load_x();
       // In the first lap this returns at once.
       const auto wait = [&] { pipe.barriers().empty.wait(pipe.phase ^ 1); };
       if (has_output && i - stages >= range.begin) {
@@ -85,7 +89,8 @@ __device__ __forceinline__ void build_forward(const ForwardBlock<Mma, kTilesN, f
     }
     if (!builds) continue;
     if (jobs.turns) {
-      const Phases<typename Mma::Element, kTilesN> phases(fresh);
+      const auto phases = upcoming;
+      upcoming = Phases<typename Mma::Element, kTilesN>(next);
       pipe.barriers().full.wait(pipe.phase);  // B and C have landed.
       build_turned<Mma, kTilesN, 2>(to.B, phases, fresh, kForward);
     }
@@ -110,7 +115,7 @@ __device__ __forceinline__ void build_state_passing(const StatePassingArgs& args
     if (i + 1 < range.end) next.chunk = range.at(args.chunks, i + 1);
     const auto to = stage(pipe);
     if (jobs.mixes) {
-      const Mixer<Mma> mixer(at);
+      const Mixer<Mma> mixer(at, range.reverse ? -kChunkSteps : kChunkSteps);
       // In the first lap this returns at once.
       const auto wait = [&] { pipe.barriers().empty.wait(pipe.phase ^ 1); };
       if (range.reverse) {
@@ -124,9 +129,8 @@ __device__ __forceinline__ void build_state_passing(const StatePassingArgs& args
       }
     }
     if (jobs.turns) {
-      // This builder seldom waits, so it loads the phases a chunk ahead.
       const auto phases = upcoming;
-      if (i + 1 < range.end) upcoming = Phases<T, kTilesN>(next);
+      upcoming = Phases<T, kTilesN>(next);
       pipe.barriers().full.wait(pipe.phase);  // B or C has landed.
       build_turned<Mma, kTilesN, 1>(to.bc, phases, at, range.reverse ? kReverse : kForward);
     }

@@ -5,26 +5,23 @@
 
 namespace ssm::cuda::chunk_scan::mamba3 {
 
-// Loads whole, aligned vectors, or gives zeros.
-template <typename Word, int kCount>
+// Loads whole, aligned vectors, or gives zeros. Little of L1 is left beside the stages, so what is
+// read once should pass it by.
+enum class Reuse { kOften, kNone };
+
+template <Reuse kReuse = Reuse::kOften, typename Word, int kCount>
 __device__ __forceinline__ void load_words(Word (&to)[kCount], const void* from, bool exists) {
   static_assert(sizeof(Word) == 4 && kCount % 4 == 0);
   unrolled<kCount / 4>([&](int i) {
-    const uint4 vector = exists ? __ldg(static_cast<const uint4*>(from) + i) : uint4{};
+    const uint4* const address = static_cast<const uint4*>(from) + i;
+    const uint4 vector = !exists                  ? uint4{}
+                         : kReuse == Reuse::kNone ? __ldcg(address)
+                                                  : __ldg(address);
     memcpy(to + 4 * i, &vector, sizeof(vector));
   });
 }
 
-// These two move partial sums in global memory, which no other thread of the launch touches. A null
-// pointer reads as zeros, and takes nothing.
-template <int kCount>
-__device__ __forceinline__ void load_floats(float (&to)[kCount], const float* from) {
-  unrolled<kCount / 4>([&](int i) {
-    const float4 vector = from ? __ldcg(reinterpret_cast<const float4*>(from) + i) : float4{};
-    memcpy(to + 4 * i, &vector, sizeof(vector));
-  });
-}
-
+// Stores partial sums, unless the pointer is null.
 template <int kCount>
 __device__ __forceinline__ void store_floats(float* to, const float (&from)[kCount]) {
   unrolled<kCount / 4>([&](int i) {

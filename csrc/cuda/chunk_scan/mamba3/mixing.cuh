@@ -23,8 +23,9 @@ class Mixer {
   // The halves of the tile that `differentiate_gate` leaves.
   enum GateTerms { kOfYWeight, kOfZWeight };
 
-  __device__ __forceinline__ explicit Mixer(const HeadChunk& at)
-      : at_(at), mixing_(at.mamba3.mixing) {}
+  // Each load also prefetches the rows that lie so far `ahead`.
+  __device__ __forceinline__ explicit Mixer(const HeadChunk& at, int ahead = 0)
+      : at_(at), mixing_(at.mamba3.mixing), ahead_(ahead) {}
 
   // These only start their loads, so a caller can make them before it waits for a tile.
   __device__ __forceinline__ Fragment<T> load_x() const { return load(mixing_.x); }
@@ -71,7 +72,8 @@ class Mixer {
   }
 
   // Stores dx, and leaves the terms of x_weight's gradient in the first half of a tile.
-  __device__ __forceinline__ void store_input_gradient(const Accumulator& given, TensorTile to) const {
+  __device__ __forceinline__ void store_input_gradient(const Accumulator& given,
+                                                       TensorTile to) const {
     const Fragment<T> x = load_x();
     Mma::store(to, Fragment<T>(given));
     __syncwarp();  // The warp's rows are written, and each lane takes other columns of them.
@@ -87,7 +89,8 @@ class Mixer {
   __device__ __forceinline__ RankSums weight_sums(float* partials, int64_t part) const {
     const int64_t rank_stride = int64_t{at_.args.heads} * mixing_.width;
     const int64_t offset = (part << at_.mamba3.rank_shift) * rank_stride +
-                           int64_t{at_.tile.head} * mixing_.width + at_.tile.channel + packed_column(2 * lane());
+                           int64_t{at_.tile.head} * mixing_.width + at_.tile.channel +
+                           packed_column(2 * lane());
     return {partials + offset, rank_stride, at_.mamba3.token_rows()};
   }
 
@@ -172,7 +175,8 @@ class Mixer {
   }
 
   static __device__ __forceinline__ void store(TensorTile to, const Fragment<T>& from) {
-    each_vector([&](int half, int place) { in_tile(to, half, place) = vector_of(from, half, place); });
+    each_vector(
+        [&](int half, int place) { in_tile(to, half, place) = vector_of(from, half, place); });
     __syncwarp();  // In float32 the warp's other lanes split these rows next.
   }
 
@@ -199,8 +203,12 @@ class Mixer {
 
   __device__ __forceinline__ Fragment<T> load(const TokenTensor& from) const {
     const Rows rows(at_, from, at_.mamba3.ranks);
+    unrolled<2>([&](int half) {
+      if (ahead_ == 0 || rows.channels[half] <= 0) return;
+      ptx::prefetch_l2(rows.first[half] + (ahead_ >> at_.mamba3.rank_shift) * from.stride[1]);
+    });
     return gather([&](int half, int place) {
-      return place < rows.channels[half] ? __ldg(rows.vector(half, place)) : uint4{};
+      return place < rows.channels[half] ? __ldcg(rows.vector(half, place)) : uint4{};
     });
   }
 
@@ -223,6 +231,7 @@ class Mixer {
 
   const HeadChunk& at_;
   const Mixing& mixing_;
+  int ahead_;
 };
 
 }  // namespace ssm::cuda::chunk_scan::mamba3

@@ -72,7 +72,7 @@ Operands::Operands(const Shape& s, const Inputs& in, const Plan& plan, Workspace
 
 template <typename T>
 T* Operands::packed(const TensorView& given, const TensorView& shape, Workspace& workspace,
-                          GivenOrder order, Conversion conversion) {
+                    GivenOrder order, Conversion conversion) {
   const TensorView view = workspace.take_contiguous(shape);
   jobs_.add(given, view, order, conversion);
   return static_cast<T*>(view.data);

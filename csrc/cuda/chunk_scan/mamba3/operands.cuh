@@ -55,7 +55,7 @@ class Operands {
   TensorView parameter_shape(int64_t width) const;
   template <typename T = float>
   T* packed(const TensorView& given, const TensorView& shape, Workspace& workspace,
-                  GivenOrder order = {}, Conversion conversion = Conversion::kNone);
+            GivenOrder order = {}, Conversion conversion = Conversion::kNone);
   void pack_phases(Workspace& workspace);
   void pack_weights(Workspace& workspace);
 

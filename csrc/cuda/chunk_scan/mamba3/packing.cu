@@ -73,9 +73,10 @@ __global__ void __launch_bounds__(kThreads) pack_kernel(const __grid_constant__ 
   });
 }
 
-// Adds up the parts. Its loads take several tokens at a time, or several parts if there is one token.
-__device__ __forceinline__ void add_parts(float (&sums)[kTokens][kLaneValues], const PackingJob& job,
-                                          const Segment& at) {
+// Adds up the parts. Its loads take several tokens at a time, or several parts if there is one
+// token.
+__device__ __forceinline__ void add_parts(float (&sums)[kTokens][kLaneValues],
+                                          const PackingJob& job, const Segment& at) {
   const float* const first =
       static_cast<const float*>(job.packed.data) + at.offset(job.packed, at.first);
   const auto load = [&](int64_t offset, int i, bool exists) {
@@ -120,7 +121,8 @@ __global__ void __launch_bounds__(kThreads)
       if (token >= at.tokens) return;
       float sum = sums[token][i];
       // This is pi (1 - tanh^2), in a form that stays accurate where the tanh saturates.
-      if (job.rates.data) sum *= 2.0f * kTwoPi * sigmoid(2.0f * rates[token]) * sigmoid(-2.0f * rates[token]);
+      if (job.rates.data)
+        sum *= 2.0f * kTwoPi * sigmoid(2.0f * rates[token]) * sigmoid(-2.0f * rates[token]);
       store_float(job.given.data, job.given.dtype,
                   row + token * job.given.stride[1] + column * job.given.stride[4], sum);
     });

@@ -59,70 +59,6 @@ struct PrepareArgs {
   bool counts_from_start;
 };
 
-// Eight lanes share a row of a tile's pairs.
-constexpr int kLanePairs = 4, kRowLanes = kTilePairs / kLanePairs;
-
-// One head's speeds from a chunk's first token on.
-struct ChunkSpeeds {
-  const float* first;
-  int64_t token_stride;
-
-  __device__ __forceinline__ ChunkSpeeds(const PhaseTable& table, int64_t batch_token, int head,
-                                         int pair)
-      : token_stride(int64_t{table.speed_heads} * table.width) {
-    first = table.speeds + batch_token * token_stride +
-            (table.speed_heads > 1 ? head : 0) * table.width + pair;
-  }
-
-  __device__ __forceinline__ float4 load(int token, bool exists) const {
-    // With __ldg, ptxas would move each load down to its use, past the stores in between.
-    return exists ? *reinterpret_cast<const float4*>(first + token * token_stride) : float4{};
-  }
-};
-
-__device__ __forceinline__ void advance(float (&phases)[kLanePairs], float4 speeds, float dt) {
-  phases[0] = fmaf(speeds.x, dt, phases[0]);
-  phases[1] = fmaf(speeds.y, dt, phases[1]);
-  phases[2] = fmaf(speeds.z, dt, phases[2]);
-  phases[3] = fmaf(speeds.w, dt, phases[3]);
-}
-
-// Leaves the sum of a chunk's advances where the phase after the chunk belongs. scan_phases_kernel
-// completes that one.
-__device__ __forceinline__ void sum_advances(const PrepareArgs& args, int batch, int head,
-                                             const Chunk& chunk, const float (&dt)[2]) {
-  constexpr int kRowsAtOnce = kWarpSize / kRowLanes, kLoads = kWarpSize / kRowsAtOnce;
-  const PhaseTable& table = args.phases;
-  const ChunkTable& chunks = args.chunks.table;
-  const int64_t batch_head = int64_t{batch} * args.chunks.heads + head;
-  const int64_t token = (int64_t{batch} * chunks.length + chunk.start) >> args.rank_shift;
-  const int exit = chunks.exit_row(chunk, false);
-  if (chunk.closes(false) && exit == Boundaries::kNoRow) return;
-  float* const to =
-      chunk.closes(false)
-          ? args.last_phases + (batch_head + int64_t{exit} * args.chunks.heads) * table.width
-          : table.of_chunks + (batch_head * table.slots + chunk.start / kChunkSteps + 1) * table.width;
-  for (int pair = lane() % kRowLanes * kLanePairs; pair < table.width; pair += kTilePairs) {
-    const ChunkSpeeds speeds(table, token, head, pair);
-    float sums[kLanePairs] = {};
-    tiles::unrolled<2>([&](int half) {
-      const auto row = [&](int i) { return half * kWarpSize + i * kRowsAtOnce + lane() / kRowLanes; };
-      float4 loaded[kLoads];
-      tiles::unrolled<kLoads>([&](int i) {
-        loaded[i] = speeds.load(row(i) >> args.rank_shift, row(i) < chunk.steps());
-      });
-      tiles::unrolled<kLoads>([&](int i) {
-        advance(sums, loaded[i], __shfl_sync(kAllLanes, dt[half], row(i) % kWarpSize));
-      });
-      for (float& sum : sums) sum = wrapped(sum);
-    });
-    for (float& sum : sums) sum = wrapped(sum_pair(sum_pair(sum, kRowLanes), 2 * kRowLanes));
-    if (lane() < kRowLanes) {
-      *reinterpret_cast<float4*>(to + pair) = {sums[0], sums[1], sums[2], sums[3]};
-    }
-  }
-}
-
 template <typename Sum>
 __global__ void __launch_bounds__(kThreads, 2)
     prepare_mamba3_steps_kernel(const __grid_constant__ PrepareArgs args) {
@@ -167,7 +103,6 @@ __global__ void __launch_bounds__(kThreads, 2)
     write_steps<Sum>(
         args.steps + first_row, weight, [&](int i) { return log_decay[i]; }, chunk.steps(),
         args.counts_from_start);
-    sum_advances(args, own.batch, head, chunk, dt);
   }
 }
 
@@ -202,7 +137,8 @@ __global__ void __launch_bounds__(kScanWarps* kWarpSize)
   const int pair = blockIdx.x % tiles_n * kTilePairs + lane();
   const ChunkRange range(args.chunks, batch, warp, kScanWarps, false);
   const auto slot_of = [&](const Chunk& chunk) {
-    return table.of_chunks + (batch_head * table.slots + chunk.start / kChunkSteps) * table.width + pair;
+    return table.of_chunks + (batch_head * table.slots + chunk.start / kChunkSteps) * table.width +
+           pair;
   };
   const auto of_state = [&](int row) {
     return (batch_head + int64_t{row} * args.heads) * table.width + pair;
@@ -247,53 +183,96 @@ __global__ void __launch_bounds__(kScanWarps* kWarpSize)
   });
 }
 
-// Writes every token's phases. A thread takes its pairs of one head through the chunk.
-template <typename T>
-__global__ void __launch_bounds__(kHeads* kRowLanes)
-    write_phases_kernel(const __grid_constant__ PrepareArgs args) {
-  constexpr int kLoads = 8;  // So many tokens' loads are in flight together.
-  constexpr DType kType = tiles::kIsFloat<T> ? DType::kFloat32 : DType::kFloat16;
+// Eight threads share a tile's pairs, and each takes its own of one head through a chunk.
+constexpr int kOwnPairs = 4, kTileThreads = kTilePairs / kOwnPairs;
+
+// The advances of one head's chunk, for a thread's pairs.
+struct Advances {
+  const float* speeds;
+  int64_t speeds_stride;
+  const RowWeights* weights;
+  int tokens, rank_shift;
+
+  // Advances the phases through the chunk, and calls body(token, phases) after each token. Some
+  // further calls may follow the last token's.
+  template <typename Body>
+  __device__ __forceinline__ void add_to(float (&phases)[kOwnPairs], Body body) const {
+    constexpr int kLoads = 8;  // So many tokens' loads are in flight together.
+    for (int first = 0; first < tokens; first += kLoads) {
+      float speed[kLoads][kOwnPairs], dt[kLoads];
+      tiles::unrolled<kLoads>([&](int i) {
+        // With __ldg, ptxas would move each load down to its use, past the body's stores.
+        const int token = min(first + i, tokens - 1);
+        const float4 loaded = *reinterpret_cast<const float4*>(speeds + token * speeds_stride);
+        memcpy(speed[i], &loaded, sizeof(loaded));
+        dt[i] = first + i < tokens ? weights[token << rank_shift].dt : 0.0f;
+      });
+      // The small advances are added up first, so that few roundings have the size of a phase.
+      float sums[kOwnPairs] = {}, own[kOwnPairs];
+      tiles::unrolled<kLoads>([&](int i) {
+        tiles::unrolled<kOwnPairs>([&](int j) {
+          sums[j] = fmaf(speed[i][j], dt[i], sums[j]);
+          own[j] = wrapped(phases[j] + sums[j]);
+        });
+        body(first + i, own);
+      });
+      memcpy(phases, own, sizeof(own));
+    }
+  }
+};
+
+// With a Stored of void, this leaves the sum of each chunk's advances where the phase after the
+// chunk belongs, and scan_phases_kernel completes those. Otherwise it writes every token's phases.
+template <typename Stored>
+__global__ void __launch_bounds__(kHeads* kTileThreads)
+    advance_phases_kernel(const __grid_constant__ PrepareArgs args) {
   const PhaseTable& table = args.phases;
   const ChunkTable& chunks = args.chunks.table;
   const HeadChunks::Own own = args.chunks.own();
-  const int head = own.first_head + threadIdx.x / kRowLanes, shift = args.rank_shift;
+  const int head = own.first_head + threadIdx.x / kTileThreads, shift = args.rank_shift;
   if (head >= args.chunks.heads) return;
   const int64_t batch_head = int64_t{own.batch} * args.chunks.heads + head;
+  const auto of_state = [&](int row) {
+    return (batch_head + int64_t{row} * args.chunks.heads) * table.width;
+  };
 
   for (int index = own.first; index < chunks.count(own.batch); index += args.chunks.grid_chunks) {
     const Chunk chunk = chunks.at(own.batch, index);
     const int64_t first_row = batch_head * chunks.length + chunk.start;
-    const RowWeights* const weights = args.row_weights + first_row;
-    const int tokens = chunk.steps() >> shift, entry = chunks.entry_row(chunk, false);
-    const bool starts_from_zero =
-        chunk.opens(false) && (!table.initial || entry == Boundaries::kNoRow);
-    const float* const starts =
-        chunk.opens(false)
-            ? table.initial + (batch_head + int64_t{entry} * args.chunks.heads) * table.width
-            : table.of_chunks + (batch_head * table.slots + chunk.start / kChunkSteps) * table.width;
-    for (int pair = lane() % kRowLanes * kLanePairs; pair < table.width; pair += kTilePairs) {
-      const ChunkSpeeds speeds(table, (int64_t{own.batch} * chunks.length + chunk.start) >> shift,
-                               head, pair);
-      Phase<T>* to = static_cast<Phase<T>*>(table.of_tokens) + (first_row >> shift) * table.width + pair;
-      float start[kLanePairs];
-      tiles::unrolled<kLanePairs>([&](int i) { start[i] = starts_from_zero ? 0.0f : starts[pair + i]; });
-      for (int first = 0; first < tokens; first += kLoads) {
-        float4 loaded[kLoads];
-        float dt[kLoads];
-        tiles::unrolled<kLoads>([&](int i) {
-          const int token = first + i;
-          loaded[i] = speeds.load(token, token < tokens);
-          dt[i] = token < tokens ? weights[token << shift].dt : 0.0f;
+    const int64_t batch_token = (int64_t{own.batch} * chunks.length + chunk.start) >> shift;
+    float* const slot =
+        table.of_chunks + (batch_head * table.slots + chunk.start / kChunkSteps) * table.width;
+    for (int pair = threadIdx.x % kTileThreads * kOwnPairs; pair < table.width;
+         pair += kTilePairs) {
+      Advances advances;
+      advances.speeds_stride = int64_t{table.speed_heads} * table.width;
+      advances.speeds = table.speeds + batch_token * advances.speeds_stride +
+                        (table.speed_heads > 1 ? head : 0) * table.width + pair;
+      advances.weights = args.row_weights + first_row;
+      advances.tokens = chunk.steps() >> shift;
+      advances.rank_shift = shift;
+      float phases[kOwnPairs] = {};
+      if constexpr (std::is_void_v<Stored>) {
+        advances.add_to(phases, [](int, const float (&)[kOwnPairs]) {});
+        const int exit = chunks.exit_row(chunk, false);
+        float* const to =
+            chunk.closes(false) ? args.last_phases + of_state(exit) : slot + table.width;
+        Vector<DType::kFloat32, kOwnPairs>::store(
+            reinterpret_cast<char*>(to + pair), phases,
+            !chunk.closes(false) || exit != Boundaries::kNoRow);
+      } else {
+        const int entry = chunks.entry_row(chunk, false);
+        if (!chunk.opens(false) || (table.initial && entry != Boundaries::kNoRow)) {
+          const float* const start = chunk.opens(false) ? table.initial + of_state(entry) : slot;
+          tiles::unrolled<kOwnPairs>([&](int j) { phases[j] = start[pair + j]; });
+        }
+        constexpr DType kType = tiles::kIsFloat<Stored> ? DType::kFloat32 : DType::kFloat16;
+        Stored* const to =
+            static_cast<Stored*>(table.of_tokens) + (first_row >> shift) * table.width + pair;
+        advances.add_to(phases, [&](int token, const float (&of_token)[kOwnPairs]) {
+          Vector<kType, kOwnPairs>::store(reinterpret_cast<char*>(to + token * table.width),
+                                          of_token, token < advances.tokens);
         });
-        // The small advances are added up first, so that few roundings have the size of a phase.
-        float advances[kLanePairs] = {}, phases[kLanePairs];
-        tiles::unrolled<kLoads>([&](int i) {
-          advance(advances, loaded[i], dt[i]);
-          tiles::unrolled<kLanePairs>([&](int j) { phases[j] = wrapped(start[j] + advances[j]); });
-          Vector<kType, kLanePairs>::store(reinterpret_cast<char*>(to), phases, first + i < tokens);
-          to += table.width;
-        });
-        tiles::unrolled<kLanePairs>([&](int j) { start[j] = phases[j]; });
       }
     }
   }
@@ -319,8 +298,8 @@ __global__ void __launch_bounds__(kThreads, 2)
   const int64_t batch_head = int64_t{batch} * heads + warp_head;
   const int token_rows = 1 << args.rank_shift;
 
-  // Adds up a token's gradients over the head's tiles and over its rows. Only a token's first row has
-  // a decay and an advance.
+  // Adds up a token's gradients over the head's tiles and over its rows. Only a token's first row
+  // has a decay and an advance.
   struct Totals {
     float dt, previous_dt, now, D, log_decay, advance;
   };
@@ -415,11 +394,14 @@ void prepare_steps(Step* steps, const Context& context, const Problem& p, const 
                                          : prepare_mamba3_steps_kernel<float>,
          args.chunks.shape(p.shape.batch), stream, args);
   const int64_t scans = p.shape.batch * p.shape.heads * (args.phases.width / kTilePairs);
+  if (scans == 0) return;
+  const LaunchShape shape{args.chunks.shape(p.shape.batch).blocks, kHeads * kTileThreads};
+  launch(advance_phases_kernel<void>, shape, stream, args);
   launch(scan_phases_kernel, {scans, kScanWarps * kWarpSize}, stream,
          ScanArgs{chunks, args.phases, args.last_phases, args.chunks.heads});
-  if (scans == 0) return;
-  launch(context.type == DType::kFloat32 ? write_phases_kernel<float> : write_phases_kernel<__nv_bfloat16>,
-         {args.chunks.shape(p.shape.batch).blocks, kHeads * kRowLanes}, stream, args);
+  launch(context.type == DType::kFloat32 ? advance_phases_kernel<Phase<float>>
+                                         : advance_phases_kernel<Phase<__nv_bfloat16>>,
+         shape, stream, args);
 }
 
 void differentiate_steps(const StepGradients& grad, const Context& context, const Problem& p,

@@ -70,8 +70,8 @@ class Phases {
           of_chunk + ((own_row(half) >> shift) * table.width + at.first_pair(first_tile));
       unrolled<kTiles>([&](int k) {
         uint32_t words[kTileWords];
-        load_words(words, row + k * kTilePairs,
-                   at.has_row(half) && table.turns(at.tile_n(first_tile + k)));
+        load_words<Reuse::kNone>(words, row + k * kTilePairs,
+                                 at.has_row(half) && table.turns(at.tile_n(first_tile + k)));
         unrolled<kTileWords>([&](int i) { words_[half][k * kTileWords + i] = words[i]; });
       });
     });
@@ -136,7 +136,8 @@ __device__ __forceinline__ void build_turned(typename Mma::TensorOperand tiles,
     Accumulator values[kSides];
     unrolled<kSides>([&](int i) {
       float bias[kColumns / 4];
-      load_words(bias, at.mamba3.bias[first_side + i] + first_bias + (k * kTileSize + first / 4), true);
+      load_words(bias, at.mamba3.bias[first_side + i] + first_bias + (k * kTileSize + first / 4),
+                 true);
       const typename Mma::TensorTile tile{tiles[i * kTilesN + k].data};
       const Fragment<T> raw = tile.template load<kColumns>(first);
       unrolled<kColumns / 2>([&](int j) { values[i][j] = raw[j] + bias[place_in_row(j)]; });

@@ -76,9 +76,11 @@ struct WgmmaPolicy {
 
   // This is the counterpart of a load of some columns.
   template <int kColumns>
-  static __device__ __forceinline__ void store_columns(Tile<T> to, int first, const Fragment<T>& from) {
-    unrolled<kColumns / 16>(
-        [&](int k) { ptx::store_matrices<false>(to.matrix_row(first + 16 * k), from.words + 4 * k); });
+  static __device__ __forceinline__ void store_columns(Tile<T> to, int first,
+                                                       const Fragment<T>& from) {
+    unrolled<kColumns / 16>([&](int k) {
+      ptx::store_matrices<false>(to.matrix_row(first + 16 * k), from.words + 4 * k);
+    });
   }
 
   static __device__ __forceinline__ void fence_async_proxy() { ptx::fence_async_proxy(); }
@@ -155,10 +157,12 @@ struct MmaSyncPolicy {
   }
 
   template <int kColumns>
-  static __device__ __forceinline__ void store_columns(Tile<T> to, int first, const Fragment<T>& from) {
+  static __device__ __forceinline__ void store_columns(Tile<T> to, int first,
+                                                       const Fragment<T>& from) {
     __syncwarp();
     unrolled<kColumns / 4>([&](int i) {
-      *to.template at<uint32_t>(own_row(0), first_column(), i % 2 * 8, first + i / 2 * 8) = from.words[i];
+      *to.template at<uint32_t>(own_row(0), first_column(), i % 2 * 8, first + i / 2 * 8) =
+          from.words[i];
     });
   }
 
