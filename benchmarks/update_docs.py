@@ -31,6 +31,7 @@ SELECTIVE: Selection = {
         "scan-prefill": "One prompt",
         "scan-long": "A long sequence",
         "scan-vision": "Vision Mamba",
+        "scan-vmamba-1": "VMamba",
     }
 }
 CHUNK: Selection = {
@@ -40,6 +41,7 @@ CHUNK: Selection = {
         "ssd-2.7b-gated": "Mamba-2 2.7B",
         "ssd-2.7b-packed": "Mamba-2 2.7B",
         "ssd-2.7b-float16": "Mamba-2 2.7B",
+        "ssd-2.7b-float32": "Mamba-2 2.7B",
         "ssd-2.7b-portable": "Mamba-2 2.7B",
         "ssd-groups": "Eight groups",
         "ssd-short": "One short prompt",
@@ -53,6 +55,17 @@ MEMORY_BOUND: Selection = {
 }
 TRAINING: Selection = {
     "models-cuda": {"train-mamba1": "Mamba 130M", "train-mamba2": "Mamba-2 130M"}
+}
+TRAINING_STEPS: Selection = {
+    "training-cuda": {
+        "train-vim-*": "Vim",
+        "train-vmamba-*": "VMamba",
+        "train-packed-mamba2-*": "Mamba-2 130M",
+        "train-nemotron-h-*": "Nemotron-H 8B",
+    }
+}
+MAMBA3: Selection = {
+    "mamba3-cuda": {"mamba3-scan-*": "Scan", "mamba3-layer": "Layer", "mamba3-step-*": "Step"}
 }
 ON_CPU: Selection = {
     "selective_scan-cpu": {"scan-cpu": "Selective scan", "scan-cpu-channel-last": "Selective scan"},
@@ -258,8 +271,10 @@ def _with_setup(selection: Selection, *columns: str, unit: str = "µs") -> str:
 
 PARTS: dict[str, Callable[[], str]] = {
     "headlines": headlines,
-    "gpu": lambda: setup(SELECTIVE, CHUNK, MEMORY_BOUND, TRAINING),
+    "gpu": lambda: setup(SELECTIVE, CHUNK, MAMBA3, MEMORY_BOUND, TRAINING, TRAINING_STEPS),
     "training": lambda: table(TRAINING, "wall time, µs", "peak MiB", "error"),
+    "training-steps": lambda: table(TRAINING_STEPS, "peak MiB", unit="ms"),
+    "mamba3": lambda: table(MAMBA3, "peak MiB", "error"),
     "selective-scan": lambda: table(SELECTIVE, "peak MiB", "error"),
     "chunk-scan": lambda: table(CHUNK, "peak MiB", "error"),
     "memory-bound": lambda: table(MEMORY_BOUND, "of roofline", "error"),

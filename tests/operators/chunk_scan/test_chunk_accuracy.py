@@ -81,7 +81,7 @@ def test_optional_arguments(check, left_out):
     [(40, 21, 8, None), (150, 70, 140, None), (150, 21, 8, range(0, 150, 7))],
 )
 def test_skip_for_each_channel(check, length, head_dim, states, starts):
-    args = arguments(2, length, 4, head_dim, states)
+    args = arguments(2, length, 8, head_dim, states)  # With fewer heads dA may cancel by chance.
     if starts:  # The first row has more chunks than a launch expects, and the second has fewer.
         args["seq_idx"] = torch.stack([seq_idx_of(length, row, "cpu") for row in (starts, [])])
     check(args | {"D": args["x"][0, 0].flip(0)})

@@ -93,4 +93,8 @@ def test_stages_complete_a_scan_of_separate_chunks(device):
     y = scan(**args | alone)[0] + ssm_cuda.chunk_readout(
         args["x"], states, args["C"], dA_cumsum, args["D"]
     )
-    torch.testing.assert_close((y, final_state), scan(**args))
+    for result, expected in zip((y, final_state), scan(**args), strict=True):
+        if device == "cpu":
+            torch.testing.assert_close(result, expected)
+        else:  # Tensor cores are held to the float32 bound, and not value by value.
+            assert _testing.relative_error(result, expected) <= _testing.BOUNDS[torch.float32][0]
