@@ -10,12 +10,12 @@ using ssm::causal_conv1d::Inputs;
 constexpr int kChannelAxis = 1;
 constexpr int kStepAxis = 2;
 
-// Returns the axis along which the elements of x are closer together.
+// Returns the axis along which the elements of x are closer together. Its steps may be flipped.
 int inner_axis(const TensorView& x) {
   if (x.size[kChannelAxis] == 1 || x.size[kStepAxis] == 1) {
     return x.size[kChannelAxis] == 1 ? kStepAxis : kChannelAxis;
   }
-  return x.stride[kChannelAxis] < x.stride[kStepAxis] ? kChannelAxis : kStepAxis;
+  return x.stride[kChannelAxis] < std::abs(x.stride[kStepAxis]) ? kChannelAxis : kStepAxis;
 }
 
 // Returns the view with its steps in the order in which the convolution takes them.
