@@ -7,8 +7,9 @@
 // are still in the cache. Backward, each warp walks a long range of time, and finishes dx three
 // steps after it has read x and dy.
 //
-// Shared memory is used twice, with one barrier each time: at the start to hand out the filters,
-// and at the end of the backward pass to add the warps' partial sums.
+// Shared memory is used twice with a barrier: at the start to hand out the filters, and at the end
+// of the backward pass to add the warps' partial sums. That pass also receives its next steps there
+// (RowStream).
 #include <algorithm>
 
 #include "cuda/causal_conv1d/filter.cuh"
@@ -79,13 +80,28 @@ class Rows {
   __device__ __forceinline__ Rows(const VectorView<3>& tensor, const Lane& lane, int64_t first,
                                   int64_t begin, int64_t end)
       : tensor_(tensor),
+        at_(tensor.at(lane.channel, lane.batch, first)),
         count_(lane.count),
         begin_(static_cast<int>(max(begin - first, int64_t{0}))),
-        end_(static_cast<int>(min(end - first, int64_t{kSteps}))) {
-    const char* at = tensor.at(lane.channel, lane.batch, first);
+        end_(static_cast<int>(min(end - first, int64_t{kSteps}))) {}
+
+  __device__ __forceinline__ void load() {
+#pragma unroll
+    for (int i = 0; i < kSteps; ++i) Io::load(raw_[i], address(i), tensor_, count(i));
+  }
+
+  // These two load packed vectors by way of the thread's own slots in shared memory.
+  using Slots = uint4[kSteps][kThreads];
+
+  __device__ __forceinline__ void start_copy(Slots& to) const {
 #pragma unroll
     for (int i = 0; i < kSteps; ++i)
-      Io::load(raw_[i], at + i * tensor.stride[1], tensor_, count(i));
+      ptx::copy_async_or_zero(&to[i][threadIdx.x], address(i), count(i) > 0);
+  }
+
+  __device__ __forceinline__ void read(const Slots& from) {
+#pragma unroll
+    for (int i = 0; i < kSteps; ++i) raw_[i] = from[i][threadIdx.x];
   }
 
   __device__ __forceinline__ void widen(FloatVector& out, int i) const {
@@ -93,9 +109,13 @@ class Rows {
   }
 
  private:
+  __device__ __forceinline__ const char* address(int i) const {
+    return at_ + i * tensor_.stride[1];
+  }
   __device__ __forceinline__ int count(int i) const { return i >= begin_ && i < end_ ? count_ : 0; }
 
   const VectorView<3>& tensor_;
+  const char* at_;
   int count_, begin_, end_;
   typename Io::Raw raw_[kSteps];
 };
@@ -108,6 +128,39 @@ __device__ __forceinline__ void prefetch(const VectorView<3>& tensor, const Lane
 #pragma unroll 1
   for (int left = end - begin; left > 0; --left, at += tensor.stride[1]) ptx::prefetch_l2(at);
 }
+
+// A RowStream gives the backward pass its Rows in order. That pass has no registers to load ahead
+// into, so with PackedIo the next Rows are copied to shared memory while it works.
+template <typename Io, int kSteps>
+struct RowStream {
+  using Own = Rows<Io, kSteps>;
+
+  const VectorView<3>& tensor;
+  const Lane& lane;
+  int64_t begin, end;
+  typename Own::Slots& slots;
+
+  __device__ __forceinline__ void start(int64_t first) const {
+    constexpr int kPrefetched = 16;
+    if constexpr (Io::kPacked) {
+      Own(tensor, lane, first, begin, end).start_copy(slots);
+    } else {
+      prefetch(tensor, lane, max(first, begin), min(first + kPrefetched, end));
+    }
+  }
+
+  // With PackedIo, the caller must have waited for the copies.
+  __device__ __forceinline__ Own take(int64_t first) const {
+    Own rows(tensor, lane, first, begin, end);
+    if constexpr (Io::kPacked) {
+      rows.read(slots);
+      start(first + kSteps);
+    } else {
+      rows.load();
+    }
+    return rows;
+  }
+};
 
 // A Window holds the last inputs of each channel, the newest first.
 struct Window {
@@ -141,7 +194,8 @@ __global__ void __launch_bounds__(kThreads, kForwardBlocks)
   prefetch(args.in, lane, second, min(second + kSteps, end));
   lane.load_filters(args);
   for (int64_t t = first; t < end; t += kWarps * kSteps) {
-    const Rows<Io, kHalo + kSteps> x(args.in, lane, t - kHalo, 0, end);
+    Rows<Io, kHalo + kSteps> x(args.in, lane, t - kHalo, 0, end);
+    x.load();
     char* out = args.out.at(lane.channel, lane.batch, t);
     with_tap_mask<kSteps>(TapMask(args, lane.batch, t), [&](const auto& mask) {
       Window window;
@@ -163,20 +217,23 @@ template <typename Io>
 __global__ void __launch_bounds__(kThreads, kBackwardBlocks)
     conv_channel_last_backward_kernel(const __grid_constant__ ChannelLastArgs<BackwardArgs> args) {
   constexpr int kSteps = Io::kPacked ? 4 : 2;
-  constexpr int kPrefetched = 16;
+  __shared__ typename Rows<Io, kSteps>::Slots slots[2];
   Lane lane(args, blockIdx.x);
   const int64_t length = args.shape.length, steps = args.splits.steps / kWarps;
   const int64_t begin = (lane.row_block * kWarps + threadIdx.x / kWarpSize) * steps;
-  const int64_t end = min(begin + steps, length), soon = min(begin + kPrefetched, end);
-  prefetch(args.in, lane, begin, soon);
-  prefetch(args.dy, lane, begin, soon);
+  const int64_t end = min(begin + steps, length), read_end = min(end + kHalo, length);
+  const RowStream<Io, kSteps> inputs{args.in, lane, 0, read_end, slots[0]};
+  const RowStream<Io, kSteps> gradients{args.dy, lane, begin, read_end, slots[1]};
+  inputs.start(begin - kHalo);
+  gradients.start(begin - kHalo);
   lane.load_filters(args);
   Window window;
   Filter partials[kVectorSize] = {};
   // These are the unfinished dx of the last inputs, the newest first.
   FloatVector pending[kHalo] = {};
   for (int64_t t = begin - kHalo; begin < end && t < end + kHalo; t += kSteps) {
-    const Rows<Io, kSteps> x(args.in, lane, t, 0, length), dy(args.dy, lane, t, begin, length);
+    if (Io::kPacked) ptx::wait_for_copies();
+    const Rows<Io, kSteps> x = inputs.take(t), dy = gradients.take(t);
     char* out = args.out.at(lane.channel, lane.batch, t - kHalo);
     with_tap_mask<kSteps>(TapMask(args, lane.batch, t), [&](const auto& mask) {
 #pragma unroll
@@ -208,6 +265,7 @@ __global__ void __launch_bounds__(kThreads, kBackwardBlocks)
       }
     });
   }
+  if (Io::kPacked) ptx::wait_for_copies();
   store_block_partials(args, lane.batch * args.splits.count + lane.row_block, lane.channel,
                        partials);
 }
@@ -221,6 +279,8 @@ int64_t blocks_of(const Shape& s, const Splits& splits) {
 template <typename Base>
 ChannelLastArgs<Base> args_of(const Base& base, const Activations& tensors, const Splits& splits) {
   ChannelLastArgs<Base> args{VectorArgs<Base>(base, tensors.channels_last())};
+  // An only step may have any stride, and even a copy of no bytes must be aligned.
+  if (base.shape.length == 1) args.in.stride[1] = args.dy.stride[1] = 0;
   args.splits = splits;
   args.channel_blocks = Divisor(channel_blocks(base.shape));
   args.row_blocks = Divisor(splits.count);
