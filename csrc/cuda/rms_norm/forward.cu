@@ -12,7 +12,7 @@ namespace ssm::cuda::rms_norm {
 namespace {
 
 struct ForwardArgs : NormArgs {
-  NormView<4> y, sum;
+  VectorView<4> y, sum;
 };
 
 // A Fragment is the vectors that a thread holds at once.
@@ -99,7 +99,7 @@ Plan plan(const ForwardParams& p, const Device&, const NoOverrides&) {
 }
 
 void run(const ForwardParams& p, const Plan& plan, void*, StreamHandle stream) {
-  const ForwardArgs args{NormArgs(p.shape, p.in, plan), NormView<4>(p.y), NormView<4>(p.sum)};
+  const ForwardArgs args{NormArgs(p.shape, p.in, plan), VectorView<4>(p.y), VectorView<4>(p.sum)};
   const int64_t row_groups = p.shape.size == 0 ? 0 : args.rows * p.shape.groups;
   const auto start = [&](auto io) {
     launch_dependent(norm_kernel<decltype(io)>,

@@ -10,9 +10,10 @@ using ssm::rms_norm::BackwardParams;
 using ssm::rms_norm::ForwardParams;
 
 struct Plan {
-  int row_threads;  // This many threads share one group of one row.
-  int block_rows;   // A block has this many such row groups.
-  int64_t parts;    // The backward pass takes this many rows at a time. Each leaves partial sums.
+  int row_threads;    // This many threads share one group of one row.
+  int block_rows;     // A block has this many such row groups.
+  int64_t parts;      // The backward pass takes this many rows at a time. Each leaves partial sums.
+  bool copies_ahead;  // Whether the backward pass has room for its next row in shared memory.
 
   static constexpr const char* kName = "rms_norm";
 
@@ -21,6 +22,7 @@ struct Plan {
     visit("row_threads", row_threads);
     visit("block_rows", block_rows);
     visit("parts", parts);
+    visit("copies_ahead", copies_ahead);
   }
 };
 

@@ -32,31 +32,6 @@ inline Plan plan_row_groups(const Shape& s) {
   return plan;
 }
 
-// This is a VectorView with its last stride kept apart from the others. With a VectorView itself,
-// nvcc 13.0 moves the backward kernel's address arithmetic behind the predicates of its loads.
-template <int kRank>
-struct NormView {
-  char* data = nullptr;
-  int64_t stride[kRank - 1] = {};
-  VectorFormat format{};
-
-  NormView() = default;
-  explicit NormView(const TensorView& tensor) {
-    const VectorView<kRank> view(tensor);
-    data = view.bytes();
-    std::copy_n(view.stride, kRank - 1, stride);
-    format = {view.step(), view.dtype, view.aligned};
-  }
-
-  template <typename... Index>
-  __device__ __forceinline__ char* at(int64_t first, Index... row) const {
-    int axis = 0;
-    int64_t offset = first * format.step_bytes;
-    ((offset += row * stride[axis++]), ...);
-    return data + offset;
-  }
-};
-
 struct NormArgs {
   Shape shape;
   int64_t rows;
@@ -64,8 +39,8 @@ struct NormArgs {
   Divisor by_threads, by_groups, by_inner;
   float eps, inverse_size;
   bool gates_first, gates_last;
-  NormView<4> x, z, residual;
-  NormView<2> weight, bias;
+  VectorView<4> x, z, residual;
+  VectorView<2> weight, bias;
 
   NormArgs(const Shape& s, const Inputs& in, const Plan& plan)
       : shape(s),
@@ -100,11 +75,22 @@ using OtherIo = std::conditional_t<kGeneral<Io>, GenericIo, AlignedIo>;
 template <typename Io>
 using Index = std::conditional_t<kGeneral<Io>, int64_t, unsigned>;
 
+// Says whether the activations' inner axis has a stride of at most 32 bits, in bytes.
+inline bool have_short_inner_strides(Views views) {
+  return std::all_of(views.begin(), views.end(), [](const TensorView* view) {
+    const uint64_t bytes = view->stride[1] * element_bytes(view->dtype);
+    return view->size[1] <= 1 || bytes <= UINT32_MAX;
+  });
+}
+
 template <typename Body>
 void with_policy(const Shape& s, Views activations, Views others, Body body) {
+  const auto fit = [](Views views) {
+    return have_whole_vectors(views) && have_short_inner_strides(views);
+  };
   const bool usual = s.size <= kMaxThreads * kThreadVectors * kVectorSize &&
-                     s.rows() * s.groups <= INT32_MAX / 2 && have_whole_vectors(activations) &&
-                     have_whole_vectors(others);
+                     std::max(s.rows() * s.groups, s.width()) <= INT32_MAX / 2 &&
+                     fit(activations) && fit(others);
   usual ? with_vector_io<AlignedIo>(activations, body) : body(GenericIo{});
 }
 
@@ -112,29 +98,33 @@ void with_policy(const Shape& s, Views activations, Views others, Body body) {
 // ends before it.
 template <typename Io>
 struct VectorCoord {
-  Index<Io> outer, inner, group, first;
+  Index<Io> outer, inner, column;  // The column counts through all the groups.
   int count;
 
-  __device__ __forceinline__ char* in(const NormView<4>& tensor) const {
-    return tensor.at(first, outer, inner, group);
+  __device__ __forceinline__ char* in(const VectorView<4>& tensor) const {
+    return tensor.bytes() + outer * tensor.stride[0] + times(inner, tensor.stride[1]) +
+           times(column, tensor.step());
   }
-  __device__ __forceinline__ char* in(const NormView<2>& tensor) const {
-    return tensor.at(first, group);
-  }
-
-  __device__ __forceinline__ void load(typename Io::Raw& raw, const NormView<4>& tensor) const {
-    Io::load(raw, in(tensor), tensor.format, tensor.data ? count : 0);
+  __device__ __forceinline__ char* in(const VectorView<2>& tensor) const {
+    return tensor.bytes() + times(column, tensor.step());
   }
 
-  __device__ __forceinline__ void widen(FloatVector& out, const typename Io::Raw& raw,
-                                        const NormView<4>& tensor) const {
-    Io::widen(out, raw, tensor.format, count, false);
+  template <typename Policy = Io>
+  __device__ __forceinline__ void load(typename Policy::Raw& raw,
+                                       const VectorView<4>& tensor) const {
+    Policy::load(raw, in(tensor), tensor, tensor.data ? count : 0);
+  }
+
+  template <typename Policy = Io>
+  __device__ __forceinline__ void widen(FloatVector& out, const typename Policy::Raw& raw,
+                                        const VectorView<4>& tensor) const {
+    Policy::widen(out, raw, tensor, count, false);
   }
 
   // This and the next two skip a tensor that is absent.
   template <typename Policy = Io>
-  __device__ __forceinline__ void store(FloatVector& values, const NormView<4>& tensor) const {
-    if (tensor.data) Policy::store(in(tensor), values, tensor.format, count, false);
+  __device__ __forceinline__ void store(FloatVector& values, const VectorView<4>& tensor) const {
+    if (tensor.data) Policy::store(in(tensor), values, tensor, count, false);
   }
 
   template <typename Tensor>
@@ -142,18 +132,22 @@ struct VectorCoord {
     combine(tensor, [&](int i, float term) { values[i] += term; });
   }
 
-  __device__ __forceinline__ void multiply(FloatVector& values, const NormView<2>& tensor) const {
+  __device__ __forceinline__ void multiply(FloatVector& values, const VectorView<2>& tensor) const {
     combine(tensor, [&](int i, float factor) { values[i] *= factor; });
   }
 
  private:
+  static __device__ __forceinline__ int64_t times(Index<Io> index, int64_t stride) {
+    return int64_t{index} * static_cast<Index<Io>>(stride);
+  }
+
   template <typename Tensor, typename Body>
   __device__ __forceinline__ void combine(const Tensor& tensor, Body body) const {
     if (!tensor.data) return;
     typename OtherIo<Io>::Raw raw;
     FloatVector values;
-    OtherIo<Io>::load(raw, in(tensor), tensor.format, count);
-    OtherIo<Io>::widen(values, raw, tensor.format, count, false);
+    OtherIo<Io>::load(raw, in(tensor), tensor, count);
+    OtherIo<Io>::widen(values, raw, tensor, count, false);
 #pragma unroll
     for (int i = 0; i < kVectorSize; ++i) body(i, values[i]);
   }
@@ -193,7 +187,7 @@ class RowGroup {
     const Index<Io> first = fragment_first + (vector * args_.row_threads + lane_) * kVectorSize;
     const auto size = static_cast<Index<Io>>(args_.shape.size);
     const int count = kGeneral<Io> ? valid_count(size - first) : kVectorSize;
-    return {row, inner, group, first, exists && first < size ? count : 0};
+    return {row, inner, group * size + first, exists && first < size ? count : 0};
   }
 
   // Returns the means over the group. The whole block calls it, and the next call needs another
