@@ -295,6 +295,12 @@ class Mamba1Layer : Layer<Device, Mamba1> {
     return grad_x;
   }
 
+  // cuBLAS's fast kernels need rows of whole 16 bytes, which Vim's 44 columns are not.
+  Tensor new_grad_selected() const {
+    const int64_t row_bytes = m_.selected_width() * element_bytes(m_.projected.dtype);
+    return matrix(m_.selected_width(), /*is_channel_first=*/Device::kIsCuda && row_bytes % 16 != 0);
+  }
+
   void differentiate_low_rank(const Tensor& grad_dt, const Tensor& grad_selected) const {
     const Tensor weight = transposed(*call_.tensor("dt_weight"));
     Tensor columns = first_columns(grad_selected, m_.dt_rank);
@@ -308,7 +314,7 @@ class Mamba1Layer : Layer<Device, Mamba1> {
   void run_backward() const {
     const Tensor& selected = *call_.tensor("selected");
     const Tensor grad_projected = this->new_grad_projected();
-    const Tensor grad_selected = matrix(m_.selected_width());
+    const Tensor grad_selected = new_grad_selected();
     const Tensor x = channels();
     this->convolve(x);
     const Tensor dt = dt_of(selected);
