@@ -16,9 +16,9 @@ CUDA_PLANS = {
     "chosen": {},
     "whole": {"splits": 1},
     "halves": {"splits": 2},
-    "thirds": {"splits": 3},
+    "thirds": {"splits": 3, "backward_stages": 1},
     "tiles": {"splits": 128},
-    "stream_k": {"splits": 3, "stream_k_blocks": 5},
+    "stream_k": {"stream_k_blocks": 5},
     "few_states": {"few_states_channels": 16},
 }
 

@@ -52,6 +52,9 @@ struct ScanArgs {
 
   Locations entries;  // They lie in initial_state.
 
+  __device__ __forceinline__ int steps_of(int tile) const {
+    return tile == short_tile ? last_tile_steps : kTileSteps;
+  }
   __host__ __device__ int64_t group_blocks(int channels) const {
     return (group_channels + channels - 1) / channels;
   }
@@ -64,7 +67,7 @@ struct ScanArgs {
 struct StreamKArgs {
   int blocks;
   int share, tiles;  // One block takes `share` tiles, out of `tiles` in all.
-  float4* states;    // Its shape is (blocks, kThreads).
+  float4* states;    // Its shape is (blocks, a lane's quads, kThreads).
   int* ready;        // It has a flag for each block.
   unsigned* tickets;
 };
@@ -92,8 +95,8 @@ struct BackwardArgs : ScanArgs {
   DeviceView<3> grad_initial_state;
   PartialSums partial;
   bool first_state_tile;
-  bool stream_k;        // See Plan.
-  int64_t first_block;  // The first block of this launch has this number.
+  int stages;  // See Plan::backward_stages.
+  StreamKArgs stream_k;
 };
 
 // These gradients are sums over blocks. Those that are absent are skipped.
@@ -116,7 +119,7 @@ void summarize_whole(const ForwardArgs& args, const DeviceView<2>& dt_sums, Stre
 void summarize_whole(const BackwardArgs& args, StreamHandle stream);
 void scan_forward(const ForwardArgs& args, StreamHandle stream);
 void scan_forward_pipelined(const ForwardArgs& args, StreamHandle stream);  // It also summarizes.
-void scan_backward(const BackwardArgs& args, int64_t blocks, StreamHandle stream);
+void scan_backward(const BackwardArgs& args, StreamHandle stream);
 void reduce_gradients(const BackwardArgs& args, const SummedGradients& grad, StreamHandle stream);
 
 // A Variant is what the scan kernels are compiled for.

@@ -1,214 +1,387 @@
 // The backward scan. backward_tile.cuh has the algebra, and shared_memory.h the layout.
 //
-// A block has 64 channels, and walks their tiles against the scan's order. As in forward.cu, all
-// its threads alternate between two roles: TileIo moves vectors between global and shared memory,
-// and TileBackward holds the states. One round of the loop, for tile i, is:
+// A block walks the tiles of 64 channels against the scan's order, and under stream-K goes on to
+// other channels without a pause. Its warpgroups have two roles. The consumer does only the reverse
+// walk, which has most of the arithmetic. The two producers do the parts that wait for memory or
+// for the exponential unit, and so fill the consumer's gaps.
 //
-//   TileIo        starts the loads of tile i, and prefetches tile i - 1 to L2
-//   barrier       the gradients of tile i + 1 are complete in shared memory
-//   TileIo        stores those gradients and any y, and then stages tile i in their place
-//   barrier       tile i is staged, and its copy of B and C has arrived
-//   BcLoader      starts the copy of B and C for tile i - 1, into the other buffer
-//   TileBackward  recomputes tile i from its checkpoint, and walks it in reverse
+//   producers  store i + 2, stage i, quad starts of i | store i + 1, stage i - 1, ...
+//   consumer   gradients of tile i + 1                | gradients of tile i
+//
+// The tiles take the stages in turn. If the GPU has room for only one, the two roles alternate.
+//
+//   barrier           arrivals   meaning
+//   ready             producers  the stage has its tile and the states that enter its quads
+//   done              consumer   the gradients have replaced the stage's inputs
+//   kProducerBarrier  producers  the tile is staged, and its copy of B and C has arrived
 //
 // There are no atomics. Each block leaves its partial sums over channels and steps for reduce.cu.
+#include "cuda/ptx/barrier.cuh"
+#include "cuda/ptx/wgmma.cuh"
 #include "cuda/selective_scan/backward_tile.cuh"
 
 namespace ssm::cuda::selective_scan {
 namespace {
 
-constexpr int kPanels = kBackwardChannels / kPanelRows;
+using Scheduler = StreamKScheduler<BackwardArgs>;
 
+struct StageBarriers {
+  ptx::MBarrier ready, done;
+};
+
+// A Turn is a tile's place in the ring of stages.
+struct Turn {
+  int stage = 0, phase = 0;
+
+  __device__ __forceinline__ void advance(int stages) {
+    stage = stage + 1 == stages ? 0 : stage + 1;
+    phase ^= stage == 0;
+  }
+};
+
+// The Schedule has the thread block's ranges of tiles, each of one channel block. It is in shared
+// memory, which spares the roles their registers. The producers find each range while they work on
+// the one before. The ring is longer than they can be ahead of the consumer, and a range without
+// tiles follows the last.
+struct Schedule {
+  static constexpr int kRanges = 8;
+
+  Block ranges[kRanges];
+  unsigned ticket;
+
+  // One thread calls it.
+  __device__ __forceinline__ void find(const BackwardArgs& args, int index) {
+    const Scheduler scheduler{args, ticket};
+    const int channel_block = scheduler.last_channel_block() - index;
+    const bool exists = index == 0 || scheduler.has_block_before(channel_block + 1);
+    ranges[index % kRanges] = exists ? scheduler.tile_range(channel_block) : Block{};
+  }
+};
+
+// A Cursor goes through all the tiles of a Schedule.
+struct Cursor {
+  const Schedule& schedule;
+  int range = -1, tile, first_tile;
+
+  __device__ __forceinline__ explicit Cursor(const Schedule& schedule) : schedule(schedule) {
+    enter_next_range();
+  }
+
+  __device__ __forceinline__ const Block& block() const {
+    return schedule.ranges[static_cast<unsigned>(range) % Schedule::kRanges];
+  }
+
+  __device__ __forceinline__ bool exists() const { return tile >= first_tile; }
+
+  __device__ __forceinline__ int steps(const ScanArgs& args) const {
+    return exists() ? args.steps_of(tile) : 0;
+  }
+
+  // The shuffles tell the compiler that a warp agrees on the tiles.
+  __device__ __forceinline__ void enter_next_range() {
+    ++range;
+    tile = __shfl_sync(kAllLanes, block().end_tile - 1, 0);
+    first_tile = __shfl_sync(kAllLanes, block().first_tile, 0);
+  }
+
+  // Moves to the next tile, and says whether that begins a range.
+  __device__ __forceinline__ bool advance() {
+    if (--tile >= first_tile) return false;
+    enter_next_range();
+    return exists();
+  }
+
+  template <typename... Iterators>
+  __device__ __forceinline__ void seek(const ScanArgs& args, Iterators&... iterators) const {
+    (iterators.seek(args, block(), tile), ...);
+  }
+};
+
+using Stage = BackwardStage;
+using Factors = Stage::Factors;
+
+// A Reader brings the inputs of a tile into a stage.
 template <typename V>
-struct TileIo {
+struct Reader {
   using Io = typename V::Io;
-  using Shared = BackwardShared<V::kStates>;
+  using Raw = typename Io::Raw;
+
+  const BackwardArgs& args;
+  const Coords<V>& coords;
+  Cursor at;
+  InputIterator<Io> dt, x, grad_y, z;
+  BcLoader<V::kStates> bc;
+  Raw raw_dt, raw_x, raw_grad_y, raw_z = {};
+
+  __device__ __forceinline__ Reader(const BackwardArgs& args, const Schedule& schedule,
+                                    const Coords<V>& coords, BcTiles<V::kStates>& bc_tiles)
+      : args(args),
+        coords(coords),
+        at(schedule),
+        dt(args, args.dt, at.block(), coords.dt, at.tile),
+        x(args, args.x, at.block(), coords.x, at.tile),
+        grad_y(args, args.grad_y, at.block(), coords.x, at.tile),
+        z(args, args.z, at.block(), coords.x, at.tile),
+        bc(args, at.block(), at.tile, bc_tiles) {
+    fetch(at.steps(args));
+  }
+
+  // Starts the loads of the next tile, and says whether that begins a range.
+  __device__ __forceinline__ bool advance() {
+    const bool moves = at.advance();
+    if (moves) at.seek(args, dt, x, grad_y, z, bc);
+    fetch(at.steps(args));
+    return moves;
+  }
+
+  __device__ __forceinline__ void fetch(int steps) {
+    const auto fetch_tensor = [&](InputIterator<Io>& iterator, Raw& raw) {
+      iterator.load(raw, steps);
+      iterator.advance(kPreviousTile);
+    };
+    fetch_tensor(dt, raw_dt);
+    fetch_tensor(x, raw_x);
+    fetch_tensor(grad_y, raw_grad_y);
+    if (z.present()) fetch_tensor(z, raw_z);
+  }
+
+  static __device__ __forceinline__ void keep(Factors& to, const FloatVector& values) {
+#pragma unroll
+    for (int i = 0; i < kVectorSize; i += kQuad) {
+      to.quads[i / kQuad][threadIdx.x] = pack(values + i);
+    }
+  }
+
+  __device__ __forceinline__ void stage_inputs(Stage& stage, const float* dt_bias) const {
+    const int steps = at.steps(args);
+    FloatVector values, slope;
+    prepare_dt(values, slope, dt, raw_dt, steps, args.dt_transform, dt_bias);
+    coords.dt.put(stage.dt, values);
+    coords.dt.put(stage.dt_slope, slope);
+    coords.dt.clear_from(dt.count(steps), stage.dt);
+    coords.dt.clear_from(dt.count(steps), stage.dt_slope);
+    x.widen(values, raw_x, steps);
+    coords.x.put(stage.x, values);
+    grad_y.widen(values, raw_grad_y, steps);
+    if (z.present()) {
+      FloatVector gate;
+      z.widen(gate, raw_z, steps);
+#pragma unroll
+      for (int i = 0; i < kVectorSize; ++i) {
+        const float s = sigmoid(gate[i]);
+        gate[i] *= s;
+        slope[i] = values[i] * fmaf(gate[i], 1.0f - s, s);
+        values[i] *= gate[i];
+      }
+      keep(stage.gate_slope, slope);
+      if (args.y.to.data) keep(stage.gate, gate);
+    }
+    coords.x.put(stage.dy, values);
+  }
+};
+
+// A Writer takes the gradients of a tile, and any y, out of a stage.
+template <typename V>
+struct Writer {
+  using Io = typename V::Io;
+  using Raw = typename Io::Raw;
 
   static constexpr int kLanes = bc_rows(V::kStates);
   static constexpr int kSums = kTileQuads * kLanes;
 
-  struct RawInputs {
-    typename Io::Raw dt, x, grad_y, z;
+  // These are the sums of the state tiles before.
+  struct Addends {
+    Raw grad_x, grad_dt, grad_z, y;
   };
 
   const BackwardArgs& args;
-  Shared& shared;
-  Coords<V> coords;
-  InputIterator<Io> dt, x, grad_y, z;
+  Cursor at;
   OutputIterator<Io> grad_dt, grad_x, grad_z, y;
-  float4* sums;  // The partial sums of dB and dC for the next tile go here.
+  float4* sums;  // The partial sums of dB and dC for the tile go here.
 
-  __device__ __forceinline__ TileIo(const BackwardArgs& args, const Block& block, Shared& shared,
-                                    int tile)
+  __device__ __forceinline__ Writer(const BackwardArgs& args, const Cursor& start,
+                                    const Coords<V>& coords)
       : args(args),
-        shared(shared),
-        coords(args),
-        dt(args, args.dt, block, coords.dt, tile),
-        x(args, args.x, block, coords.x, tile),
-        grad_y(args, args.grad_y, block, coords.x, tile),
-        z(args, args.z, block, coords.x, tile),
-        grad_dt(args, args.grad_dt, block, coords.dt, tile),
-        grad_x(args, args.grad_x, block, coords.x, tile),
-        grad_z(args, args.grad_z, block, coords.x, tile),
-        y(args, args.y, block, coords.x, tile) {
-    const int64_t blocks_before = block.tile_row(args, tile) * args.group_blocks(kBackwardChannels);
-    sums = ptx::opaque(args.partial.bc + (blocks_before + block.index_in_group) * kSums);
+        at(start),
+        grad_dt(args, args.grad_dt, at.block(), coords.dt, at.tile),
+        grad_x(args, args.grad_x, at.block(), coords.x, at.tile),
+        grad_z(args, args.grad_z, at.block(), coords.x, at.tile),
+        y(args, args.y, at.block(), coords.x, at.tile) {
+    seek_sums();
   }
 
-  // TileBackward leaves no registers to load ahead into, so the following tile is only prefetched
-  // to L2.
-  __device__ __forceinline__ void fetch(RawInputs (&raw)[kPanels], int steps, int later_steps) {
-    const auto fetch_tensor = [&](InputIterator<Io>& iterator,
-                                  typename Io::Raw RawInputs::* member) {
-#pragma unroll
-      for (int panel = 0; panel < kPanels; ++panel) iterator.load(raw[panel].*member, steps, panel);
-      iterator.advance(kPreviousTile);
-#pragma unroll
-      for (int panel = 0; panel < kPanels; ++panel) iterator.prefetch(later_steps, panel);
-    };
-    fetch_tensor(dt, &RawInputs::dt);
-    fetch_tensor(x, &RawInputs::x);
-    fetch_tensor(grad_y, &RawInputs::grad_y);
-    if (z.present()) fetch_tensor(z, &RawInputs::z);
+  __device__ __forceinline__ void fetch(Addends& addends) const {
+    if (args.first_state_tile) return;
+    const int steps = at.steps(args);
+    grad_x.load_earlier(addends.grad_x, steps);
+    grad_dt.load_earlier(addends.grad_dt, steps);
+    grad_z.load_earlier(addends.grad_z, steps);
+    y.load_earlier(addends.y, steps);
   }
 
-  __device__ __forceinline__ void stage(const RawInputs& raw, int steps, int panel) const {
-    FloatVector values, slope;
-    prepare_dt(values, slope, dt, raw.dt, steps, args.dt_transform, shared.params.dt_bias, panel);
-    coords.dt.put(shared.dt, values, panel);
-    coords.dt.put(shared.dt_slope, slope, panel);
-    coords.dt.clear_from(dt.count(steps, panel), shared.dt, panel);
-    coords.dt.clear_from(dt.count(steps, panel), shared.dt_slope, panel);
-    x.widen(values, raw.x, steps, panel);
-    coords.x.put(shared.x, values, panel);
-    grad_y.widen(values, raw.grad_y, steps, panel);
-    if (z.present()) {
-      FloatVector gate, sigmoids;
-      z.widen(gate, raw.z, steps, panel);
+  // Writes the tile, and moves on to the next.
+  __device__ __forceinline__ void write_tile(const Stage& stage, const Addends& addends) {
+    const int steps = at.steps(args);
+    write(grad_x, steps, stage.x, addends.grad_x);
+    write(grad_dt, steps, stage.dt, addends.grad_dt);
+    write(grad_z, steps, stage.dy, addends.grad_z, &stage.gate_slope);
+    write(y, steps, stage.dy, addends.y, args.z.data ? &stage.gate : nullptr);
+    write_bc_sums(stage);
+    if (at.advance()) {
+      at.seek(args, grad_x, grad_dt, grad_z, y);
+      seek_sums();
+    }
+    if (!args.first_state_tile) prefetch_addends(at.steps(args));
+  }
+
+ private:
+  __device__ __forceinline__ void seek_sums() {
+    const int64_t blocks_before =
+        at.block().tile_row(args, at.tile) * args.group_blocks(kBackwardChannels);
+    sums = ptx::opaque(args.partial.bc + (blocks_before + at.block().index_in_group) * kSums);
+  }
+
+  // Stores the values of a shared tile, times `factors` if that is not null.
+  static __device__ __forceinline__ void write(OutputIterator<Io>& iterator, int steps,
+                                               const Stage::Tile& tile, const Raw& addend,
+                                               const Factors* factors = nullptr) {
+    if (!iterator.present()) return;
+    FloatVector values, by;
+    iterator.coord.get(values, tile);
+    if (factors) {
 #pragma unroll
       for (int i = 0; i < kVectorSize; ++i) {
-        const float s = sigmoid(gate[i]), scaled = values[i] * s;
-        slope[i] = scaled * fmaf(gate[i], 1.0f - s, 1.0f);
-        values[i] = scaled * gate[i];
-        sigmoids[i] = s;
-      }
-      coords.x.put(shared.gate_slope, slope, panel);
-      if (y.present()) {
-#pragma unroll
-        for (int i = 0; i < kVectorSize; ++i) gate[i] *= sigmoids[i];
-        coords.x.put(shared.gate, gate, panel);
+        if (i % kQuad == 0) unpack(by + i, factors->quads[i / kQuad][threadIdx.x]);
+        values[i] *= by[i];
       }
     }
-    coords.x.put(shared.dy, values, panel);
-  }
-
-  // Stores the values of a shared tile, times those of `factors` if that is not null.
-  static __device__ __forceinline__ void write(OutputIterator<Io>& iterator, int steps,
-                                               const typename Shared::Tile& tile,
-                                               const typename Shared::Tile* factors = nullptr) {
-    if (!iterator.present()) return;
-#pragma unroll(Io::kPacked ? kPanels : 1)
-    for (int panel = 0; panel < kPanels; ++panel) {
-      FloatVector values, by;
-      iterator.coord.get(values, tile, panel);
-      if (factors) {
-        iterator.coord.get(by, *factors, panel);
-#pragma unroll
-        for (int i = 0; i < kVectorSize; ++i) values[i] *= by[i];
-      }
-      iterator.add_earlier(values, steps, panel);
-      iterator.store(values, steps, panel);
-    }
+    iterator.add_earlier(values, addend);
+    iterator.store(values, steps);
     iterator.advance(kPreviousTile);
   }
 
-  __device__ __forceinline__ void write_gradients(int steps) {
-    write(grad_x, steps, shared.x);
-    write(grad_dt, steps, shared.dt);
-    write(grad_z, steps, shared.dy, &shared.gate_slope);
-    write(y, steps, shared.dy, z.present() ? &shared.gate : nullptr);
-  }
-
-  __device__ __forceinline__ void prefetch_earlier_sums(int steps) const {
-#pragma unroll
-    for (int panel = 0; panel < kPanels; ++panel) {
-      grad_x.prefetch_earlier(steps, panel);
-      grad_dt.prefetch_earlier(steps, panel);
-      grad_z.prefetch_earlier(steps, panel);
-      y.prefetch_earlier(steps, panel);
-    }
+  __device__ __forceinline__ void prefetch_addends(int steps) const {
+    grad_x.prefetch_earlier(steps);
+    grad_dt.prefetch_earlier(steps);
+    grad_z.prefetch_earlier(steps);
+    y.prefetch_earlier(steps);
   }
 
   // Adds up the warps' sums of dB and dC.
-  __device__ __forceinline__ void write_bc_sums() {
+  __device__ __forceinline__ void write_bc_sums(const Stage& stage) {
     if (!args.partial.bc) return;
     float4* to = sums;
     sums = ptx::opaque(sums - args.group_blocks(kBackwardChannels) * kSums);
+    static_assert(kSums <= kProducerThreads);
+    if (threadIdx.x >= kSums) return;
+    const float4* warps = &stage.quad_slots[threadIdx.x / kLanes][threadIdx.x % kLanes];
+    float4 sum = warps[0];
 #pragma unroll
-    for (int first = 0; first < kSums; first += kThreads) {
-      const unsigned i = first + threadIdx.x;
-      if (kSums < kThreads && i >= kSums) return;
-      const float4* warps = &shared.quad_slots[i / kLanes][0][i % kLanes];
-      float4 sum = warps[0];
-#pragma unroll
-      for (int thread = kWarpSize; thread < kThreads; thread += kWarpSize) {
-        sum = add(sum, warps[thread]);
-      }
-      __stwb(to + i, sum);
-    }
+    for (int thread = kWarpSize; thread < kThreads; thread += kWarpSize)
+      sum = add(sum, warps[thread]);
+    __stwb(to + threadIdx.x, sum);
   }
 };
 
 template <typename V>
-__global__ void __launch_bounds__(kThreads, kBackwardResidency)
+__device__ __forceinline__ void produce(const BackwardArgs& args, Schedule& schedule,
+                                        BackwardShared<V::kStates>& shared, StageBarriers* barriers,
+                                        int warpgroup) {
+  const Coords<V> coords(args, warpgroup);
+  Reader<V> reader(args, schedule, coords, shared.bc);
+  Writer<V> writer(args, reader.at, coords);
+  QuadStarts<V::kStates> starts(args, shared.bc, warpgroup);
+  const auto enter_block = [&] {
+    if (threadIdx.x == kProducerThreads - 1) schedule.find(args, reader.at.range + 1);
+    shared.params.load(args, reader.at.block());
+    starts.enter_block(reader.at.block());
+    ptx::sync_named_barrier(kProducerBarrier, kProducerThreads);
+  };
+  enter_block();
+
+  // The first round of each stage has nothing to write, and the last has nothing to read.
+  Turn turn;
+  for (int round = 0; writer.at.exists(); ++round, turn.advance(args.stages)) {
+    Stage& stage = shared.stages[turn.stage];
+    const int tile = reader.at.tile, steps = reader.at.steps(args);
+    const Edges edges = args.boundaries.of_tile(reader.at.block().batch, tile, steps > 0);
+    if (steps > 0) starts.load_checkpoint();
+    typename Writer<V>::Addends addends = {};
+    if (round >= args.stages) writer.fetch(addends);
+    barriers[turn.stage].done.wait(turn.phase ^ 1);
+    if (steps > 0 && warpgroup == 0) reader.bc.fetch(turn.stage, kPreviousTile);
+    if (round >= args.stages) writer.write_tile(stage, addends);
+    if (steps == 0) continue;
+
+    reader.stage_inputs(stage, shared.params.dt_bias);
+    if (threadIdx.x == 0) stage.edges = edges;
+    ptx::wait_for_copies();
+    ptx::sync_named_barrier(kProducerBarrier, kProducerThreads);
+    const bool moves = reader.advance();
+    starts.walker.enter_stage(shared.stages, turn.stage);
+    starts.run_tile(tile, QuadRange(steps, args.reverse), edges);
+    barriers[turn.stage].ready.arrive();
+    if (moves) enter_block();
+  }
+}
+
+template <int kStates>
+__device__ __forceinline__ void consume(const BackwardArgs& args, Schedule& schedule,
+                                        BackwardShared<kStates>& shared, StageBarriers* barriers) {
+  const Scheduler scheduler{args, schedule.ticket};
+  Turn turn;
+  Cursor at(schedule);
+  do {
+    TileBackward<kStates> backward(scheduler, at.block(), shared.bc);
+    for (; at.exists(); --at.tile, turn.advance(args.stages)) {
+      backward.enter_stage(shared.stages, turn.stage);
+      barriers[turn.stage].ready.wait(turn.phase);
+      backward.run_tile(at.tile, QuadRange(at.steps(args), args.reverse),
+                        shared.stages[turn.stage].edges);
+      barriers[turn.stage].done.arrive();
+    }
+    backward.save_sums();
+    if (args.tiles == 0) return;  // No barrier then says that the next range has been found.
+    at.enter_next_range();
+  } while (at.exists());
+}
+
+template <typename V>
+__global__ void __launch_bounds__(kProducerThreads + kThreads, 1)
     backward_kernel(const __grid_constant__ BackwardArgs args) {
   using Shared = BackwardShared<V::kStates>;
   extern __shared__ float4 memory[];
+  __shared__ StageBarriers barriers[Shared::kMaxStages];
+  __shared__ Schedule schedule;
+  static_assert(Shared::bytes(1) + sizeof(barriers) + sizeof(schedule) <= kBlockSharedBytes);
   Shared& shared = *ptx::pinned_shared(reinterpret_cast<Shared*>(memory));
-  const Block block(args, kBackwardChannels, args.first_block + blockIdx.x);
-  int tile = block.end_tile - 1;
-  TileIo<V> tile_io(args, block, shared, tile);
-  BcLoader<V::kStates> bc(args, block, tile, shared.bc);
-  if (tile >= block.first_tile) bc.fetch(tile, kPreviousTile);
-  shared.params.load(args, block);
-  TileBackward<V::kStates> backward(args, block, shared);
-
-  // Each round starts its loads and then, while they are in flight, writes out the round before.
-  for (int done_steps = 0;; --tile) {
-    const int steps = block.steps(args, tile), later_steps = block.steps(args, tile - 1);
-    typename TileIo<V>::RawInputs raw[kPanels] = {};
-    typename TileBackward<V::kStates>::States h = {};
-    Edges edges{};
-    if (steps > 0) {
-      tile_io.fetch(raw, steps, later_steps);
-      backward.load_checkpoint(h, later_steps > 0);
-      edges = args.boundaries.of_tile(block.batch, tile, true);
-    }
-    __syncthreads();
-    if (done_steps > 0) {
-      tile_io.write_gradients(done_steps);
-      tile_io.write_bc_sums();
-    }
-    if (steps == 0) break;
-
-#pragma unroll
-    for (int panel = 0; panel < kPanels; ++panel) tile_io.stage(raw[panel], steps, panel);
-    if (!args.first_state_tile) tile_io.prefetch_earlier_sums(steps);
-    ptx::wait_for_copies();
-    __syncthreads();
-    if (later_steps > 0) bc.fetch(tile - 1, kPreviousTile);
-    backward.run_tile(h, tile, steps, edges);
-    done_steps = steps;
+  if (threadIdx.x < Shared::kMaxStages) {
+    barriers[threadIdx.x].ready.init(kProducerThreads);
+    barriers[threadIdx.x].done.init(kThreads);
   }
-  backward.save_sums();
+  Scheduler{args, schedule.ticket}.take_ticket_number();
+  if (threadIdx.x == 0) schedule.find(args, 0);
+  __syncthreads();
+  const int warpgroup = __shfl_sync(kAllLanes, threadIdx.x / kThreads, 0);
+  if (warpgroup < kProducerThreads / kThreads) {
+    // With an equal share of the registers, the consumer would compute some values twice.
+    if constexpr (ptx::kHasWgmma) ptx::dealloc_registers<152>();
+    produce<V>(args, schedule, shared, barriers, warpgroup);
+  } else {
+    if constexpr (ptx::kHasWgmma) ptx::alloc_registers<200>();
+    consume<V::kStates>(args, schedule, shared, barriers);
+  }
 }
 
 }  // namespace
 
-void scan_backward(const BackwardArgs& args, int64_t blocks, StreamHandle stream) {
+void scan_backward(const BackwardArgs& args, StreamHandle stream) {
+  const int64_t blocks =
+      args.stream_k.blocks ? args.stream_k.blocks : args.blocks(kBackwardChannels, args.splits);
   const auto run = [&](auto variant) {
     using V = decltype(variant);
-    const LaunchShape shape{blocks, kThreads, sizeof(BackwardShared<V::kStates>)};
+    const LaunchShape shape{blocks, kProducerThreads + kThreads,
+                            BackwardShared<V::kStates>::bytes(args.stages)};
     launch(backward_kernel<V>, shape, stream, args);
   };
   if (!args.flipped || args.lane_states == 1) return with_variant(args, run);

@@ -71,10 +71,16 @@ struct BcLoader {
 
   __device__ __forceinline__ BcLoader(const ScanArgs& args, const Block& block, int tile,
                                       BcTiles<kStates>& shared)
-      : at(ptx::opaque(args.bc + block.tile_row(args, tile) * kVectors + threadIdx.x)),
-        to(ptx::pinned_shared(shared.tiles[0] + threadIdx.x)) {}
+      : to(ptx::pinned_shared(shared.tiles[0] + threadIdx.x)) {
+    seek(args, block, tile);
+  }
 
-  // Starts the copy of `tile`. ptx::wait_for_copies waits for it.
+  __device__ __forceinline__ void seek(const ScanArgs& args, const Block& block, int tile) {
+    at = ptx::opaque(args.bc + block.tile_row(args, tile) * kVectors + threadIdx.x);
+  }
+
+  // Starts the copy of the next tile, into the buffer that the parity of `tile` names.
+  // ptx::wait_for_copies waits for it.
   __device__ __forceinline__ void fetch(int tile, int direction) {
 #pragma unroll
     for (int first = 0; first < kVectors; first += kThreads) {

@@ -30,7 +30,7 @@ __device__ __forceinline__ Block::Block(const ScanArgs& args, int block_channels
 // Returns a tile's number of steps, which is zero outside the block's split.
 __device__ __forceinline__ int Block::steps(const ScanArgs& args, int tile) const {
   if (tile < first_tile || tile >= end_tile) return 0;
-  return tile == args.short_tile ? args.last_tile_steps : kTileSteps;
+  return args.steps_of(tile);
 }
 
 // Returns the row in a buffer whose leading axes are (batch, groups, tiles).
@@ -134,6 +134,7 @@ struct StateSlots {
   int order;  // Slot s holds state first_state + (s ^ order).
   int limit;  // States below this exist.
 
+  StateSlots() = default;
   __device__ __forceinline__ StateSlots(const ScanArgs& args, const Block& block, int row, int part,
                                         int order = 0)
       : channel(block.first_channel + row),

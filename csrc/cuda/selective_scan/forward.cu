@@ -204,25 +204,29 @@ struct TileIo {
   __device__ __forceinline__ void stage_inputs(int steps) {
     FloatVector step, slope, input;
     prepare_dt(step, slope, dt, raw_dt, steps, args.dt_transform, shared.params.dt_bias);
-    coords.dt.put(shared.dt, step, 0);
+    coords.dt.put(shared.dt, step);
     x.widen(input, raw_x, steps);
-    coords.x.put(shared.x, input, 0);
+    coords.x.put(shared.x, input);
     if constexpr (V::kOneOrder) {
 #pragma unroll
       for (int i = 0; i < kVectorSize; ++i) input[i] *= step[i];
-      coords.x.put(shared.dt_x, input, 0);
+      coords.x.put(shared.dt_x, input);
     }
-    coords.dt.clear_from(dt.count(steps), shared.dt, 0);
+    coords.dt.clear_from(dt.count(steps), shared.dt);
   }
 
   __device__ __forceinline__ void write_output(int steps) {
     FloatVector out, input, D;
-    coords.x.get(out, shared.dt_x, 0);
-    coords.x.get(input, shared.x, 0);
-    coords.x.per_row(D, shared.params.D, 0);
+    coords.x.get(out, shared.dt_x);
+    coords.x.get(input, shared.x);
+    coords.x.per_row(D, shared.params.D);
 #pragma unroll
     for (int i = 0; i < kVectorSize; ++i) out[i] = fmaf(D[i], input[i], out[i]);
-    y.add_earlier(out, steps);
+    if (y.addend.present()) {
+      typename Io::Raw raw_sum = {};
+      y.load_earlier(raw_sum, steps);
+      y.add_earlier(out, raw_sum);
+    }
     if (z.present()) {
       FloatVector gate;
       z.widen(gate, raw_z, steps);

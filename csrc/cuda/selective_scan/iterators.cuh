@@ -9,8 +9,9 @@ namespace ssm::cuda::selective_scan {
 // This is a PackedIo that reverses every vector. That only renames registers.
 template <typename Packed>
 struct FlippedIo : Packed {
+  template <typename View>
   static __device__ __forceinline__ void widen(FloatVector& out, const typename Packed::Raw& raw,
-                                               const TiledView& view, int count, bool) {
+                                               const View& view, int count, bool) {
     Packed::widen(out, raw, view, count, false);
     GenericIo::reverse(out);
   }
@@ -28,9 +29,9 @@ template <typename V>
 struct Coords {
   VectorCoord x, dt;
 
-  __device__ __forceinline__ Coords(const ScanArgs& args)
-      : x({V::kAlongTime, V::Io::kPacked || args.order.lanes_follow}, args.reverse),
-        dt(V::kOneOrder ? x : VectorCoord(args.dt_order, args.reverse)) {}
+  __device__ __forceinline__ Coords(const ScanArgs& args, int panel = 0)
+      : x({V::kAlongTime, V::Io::kPacked || args.order.lanes_follow}, args.reverse, panel),
+        dt(V::kOneOrder ? x : VectorCoord(args.dt_order, args.reverse, panel)) {}
 };
 
 // In these functions `steps` is the length of the current tile. Vectors outside it, or outside the
@@ -44,7 +45,12 @@ struct InputIterator {
 
   __device__ __forceinline__ InputIterator(const ScanArgs& args, const TiledView& tensor,
                                            const Block& block, const VectorCoord& coord, int tile)
-      : tensor(tensor), coord(coord), channels(block.channels) {
+      : tensor(tensor), coord(coord) {
+    seek(args, block, tile);
+  }
+
+  __device__ __forceinline__ void seek(const ScanArgs& args, const Block& block, int tile) {
+    channels = block.channels;
     const int64_t tile_in_memory = args.reverse ? args.tiles - 1 - tile : tile;
     at = ptx::opaque(tensor.bytes() + block.batch * tensor.stride[kBatchAxis] +
                      (block.first_channel + coord.row) * tensor.stride[kChannelAxis] +
@@ -57,29 +63,23 @@ struct InputIterator {
     at = ptx::opaque(at + direction * tensor.stride[kTileAxis]);
   }
 
-  __device__ __forceinline__ int count(int steps, int panel = 0) const {
-    return coord.count<Io>(channels - panel * kPanelRows, steps);
+  __device__ __forceinline__ int count(int steps) const { return coord.count<Io>(channels, steps); }
+
+  __device__ __forceinline__ void load(typename Io::Raw& raw, int steps) const {
+    Io::load(raw, at, tensor, count(steps));
   }
 
-  __device__ __forceinline__ char* address(int panel) const {
-    return at + panel * kPanelRows * tensor.stride[kChannelAxis];
-  }
-
-  __device__ __forceinline__ void load(typename Io::Raw& raw, int steps, int panel = 0) const {
-    Io::load(raw, address(panel), tensor, count(steps, panel));
-  }
-
-  __device__ __forceinline__ void widen(FloatVector& out, const typename Io::Raw& raw, int steps,
-                                        int panel = 0) const {
-    Io::widen(out, raw, tensor, count(steps, panel), coord.flip);
+  __device__ __forceinline__ void widen(FloatVector& out, const typename Io::Raw& raw,
+                                        int steps) const {
+    Io::widen(out, raw, tensor, count(steps), coord.flip);
   }
 
   // Vectors that are not contiguous are interleaved with those of other threads, so one element
   // from each thread reaches every cache line.
-  __device__ __forceinline__ void prefetch(int steps, int panel) const {
+  __device__ __forceinline__ void prefetch(int steps) const {
     const int element = Io::kPacked ? 0 : (coord.along_time ? coord.row : coord.step) % kVectorSize;
-    if (element < count(steps, panel)) {
-      ptx::prefetch_l2(address(panel) + element * tensor.step());
+    if (element < count(steps)) {
+      ptx::prefetch_l2(at + element * tensor.step());
     }
   }
 };
@@ -93,31 +93,44 @@ struct OutputIterator : InputIterator<Io> {
       : InputIterator<Io>(args, output.to, block, coord, tile),
         addend(args, output.addend, block, coord, tile) {}
 
+  __device__ __forceinline__ void seek(const ScanArgs& args, const Block& block, int tile) {
+    InputIterator<Io>::seek(args, block, tile);
+    if constexpr (!Io::kPacked) addend.seek(args, block, tile);
+  }
+
   __device__ __forceinline__ void advance(int direction) {
     InputIterator<Io>::advance(direction);
     if constexpr (!Io::kPacked) addend.advance(direction);
   }
 
-  // `add_earlier` waits for its load, so a kernel calls this a tile's work before.
-  __device__ __forceinline__ void prefetch_earlier(int steps, int panel = 0) const {
-    if (!Io::kPacked && addend.present()) addend.prefetch(steps, panel);
+  // A kernel calls this a tile's work before `load_earlier`.
+  __device__ __forceinline__ void prefetch_earlier(int steps) const {
+    if (!Io::kPacked && addend.present()) addend.prefetch(steps);
   }
 
-  // Adds the sum of the state tiles before. Earlier launches wrote it, and this thread alone
+  // Loads the sum of the state tiles before. Earlier launches wrote it, and this thread alone
   // overwrites these elements of it.
-  __device__ __forceinline__ void add_earlier(FloatVector& values, int steps, int panel = 0) const {
+  __device__ __forceinline__ void load_earlier(typename Io::Raw& raw, int steps) const {
     if (Io::kPacked || !addend.present()) return;
-    typename Io::Raw raw;
+    Io::load(raw, addend.at, addend_format(), addend.count(steps));
+  }
+
+  __device__ __forceinline__ void add_earlier(FloatVector& values,
+                                              const typename Io::Raw& raw) const {
+    if (Io::kPacked || !addend.present()) return;
     FloatVector sum;
-    addend.load(raw, steps, panel);
-    addend.widen(sum, raw, steps, panel);
+    Io::widen(sum, raw, addend_format(), kVectorSize, this->coord.flip);
 #pragma unroll
     for (int i = 0; i < kVectorSize; ++i) values[i] += sum[i];
   }
 
-  __device__ __forceinline__ void store(FloatVector& values, int steps, int panel = 0) const {
-    Io::store(this->address(panel), values, this->tensor, this->count(steps, panel),
-              this->coord.flip);
+  __device__ __forceinline__ void store(FloatVector& values, int steps) const {
+    Io::store(this->at, values, this->tensor, this->count(steps), this->coord.flip);
+  }
+
+ private:
+  __device__ __forceinline__ VectorFormat addend_format() const {
+    return {addend.tensor.step(), DType::kFloat32, addend.tensor.aligned};
   }
 };
 
@@ -136,11 +149,10 @@ template <typename Io>
 __device__ __forceinline__ void prepare_dt(FloatVector& dt, FloatVector& slope,
                                            const InputIterator<Io>& iterator,
                                            const typename Io::Raw& raw, int steps,
-                                           const DtTransform& transform, const float* dt_bias,
-                                           int panel = 0) {
+                                           const DtTransform& transform, const float* dt_bias) {
   FloatVector bias;
-  iterator.coord.per_row(bias, dt_bias, panel);
-  iterator.widen(dt, raw, steps, panel);
+  iterator.coord.per_row(bias, dt_bias);
+  iterator.widen(dt, raw, steps);
 #pragma unroll
   for (int i = 0; i < kVectorSize; ++i) dt[i] += bias[i];
   transform_dt(transform, dt, slope);

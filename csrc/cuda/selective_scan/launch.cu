@@ -54,6 +54,7 @@ struct ScanBuffers {
   Boundaries boundaries;
   float4* bc = nullptr;
   Summaries summaries{};
+  StreamKArgs stream_k{};
 
   template <typename Params>
   ScanBuffers(const Params& p, const Plan& plan, Workspace& workspace)
@@ -67,24 +68,26 @@ struct ScanBuffers {
     summaries.dt_sums = workspace.take<float>(rows * s.dim);
     summaries.restarts = workspace.take<bool>(rows);
   }
+
+  void share_tiles(const Shape& s, const Plan& plan, int block_channels, int passed_quads,
+                   Workspace& workspace) {
+    const int64_t tiles = channel_blocks(s, block_channels) * s.tiles();
+    if (plan.stream_k_blocks == 0 || tiles == 0 || tiles > INT_MAX / 2) return;
+    stream_k.tiles = static_cast<int>(tiles);
+    stream_k.share = static_cast<int>(ceil_div(tiles, plan.stream_k_blocks));
+    stream_k.blocks = static_cast<int>(ceil_div(tiles, stream_k.share));
+    stream_k.states = workspace.take<float4>(int64_t{stream_k.blocks} * passed_quads * kThreads);
+    stream_k.ready = workspace.take<int>(stream_k.blocks);
+    stream_k.tickets = workspace.take<unsigned>(1);
+  }
 };
 
 struct ForwardBuffers : ScanBuffers {
   AccumulatedOutput y;
-  StreamKArgs stream_k{};
 
   ForwardBuffers(const ForwardParams& p, const Plan& plan, Workspace& workspace)
       : ScanBuffers(p, plan, workspace), y(p.y, p.shape, plan, workspace) {
-    const int64_t tiles = channel_blocks(p.shape, kForwardChannels) * p.shape.tiles();
-    if (plan.stream_k_blocks == 0 || p.only_summary() || plan.splits > 1 || tiles == 0 ||
-        tiles > INT_MAX / 2)
-      return;
-    stream_k.tiles = static_cast<int>(tiles);
-    stream_k.share = static_cast<int>(ceil_div(tiles, plan.stream_k_blocks));
-    stream_k.blocks = static_cast<int>(ceil_div(tiles, stream_k.share));
-    stream_k.states = workspace.take<float4>(int64_t{stream_k.blocks} * kThreads);
-    stream_k.ready = workspace.take<int>(stream_k.blocks);
-    stream_k.tickets = workspace.take<unsigned>(1);
+    share_tiles(p.shape, plan, kForwardChannels, /*passed_quads=*/1, workspace);
   }
 };
 
@@ -124,6 +127,7 @@ struct BackwardBuffers : ScanBuffers {
     partial.A = workspace.take<float>(channels * (few_channels ? s.states : kStateTileSize));
     partial.D = workspace.take<float>(channels);
     partial.dt_bias = workspace.take<float>(channels);
+    share_tiles(s, plan, kBackwardChannels, kPassedQuads, workspace);
   }
 };
 
@@ -209,8 +213,7 @@ Layout layout_of(const ForwardParams& p) {
   return layout;
 }
 
-bool fits_pipelined_scan(const ForwardParams& p, bool general_reverse) {
-  if (p.in.reverse && general_reverse) return false;
+bool fits_pipelined_scan(const ForwardParams& p) {
   const Layout layout = layout_of(p);
   const bool one_wide_state_tile =
       p.shape.states > kLanesPerChannel && p.shape.states <= kStateTileSize;
@@ -234,7 +237,7 @@ void scan_state_tiles(const ForwardParams& p, const Plan& plan, const ForwardBuf
     args.entries = routes.entries;
     args.exits = routes.exits;
     args.packed = layout.packed();
-    args.flipped = layout.flipped() && !plan.general_reverse;
+    args.flipped = layout.flipped();
     if (plan.few_states_channels) {
       return few_states::scan_forward(args, few_states_extras(p, plan), stream);
     }
@@ -242,7 +245,7 @@ void scan_state_tiles(const ForwardParams& p, const Plan& plan, const ForwardBuf
             args.stream_k, stream);
     if (p.only_summary()) {
       summarize_whole(args, DeviceView<2>(p.dt_sums), stream);
-    } else if (fits_pipelined_scan(p, plan.general_reverse)) {
+    } else if (fits_pipelined_scan(p)) {
       scan_forward_pipelined(args, stream);
     } else {
       summarize_splits(args, stream);
@@ -251,35 +254,18 @@ void scan_state_tiles(const ForwardParams& p, const Plan& plan, const ForwardBuf
   }
 }
 
-// Under stream-K, the launches take the blocks from the last split to the first. No launch has more
-// blocks than one split has, so the block that another continues from is always in an earlier
-// launch.
-void scan_all_splits(BackwardArgs args, const Plan& plan, StreamHandle stream) {
-  int64_t remaining = args.blocks(kBackwardChannels, args.splits);
-  args.stream_k = plan.stream_k_blocks > 0 && plan.splits > 1;
-  if (!args.stream_k) summarize_splits(args, stream);
-  const int64_t max_blocks =
-      args.stream_k ? std::min(plan.stream_k_blocks, args.blocks(kBackwardChannels, 1)) : remaining;
-  while (remaining > 0) {
-    const int64_t blocks = std::min(max_blocks, remaining);
-    remaining -= blocks;
-    args.first_block = remaining;
-    scan_backward(args, blocks, stream);
-  }
-}
-
-Workload workload(const ForwardParams& p, const Overrides& overrides) {
+Workload workload(const ForwardParams& p) {
   Workload work{p.shape};
   work.result_type = p.y.present() ? p.y.dtype : p.in.x.dtype;
   work.only_summary = p.only_summary();
-  work.pipelined = fits_pipelined_scan(p, overrides.general_reverse);
+  work.pipelined = fits_pipelined_scan(p);
   return work;
 }
 
 }  // namespace
 
 Plan plan(const ForwardParams& p, const Device& device, const Overrides& overrides) {
-  Workload work = workload(p, overrides);
+  Workload work = workload(p);
   work.packed_io = layout_of(p).packed();
   work.plain_rows = has_plain_rows(p);
   return plan_workload(work, device, overrides);
@@ -287,7 +273,7 @@ Plan plan(const ForwardParams& p, const Device& device, const Overrides& overrid
 
 // The scans for few states know nothing of pools.
 Plan plan(const SelectiveScanUpdate& update, const Device& device, const Overrides& overrides) {
-  return plan_workload(workload(update.scan, overrides), device, overrides);
+  return plan_workload(workload(update.scan), device, overrides);
 }
 
 Plan plan(const BackwardParams& p, const Device& device, const Overrides& overrides) {
@@ -356,19 +342,22 @@ void run(const BackwardParams& p, const Plan& plan, void* memory, StreamHandle s
     args.grad_initial_state = DeviceView<3>(state_tile.of(p.grad.initial_state, 2));
     args.partial = buffers.partial;
     args.first_state_tile = state_tile.first;
+    args.stages = plan.backward_stages;
+    args.stream_k = buffers.stream_k;
     args.packed = layout.packed();
-    args.flipped = layout.flipped() && !plan.general_reverse;
+    args.flipped = layout.flipped();
     if (plan.few_states_channels) {
       const few_states::Extras extras = few_states_extras(p, plan);
       few_states::scan_backward(args, extras, stream);
       return few_states::reduce_gradients(args, extras, summed_gradients(p, state_tile), stream);
     }
     pack_bc(args, bc_values(p.in.B, state_tile), bc_values(p.in.C, state_tile), /*by_state=*/true,
-            StreamKArgs{}, stream);
+            args.stream_k, stream);
     if (p.only_summary()) {
       summarize_whole(args, stream);
     } else {
-      scan_all_splits(args, plan, stream);
+      summarize_splits(args, stream);
+      scan_backward(args, stream);
       reduce_gradients(args, summed_gradients(p, state_tile), stream);
     }
   }

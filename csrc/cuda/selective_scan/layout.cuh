@@ -40,8 +40,8 @@ class Layout {
     if (!view.present()) return {};
     TiledView tiled(view);
     // An only step or channel may have any stride, and even a copy of no bytes must be aligned.
-    if (shape_.length == 1) tiled.stride[kStepAxis] = 0;
-    if (shape_.dim == 1) tiled.stride[kChannelAxis] = 0;
+    if (shape_.length <= 1) tiled.stride[kStepAxis] = 0;
+    if (shape_.dim <= 1) tiled.stride[kChannelAxis] = 0;
     tiled.stride[kTileAxis] = tiled.stride[kStepAxis] * (reverse_ ? -kTileSteps : kTileSteps);
     tiled.stride[kVectorAxis] = tiled.stride[order.along_time ? kStepAxis : kChannelAxis];
     tiled.aligned = has_aligned_vectors(view, shape_, order.along_time);

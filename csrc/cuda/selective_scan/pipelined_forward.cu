@@ -154,7 +154,7 @@ __device__ __forceinline__ void fetch_edges(Stage& stage, const Edges* edges) {
 template <typename Io, bool kReadout, bool kAlongTime, bool kDtAlongTime, bool kReverse>
 __device__ __forceinline__ void scan_tile_range(const ForwardArgs& args, const Block& block,
                                                 Shared& shared) {
-  const StreamKScheduler scheduler{args, shared.ticket};
+  const StreamKScheduler<ForwardArgs> scheduler{args, shared.ticket};
   Stage* stage = ptx::pinned_shared(shared.stages);
   Stage* other = ptx::pinned_shared(shared.stages + 1);
   const int last_tile = block.end_tile - 1;
@@ -251,7 +251,7 @@ template <typename Io, bool kReadout, bool kAlongTime, bool kDtAlongTime, bool k
 __global__ void __launch_bounds__(kThreads, kReadout ? kPipelinedResidency : kForwardResidency)
     pipelined_kernel(const __grid_constant__ ForwardArgs args) {
   __shared__ Shared shared;
-  const StreamKScheduler scheduler{args, shared.ticket};
+  const StreamKScheduler<ForwardArgs> scheduler{args, shared.ticket};
   if constexpr (kReadout) scheduler.take_ticket_number();
   for (int channel_block = scheduler.last_channel_block();; --channel_block) {
     if (threadIdx.x == 0) shared.channel_block = channel_block;

@@ -14,7 +14,6 @@ using ssm::selective_scan::Shape;
 // The registers of one multiprocessor hold this many blocks of each kernel.
 inline constexpr int kForwardResidency = 5;
 inline constexpr int kPipelinedResidency = 4;
-inline constexpr int kBackwardResidency = 2;
 
 // Returns how many blocks a multiprocessor holds, given those that its registers hold.
 template <typename Shared>
@@ -30,7 +29,7 @@ inline constexpr int kMaxSplits = 128;
 // The scans of few_states/ have these limits and residencies.
 namespace few_states {
 
-inline constexpr int kMaxStates = 4;
+inline constexpr int kMaxStates = 2;
 inline constexpr int kMaxBlockChannels = 128;
 inline constexpr int kForwardResidency = 5;
 inline constexpr int kBackwardResidency = 3;
@@ -40,12 +39,11 @@ inline constexpr int kBackwardResidency = 3;
 // Zero leaves a choice to the plan.
 struct Overrides : virtual Guarantees {
   int64_t splits = 0;
-  // With this the forward pass has one split. The backward pass needs `splits` to be forced too.
-  int64_t stream_k_blocks = 0;
+  int64_t stream_k_blocks = 0;  // With this a scan has one split.
   // It applies where the scans for few states can run. A negative number rules them out, and so
   // does forcing only the fields above.
   int64_t few_states_channels = 0;
-  bool general_reverse = false;
+  int64_t backward_stages = 0;  // It can only lower the plan's number.
 
   static constexpr const char* kName = "selective_scan";
 
@@ -54,7 +52,7 @@ struct Overrides : virtual Guarantees {
     visit("splits", splits);
     visit("stream_k_blocks", stream_k_blocks);
     visit("few_states_channels", few_states_channels);
-    visit("general_reverse", general_reverse);
+    visit("backward_stages", backward_stages);
   }
 };
 
@@ -67,17 +65,13 @@ struct Plan {
   int split_tiles;  // A split has this many tiles, and the last may have fewer.
 
   // If this is not zero, blocks continue each other's work where whole sequences would load the
-  // multiprocessors unevenly. That needs no summaries. The backward pass runs its splits in
-  // launches of this many blocks. The forward pass has one split, which this many blocks share
-  // (stream_k.cuh).
+  // multiprocessors unevenly. There is then one split, which this many blocks share (stream_k.cuh).
   int64_t stream_k_blocks = 0;
 
   // If this is not zero, the scans of few_states/ run, and a block has this many channels.
   int few_states_channels = 0;
 
-  // If this is set, `reverse` does without the kernels that are compiled for it alone. That is only
-  // ever forced, to time them.
-  bool general_reverse = false;
+  int backward_stages = 0;  // A block of the backward scan has this many tiles in shared memory.
 
   static constexpr const char* kName = "selective_scan";
 
@@ -89,7 +83,7 @@ struct Plan {
     visit("split_tiles", split_tiles);
     visit("stream_k_blocks", stream_k_blocks);
     visit("few_states_channels", few_states_channels);
-    visit("general_reverse", general_reverse);
+    visit("backward_stages", backward_stages);
   }
 };
 
@@ -145,8 +139,8 @@ inline Plan limit_drift(Plan plan, const Shape& shape, DType result) {
   const int64_t whole_steps = accurate_steps(result);
   const int64_t split_tiles =
       std::max(whole_steps / 4 / kTileSteps, ceil_div(shape.tiles(), kMaxAccurateSplits));
-  const bool is_split = plan.splits > 1 && plan.stream_k_blocks == 0;
-  if (shape.length <= whole_steps || (is_split && plan.split_tiles <= split_tiles)) return plan;
+  if (shape.length <= whole_steps || (plan.splits > 1 && plan.split_tiles <= split_tiles))
+    return plan;
   plan.split_tiles =
       static_cast<int>(ceil_div(shape.tiles(), ceil_div(shape.tiles(), split_tiles)));
   plan.splits = static_cast<int>(ceil_div(shape.tiles(), plan.split_tiles));
@@ -235,28 +229,24 @@ inline void consider_short_last_split(Cheapest& best, const Shape& shape, const 
                           scan.launch(device, wave, tiles + plan.splits * kCrossing / scan.shared));
 }
 
+inline int backward_stages(const Device& device) {
+  using Largest = BackwardShared<kStateTileSize / kLanesPerChannel>;
+  return Largest::bytes(2) + 2 * kReservedSharedBytes <= device.shared_bytes ? 2 : 1;
+}
+
+// A multiprocessor holds one block.
 inline Plan plan_backward(const Shape& shape, const Device& device) {
-  using LargestShared = BackwardShared<kStateTileSize / kLanesPerChannel>;
-  const int residency = residency_of<LargestShared>(device, kBackwardResidency);
-  const TileCost scan{kBackwardChannels, /*alone=*/12.5, /*shared=*/8.5, /*start=*/1.5,
-                      /*wave=*/residency};
-  Cheapest best = cheapest_split(shape, device, scan);
   const int64_t whole = channel_blocks(shape, kBackwardChannels);
-  const int64_t wave = int64_t{residency} * device.multiprocessors;
-  if (whole <= wave) {
-    if (whole > 0) consider_short_last_split(best, shape, device, scan);
-    return best.plan;
+  if (whole > device.multiprocessors) {
+    Plan stream_k = plan_with_splits(shape, 1);
+    stream_k.stream_k_blocks = device.multiprocessors;
+    return stream_k;
   }
-  for (int64_t count = 2; count <= std::min<int64_t>(shape.tiles(), kMaxSplits); ++count) {
-    Plan stream_k = plan_with_splits(shape, count);
-    stream_k.stream_k_blocks = whole / wave * wave;
-    const int64_t blocks = stream_k.splits * whole, rest = blocks % stream_k.stream_k_blocks;
-    const auto launch = [&](int64_t size) {
-      return scan.launch(device, size, stream_k.split_tiles);
-    };
-    best.consider(stream_k, blocks / stream_k.stream_k_blocks * launch(stream_k.stream_k_blocks) +
-                                (rest ? launch(rest) : 0));
-  }
+  const double tile = backward_stages(device) > 1 ? 10.2 : 12.5;
+  const TileCost scan{kBackwardChannels, /*alone=*/tile, /*shared=*/tile, /*start=*/1.0,
+                      /*wave=*/1};
+  Cheapest best = cheapest_split(shape, device, scan);
+  if (whole > 0) consider_short_last_split(best, shape, device, scan);
   return best.plan;
 }
 
@@ -275,10 +265,11 @@ struct Workload {
 
 // Returns the channels of a block of the scans for few states, or zero if the other kernels run.
 // Large blocks share B and C more widely, and leave fewer partial sums of their gradients. So the
-// blocks are the largest that still come in two waves.
+// blocks are the largest that still come in a few waves. The forward pass has no such sums, and is
+// fastest with eight passes in a window.
 inline int few_states_channels(const Workload& work, const Device& device,
                                const Overrides& overrides) {
-  constexpr int kMinChannels = 16, kWaves = 2;
+  constexpr int kMinChannels = 16;
   // A state that crosses 256 steps meets the errors of 18 exponentials.
   constexpr int kDriftGain = 8;
   const Shape& shape = work.shape;
@@ -290,18 +281,19 @@ inline int few_states_channels(const Workload& work, const Device& device,
   if (overrides.few_states_channels != 0 || overrides.splits > 0 || overrides.stream_k_blocks > 0) {
     return std::clamp<int64_t>(overrides.few_states_channels, 0, few_states::kMaxBlockChannels);
   }
-  // With a third state, a forward pass has more instructions than forward.cu with PackedIo.
-  if (work.packed_io && shape.states > 2) return 0;
+  // With a second state, a forward pass gains little on forward.cu with PackedIo.
+  if (work.packed_io && shape.states > 1) return 0;
   // These scans never split time.
   if (channel_blocks(shape, kMinChannels) < device.multiprocessors ||
       shape.length > kDriftGain * accurate_steps(work.result_type)) {
     return 0;
   }
-  const int residency =
-      work.backward ? few_states::kBackwardResidency : few_states::kForwardResidency;
+  const int wanted =
+      work.backward ? 2 * few_states::kBackwardResidency : 4 * few_states::kForwardResidency;
   int channels = few_states::kMaxBlockChannels;
+  if (!work.backward) channels >>= (shape.tiles() > 2) + (shape.tiles() > 4);
   while (channels > kMinChannels &&
-         channel_blocks(shape, channels) < kWaves * residency * device.multiprocessors) {
+         channel_blocks(shape, channels) < wanted * device.multiprocessors) {
     channels /= 2;
   }
   const int64_t even = ceil_div(shape.group_channels(), ceil_div(shape.group_channels(), channels));
@@ -326,11 +318,10 @@ inline Plan divide_work(const Workload& work, const Device& device, const Overri
   if (overrides.batch_invariant && !work.backward && !work.only_summary) {
     return plan_unsplit(work, device, overrides);
   }
-  const bool forces_forward_stream_k =
-      overrides.stream_k_blocks > 0 && !work.backward && !work.only_summary;
-  if (forces_forward_stream_k || overrides.splits > 0) {
-    Plan forced = plan_with_splits(shape, forces_forward_stream_k ? 1 : overrides.splits);
-    forced.stream_k_blocks = overrides.stream_k_blocks;
+  const bool forces_stream_k = overrides.stream_k_blocks > 0 && !work.only_summary;
+  if (forces_stream_k || overrides.splits > 0) {
+    Plan forced = plan_with_splits(shape, forces_stream_k ? 1 : overrides.splits);
+    if (forces_stream_k) forced.stream_k_blocks = overrides.stream_k_blocks;
     return forced;
   }
   const Plan fastest = work.only_summary ? plan_summary(shape, device)
@@ -341,7 +332,9 @@ inline Plan divide_work(const Workload& work, const Device& device, const Overri
 
 inline Plan plan_workload(const Workload& work, const Device& device, const Overrides& overrides) {
   Plan plan = divide_work(work, device, overrides);
-  plan.general_reverse = overrides.general_reverse;
+  if (!work.backward) return plan;
+  plan.backward_stages = backward_stages(device);
+  if (overrides.backward_stages == 1) plan.backward_stages = 1;
   return plan;
 }
 

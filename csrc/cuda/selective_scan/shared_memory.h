@@ -32,6 +32,10 @@ inline constexpr int kLaneChannels = kBackwardChannels / kForwardChannels;
 // A panel is the channels that a block's threads move with one vector each.
 inline constexpr int kPanelRows = kThreads * kVectorSize / kTileSteps;
 
+// The backward scan has this many threads that move vectors. Its consumer's follow them.
+inline constexpr int kProducerThreads = kBackwardChannels / kPanelRows * kThreads;
+enum NamedBarrier { kProducerBarrier = 1, kConsumerBarrier };
+
 // The scans take a quad at a time: four steps, which are 16 bytes of a row.
 inline constexpr int kQuad = 4;
 inline constexpr int kTileQuads = kTileSteps / kQuad;
@@ -86,23 +90,45 @@ struct alignas(16) ChannelParams {
   SSM_IN_KERNEL void load(const ScanArgs& args, const Block& block);
 };
 
-template <int kStates>
-struct BackwardShared {
+// A BackwardStage holds one tile of the backward scan.
+struct BackwardStage {
   using Tile = SharedTile<kBackwardChannels>;
 
-  Tile dt;          // The gradient of the raw dt replaces it.
-  Tile x;           // dx replaces it.
-  Tile dy;          // y before the gate replaces it.
-  Tile gate_slope;  // It holds the incoming gradient times silu'(z).
-  Tile gate;        // It holds silu(z), if y is wanted.
+  Tile dt;  // The gradient of the raw dt replaces it.
+  Tile x;   // dx replaces it.
+  Tile dy;  // y before the gate replaces it.
   Tile dt_slope;
+
+  // Only the thread that moves a vector reads these, so they are in the order of the threads.
+  struct Factors {
+    float4 quads[kVectorSize / kQuad][kProducerThreads];
+  };
+  Factors gate_slope;  // It holds the incoming gradient times silu'(z).
+  Factors gate;        // It holds silu(z), if y is wanted.
+
+  // These are a lane's states at the start of each quad. Once it has read them, it leaves its
+  // warp's sum of dB or dC for that quad in the first vector.
+  float4 quad_slots[kTileQuads][kLaneChannels * kThreads];
+
+  Edges edges;
+};
+
+// Under stream-K a consumer's lane passes on this many quads: its states' gradients, and its sums
+// for dA, dD and the bias.
+inline constexpr int kPassedQuads = 2 * kLaneChannels + 1;
+
+template <int kStates>
+struct BackwardShared {
+  static constexpr int kMaxStages = 2;
+
+  // Only the stages that the plan uses take memory.
+  static SSM_ANY_DEVICE constexpr int bytes(int stage_count) {
+    return sizeof(BackwardShared) - (kMaxStages - stage_count) * sizeof(BackwardStage);
+  }
+
   BcTiles<kStates> bc;
   ChannelParams<kBackwardChannels> params;
-
-  // A thread saves its states at the start of each quad here. Once it has read them back, it leaves
-  // its warp's sum of dB or dC for that quad in the first vector.
-  static constexpr int kSlotVectors = (kLaneChannels * kStates + 3) / 4;
-  float4 quad_slots[kTileQuads][kSlotVectors][kThreads];
+  BackwardStage stages[kMaxStages];
 };
 
 namespace pipelined {

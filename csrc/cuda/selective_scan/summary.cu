@@ -58,15 +58,15 @@ struct TileLoader {
   __device__ __forceinline__ void stage(int steps) {
     FloatVector values, slope, gate;
     prepare_dt(values, slope, dt, raw_dt, steps, args.dt_transform, shared.params.dt_bias);
-    coords.dt.put(shared.dt, values, 0);
-    coords.dt.clear_from(dt.count(steps), shared.dt, 0);
+    coords.dt.put(shared.dt, values);
+    coords.dt.clear_from(dt.count(steps), shared.dt);
     source.widen(values, raw_source, steps);
     if (z.present()) {
       z.widen(gate, raw_z, steps);
 #pragma unroll
       for (int i = 0; i < kVectorSize; ++i) values[i] *= silu(gate[i]);
     }
-    coords.x.put(shared.source, values, 0);
+    coords.x.put(shared.source, values);
   }
 };
 

@@ -57,22 +57,22 @@ struct VectorOrder {
 enum TiledAxis { kBatchAxis, kChannelAxis, kStepAxis, kTileAxis, kVectorAxis };
 using TiledView = VectorView<5>;
 
-// A VectorCoord locates one thread's vector in every panel.
+// A VectorCoord locates one thread's vector in a tile.
 struct VectorCoord {
   int row, step;  // These two are in global memory.
   int offset;     // This is its offset in a shared tile.
   bool along_time;
   bool flip;  // If set, the vector's own elements are reversed.
 
-  // `backwards` reverses time between memory and the shared tile.
-  __device__ __forceinline__ VectorCoord(VectorOrder order, bool backwards)
+  // `backwards` reverses time between memory and the shared tile. Each warpgroup has a panel.
+  __device__ __forceinline__ VectorCoord(VectorOrder order, bool backwards, int panel)
       : along_time(order.along_time), flip(backwards && order.along_time) {
     static_assert(kPanelRows == kTileSteps, "a panel is square");
     constexpr int kVectors = kTileSteps / kVectorSize;
-    const int thread = threadIdx.x;
+    const int thread = threadIdx.x - panel * kThreads;
     const int along = kVectorSize * (order.lanes_follow ? thread % kVectors : thread / kTileSteps);
     const int across = order.lanes_follow ? thread / kVectors : thread % kTileSteps;
-    row = along_time ? across : along;
+    row = panel * kPanelRows + (along_time ? across : along);
     step = along_time ? along : across;
     const int walked = backwards ? kTileSteps - step - (along_time ? kVectorSize : 1) : step;
     offset = ptx::pinned(row_offset(row) + walked);
@@ -80,7 +80,7 @@ struct VectorCoord {
     step = ptx::pinned(step);
   }
 
-  // Counts the vector's elements that lie in a panel of only `rows` by `steps`.
+  // Counts the vector's elements that lie in a tile of only `rows` by `steps`.
   template <typename Io>
   __device__ __forceinline__ int count(int rows, int steps) const {
     if (row >= rows || step >= steps) return 0;
@@ -88,36 +88,32 @@ struct VectorCoord {
   }
 
   template <int kRows>
-  __device__ __forceinline__ void put(SharedTile<kRows>& tile, const FloatVector& v,
-                                      int panel) const {
-    const int at = panel * row_offset(kPanelRows) + offset;
-    if (along_time) return tile.write(at, v);
+  __device__ __forceinline__ void put(SharedTile<kRows>& tile, const FloatVector& v) const {
+    if (along_time) return tile.write(offset, v);
 #pragma unroll
-    for (int i = 0; i < kVectorSize; ++i) tile.value[at + row_offset(i)] = v[i];
+    for (int i = 0; i < kVectorSize; ++i) tile.value[offset + row_offset(i)] = v[i];
   }
 
   template <int kRows>
-  __device__ __forceinline__ void get(FloatVector& v, const SharedTile<kRows>& tile,
-                                      int panel) const {
-    const int at = panel * row_offset(kPanelRows) + offset;
-    if (along_time) return tile.read(v, at);
+  __device__ __forceinline__ void get(FloatVector& v, const SharedTile<kRows>& tile) const {
+    if (along_time) return tile.read(v, offset);
 #pragma unroll
-    for (int i = 0; i < kVectorSize; ++i) v[i] = tile.value[at + row_offset(i)];
+    for (int i = 0; i < kVectorSize; ++i) v[i] = tile.value[offset + row_offset(i)];
   }
 
   // Zeroes the elements that do not exist. That is rare, so it is a loop and not eight selects.
   template <int kRows>
-  __device__ __forceinline__ void clear_from(int count, SharedTile<kRows>& tile, int panel) const {
+  __device__ __forceinline__ void clear_from(int count, SharedTile<kRows>& tile) const {
 #pragma unroll 1
     for (int i = count; i < kVectorSize; ++i) {
       const int element = along_time ? (flip ? kVectorSize - 1 - i : i) : row_offset(i);
-      tile.value[panel * row_offset(kPanelRows) + offset + element] = 0.0f;
+      tile.value[offset + element] = 0.0f;
     }
   }
 
   // Gives each element its channel's entry in a 16-byte aligned array.
-  __device__ __forceinline__ void per_row(FloatVector& v, const float* values, int panel) const {
-    const float* at = values + panel * kPanelRows + row;
+  __device__ __forceinline__ void per_row(FloatVector& v, const float* values) const {
+    const float* at = values + row;
     if (along_time) {
 #pragma unroll
       for (int i = 0; i < kVectorSize; ++i) v[i] = *at;

@@ -136,7 +136,7 @@ def test_channel_last_lengths(each_plan, reverse, length):
 @both_directions
 @pytest.mark.parametrize("blocks", [1, 2, 5, 11, 1000])
 @pytest.mark.parametrize("packed", [False, True])
-def test_forward_stream_k_changes_no_bit(cuda, reverse, blocks, packed):
+def test_stream_k_changes_no_bit(cuda, reverse, blocks, packed):
     """Shares of several sequences, of parts of two, and of the middle of one."""
     length = 4 * TILE + 8
     args = arguments(3, 72, length, dtype=torch.bfloat16, device=cuda) | {"reverse": reverse}
@@ -145,7 +145,7 @@ def test_forward_stream_k_changes_no_bit(cuda, reverse, blocks, packed):
 
     def scan(**forced):
         with _testing.force_plans(selective_scan=forced):
-            return ssm_cuda.selective_scan(**args, return_final_state=True)
+            return _testing.differentiate(ssm_cuda.selective_scan, args)[0]
 
     torch.testing.assert_close(scan(stream_k_blocks=blocks), scan(splits=1), rtol=0, atol=0)
 
@@ -155,11 +155,12 @@ def test_the_kernels_for_reverse_change_no_output(cuda, swapped):
     args = arguments(2, 72, 3 * TILE + 8, dtype=torch.bfloat16, device=cuda) | {"reverse": True}
     args |= {name: swap_inner_axes(args[name]) for name in swapped.split()}
 
-    def scan(general):
-        with _testing.force_plans(selective_scan={"splits": 1, "general_reverse": general}):
-            return ssm_cuda.selective_scan(**args, return_final_state=True)
+    def scan(**changes):
+        with _testing.force_plans(selective_scan={"splits": 1}):
+            return ssm_cuda.selective_scan(**args | changes, return_final_state=True)
 
-    torch.testing.assert_close(scan(general=False), scan(general=True), rtol=0, atol=0)
+    # A limit on dt selects the general kernel, and this one is never reached.
+    torch.testing.assert_close(scan(), scan(dt_limit=(0.0, 1e9)), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("A", [0.0, 0.5, -500.0])

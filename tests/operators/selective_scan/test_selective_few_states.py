@@ -1,4 +1,4 @@
-"""The GPU's scans for one to four states. These shapes are small, so the tests force them."""
+"""The GPU's scans for one or two states. These shapes are small, so the tests force them."""
 
 import math
 
@@ -30,7 +30,7 @@ def device(cuda, request):
 
 @pytest.mark.sanitize
 @both_directions
-@pytest.mark.parametrize("states", [1, 2, 3, 4])
+@pytest.mark.parametrize("states", [1, 2])
 @pytest.mark.parametrize("length", [1, 4, 32, 49, 100, 196, WINDOW, WINDOW + 1, 2 * WINDOW + 16])
 def test_lengths(device, reverse, states, length):
     """The last windows have every width of team, and their rows move in quads or in elements."""
@@ -51,7 +51,7 @@ def test_random_calls(device, seeds):
         draw = Draw(seed)
         groups = draw.randint(1, 3)
         shape = draw.randint(1, 3), groups * draw.size(40, 1), draw.size(700, 1)
-        args = with_any_dt(draw, arguments(*shape, draw.randint(1, 4), groups, **draw.options()))
+        args = with_any_dt(draw, arguments(*shape, draw.randint(1, 2), groups, **draw.options()))
         args = draw.retyped(draw.some_of(args, "D", "z", "initial_state"))
         args = {k: v.to(device) if torch.is_tensor(v) else v for k, v in args.items()}
         args |= {name: draw.placed(args[name], device) for name in "ABC"}
@@ -83,7 +83,7 @@ def test_checkpoints_suit_the_other_kernels(cuda, reverse, forward, backward):
         with with_block_channels(forward):
             return ssm_cuda.selective_scan(**args)
 
-    args = arguments(2, 20, WINDOW + 45, 3, device=cuda) | {"reverse": reverse}
+    args = arguments(2, 20, WINDOW + 45, 2, device=cuda) | {"reverse": reverse}
     with with_block_channels(backward):
         errors = _testing.errors_against_float64(scan, ssm_cuda.reference.selective_scan, args)
     assert all(error <= bound for error, bound in errors.values()), errors

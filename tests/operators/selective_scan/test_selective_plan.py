@@ -44,19 +44,25 @@ def test_few_channels_split_time(backward, gpu):
 @pytest.mark.parametrize("shape", [(128, 384, 197), (64, 5120, 4096)])
 def test_many_channels_need_no_summaries(backward, shape):
     p = plan(*shape, backward=backward)
-    assert p.splits == 1 or p.stream_k_blocks > 0
+    assert p.splits == 1
 
 
-def test_stream_k_fills_the_last_wave():
-    """320 blocks on 264 places would leave the second wave four fifths empty."""
-    p = plan(4, 5120, 4096, backward=True)
-    assert p.splits > 1 and p.stream_k_blocks == 264
+def test_backward_stream_k_gives_each_multiprocessor_one_block():
+    """192 blocks would leave 60 multiprocessors with twice the work of the others."""
+    p = plan(8, 1536, 2048, backward=True)
+    assert (p.splits, p.stream_k_blocks) == (1, 132)
 
 
 def test_a_short_last_split_takes_the_places_that_are_left():
-    """192 long blocks leave 72 of 264 places, in which the 192 short ones take three turns."""
-    p = plan(8, 1536, 2048, backward=True)
+    """96 long blocks leave 36 of 132 places, in which the 96 short ones take three turns."""
+    p = plan(4, 1536, 2048, backward=True)
     assert (p.splits, p.split_tiles, p.stream_k_blocks) == (2, 49, 0)
+
+
+def test_the_backward_scan_has_a_second_stage_only_where_it_fits():
+    for gpu, device in _testing.GPUS.items():
+        stages = plan(8, 1536, 2048, gpu=gpu, backward=True).backward_stages
+        assert stages == (2 if device["shared_bytes"] > 200 * 1024 else 1)
 
 
 def test_forward_stream_k_evens_out_the_multiprocessors():
@@ -70,17 +76,17 @@ def test_forward_stream_k_evens_out_the_multiprocessors():
 @pytest.mark.parametrize(("dim", "length"), [(384, 3136), (768, 784), (1536, 196), (3072, 49)])
 def test_few_states_have_blocks_that_divide_a_group_evenly(backward, dim, length):
     p = plan(128, dim, length, 1, groups=4, backward=backward)
-    assert p.splits == 1 and p.few_states_channels >= 32
+    assert p.splits == 1 and p.few_states_channels >= (32 if backward else 16)
     assert dim // 4 % p.few_states_channels == 0
 
 
 @pytest.mark.parametrize(
     "change",
     [
-        {"states": 5},
+        {"states": 3},
         {"plain_rows": False},
         {"batch_invariant": True},
-        {"states": 3, "packed_io": True},
+        {"states": 2, "packed_io": True},
         {"batch": 1},
         {"length": 10**6},
     ],
@@ -108,8 +114,7 @@ def test_forced_fields_replace_the_plans_own_until_their_block_ends():
         with _testing.force_plans(selective_scan={"stream_k_blocks": 7}):
             forward, backward = (plan(4, 5120, 4096, backward=b) for b in (False, True))
         outer = plan(4, 5120, 4096, backward=True)
-    assert (forward.splits, forward.stream_k_blocks) == (1, 7)
-    assert (backward.splits, backward.split_tiles, backward.stream_k_blocks) == (4, 32, 7)
+    assert [(p.splits, p.stream_k_blocks) for p in (forward, backward)] == [(1, 7), (1, 7)]
     assert (outer.splits, outer.stream_k_blocks) == (4, 0)
     assert plan(4, 5120, 4096, backward=True) == chosen
 

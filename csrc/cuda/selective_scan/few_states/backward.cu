@@ -13,7 +13,7 @@ namespace ssm::cuda::selective_scan::few_states {
 namespace {
 
 struct Shared {
-  struct ChannelWithSums : Channel {
+  struct Channel : few_states::Channel {
     float grad_A[kMaxStates];
     float grad_D_and_bias[2];
   };
@@ -30,7 +30,7 @@ struct Shared {
 
   InputStarts inputs;
   char *grad_y, *grad_x, *grad_dt, *grad_z, *y;
-  ChannelWithSums channels[kMaxBlockChannels];
+  Channel channels[kMaxBlockChannels];
   alignas(16) Warp warps[kWarps];
   State states[kMaxStates];
 };
@@ -48,7 +48,7 @@ __device__ __forceinline__ void accumulate(Slots& sums, const float* left, const
 struct Pass {
   const BackwardArgs& args;
   const Team& team;
-  Shared::ChannelWithSums& channel;
+  Shared::Channel& channel;
   Shared::Warp& slots;
   const Shared::State* inputs;  // Their B and C start at the lane's steps.
   Shared::State* sums;          // The first warp's sums start at the lane's own.
@@ -77,7 +77,7 @@ struct Pass {
 
   // Each of a tile's lanes has the checkpoint of one state.
   __device__ __forceinline__ void scan(float checkpoint) {
-    static_assert(kMaxStates == kTileLanes);
+    static_assert(kMaxStates <= kTileLanes);
     const LaneScan<kTileLevels, false> onward(team, dt);
     const LaneScan<kTeamLevels, true> back(team, dt);
 #pragma unroll 1
@@ -182,35 +182,24 @@ __device__ __forceinline__ void write_bc_sums(const BackwardArgs& args, const Wi
 template <int kPiece>
 __device__ __forceinline__ void scan_window(const Args<BackwardArgs>& args, const Block& block,
                                             const Window& window, Shared& shared) {
-  const Pieces<kPiece> pieces(args, args.extras, window);
-  const Team team(args.extras, window);
-  const Checkpoints checkpoints(args, block, window, team);
-  Shared::Warp* const warp = shared.warps + threadIdx.x / kWarpSize;
-  Shared::Warp& moved = *from_slot(warp, pieces.first_slot());
-  Shared::Warp& slots = *from_slot(warp, threadIdx.x % kWarpSize * kVectorSize);
-  const Shared::State* const inputs = from_slot(shared.states, team.lane * kVectorSize);
+  WindowLane<kPiece, Shared> lane(args, block, window, shared);
+  const Pieces<kPiece>& pieces = lane.pieces;
+  Shared::Warp& moved = lane.moved;
   Shared::State* const sums = from_slot(shared.states, threadIdx.x * kVectorSize);
-  auto* const channels = ptx::pinned_shared(shared.channels + team.channel);
 
-  Raw raw_x = {}, raw_dt = {}, raw_z = {}, raw_grad_y = {};
+  Raw raw_grad_y = {};
   Vector<DType::kFloat32, 1> raw_checkpoint = {};
   const auto load = [&](int pass) {
     if (pass >= block.channels) return;
     const auto place = pieces.place(block, pass);
-    pieces.load(raw_dt, shared.inputs.dt, args.dt.dtype, place);
-    pieces.load(raw_x, shared.inputs.x, args.x.dtype, place);
+    lane.load_inputs(place);
     pieces.load(raw_grad_y, shared.grad_y, args.grad_y.dtype, place);
-    if (args.z.data) pieces.load(raw_z, shared.inputs.z, args.z.dtype, place);
-    const int state = team.lane % kTileLanes;
-    raw_checkpoint.load(reinterpret_cast<const char*>(checkpoints.at(args, pass, state)),
-                        state < args.states && checkpoints.exist(pass));
+    const int state = lane.team.lane % kTileLanes;
+    raw_checkpoint.load(reinterpret_cast<const char*>(lane.checkpoints.at(args, pass, state)),
+                        state < args.states && lane.checkpoints.exist(pass));
   };
   load(0);
-#pragma unroll 1
-  for (int s = 0; s < args.states; ++s) {
-    stage_bc(shared.states[s].bc, args, args.extras, shared.inputs, window, s);
-  }
-  __syncthreads();
+  lane.stage_states(window);
 #pragma unroll 1
   for (int s = 0; s < args.states; ++s) {
     const FloatVector zeros = {};
@@ -220,15 +209,13 @@ __device__ __forceinline__ void scan_window(const Args<BackwardArgs>& args, cons
 
 #pragma unroll 1
   for (int pass = 0; pass < block.channels; pass += window.pass_channels()) {
-    pieces.stage(moved.dt, raw_dt, args.dt.dtype);
-    pieces.stage(moved.x, raw_x, args.x.dtype);
+    lane.stage_inputs();
     pieces.stage(moved.grad_y, raw_grad_y, args.grad_y.dtype);
-    if (args.z.data) pieces.stage(moved.z, raw_z, args.z.dtype);
     const float checkpoint = raw_checkpoint[0];
     load(pass + window.pass_channels());
     __syncwarp();
 
-    Pass own{args, team, channels[pass], slots, inputs, sums};
+    Pass own{args, lane.team, lane.channels[pass], lane.slots, lane.states, sums};
     own.prepare();
     own.scan(checkpoint);
     own.finish();
@@ -261,7 +248,7 @@ __global__ void __launch_bounds__(kThreads, kBackwardResidency)
     shared.y = block_start(args.y.to, block);
   }
   __syncthreads();
-  Shared::ChannelWithSums& own = shared.channels[threadIdx.x];
+  Shared::Channel& own = shared.channels[threadIdx.x];
   own = {};
   own.load(args, block, args.grad_final_state);
   for (int first = (args.extras.end - 1) / kSlots * kSlots; first >= 0; first -= kSlots) {

@@ -8,6 +8,8 @@ namespace ssm::cuda::selective_scan::few_states {
 namespace {
 
 struct Shared {
+  using Channel = few_states::Channel;
+
   struct Warp {
     Slots x;  // y takes its place.
     Slots dt, z;
@@ -27,42 +29,24 @@ struct Shared {
 template <int kPiece>
 __device__ __forceinline__ void scan_window(const Args<ForwardArgs>& args, const Block& block,
                                             const Window& window, Shared& shared) {
-  const Pieces<kPiece> pieces(args, args.extras, window);
-  const Team team(args.extras, window);
-  const Checkpoints checkpoints(args, block, window, team);
-  Shared::Warp* const warp = shared.warps + threadIdx.x / kWarpSize;
-  Shared::Warp& moved = *from_slot(warp, pieces.first_slot());
-  Shared::Warp& slots = *from_slot(warp, threadIdx.x % kWarpSize * kVectorSize);
-  const Shared::State* const states = from_slot(shared.states, team.lane * kVectorSize);
-  Channel* const channels = ptx::pinned_shared(shared.channels + team.channel);
-
-  Raw raw_x = {}, raw_dt = {}, raw_z = {};
+  WindowLane<kPiece, Shared> lane(args, block, window, shared);
+  const Team& team = lane.team;
   const auto load = [&](int pass) {
-    if (pass >= block.channels) return;
-    const auto place = pieces.place(block, pass);
-    pieces.load(raw_dt, shared.inputs.dt, args.dt.dtype, place);
-    pieces.load(raw_x, shared.inputs.x, args.x.dtype, place);
-    if (args.z.data) pieces.load(raw_z, shared.inputs.z, args.z.dtype, place);
+    if (pass < block.channels) lane.load_inputs(lane.pieces.place(block, pass));
   };
   load(0);
-#pragma unroll 1
-  for (int s = 0; s < args.states; ++s) {
-    stage_bc(shared.states[s].bc, args, args.extras, shared.inputs, window, s);
-  }
-  __syncthreads();
+  lane.stage_states(window);
 
 #pragma unroll 1
   for (int pass = 0; pass < block.channels; pass += window.pass_channels()) {
-    pieces.stage(moved.dt, raw_dt, args.dt.dtype);
-    pieces.stage(moved.x, raw_x, args.x.dtype);
-    if (args.z.data) pieces.stage(moved.z, raw_z, args.z.dtype);
+    lane.stage_inputs();
     load(pass + window.pass_channels());
     __syncwarp();
 
-    Channel& channel = channels[pass];
+    Channel& channel = lane.channels[pass];
     FloatVector dt, slope, dt_x, y;
-    slots.dt.read(dt);
-    slots.x.read(dt_x);
+    lane.slots.dt.read(dt);
+    lane.slots.x.read(dt_x);
 #pragma unroll
     for (int i = 0; i < kVectorSize; ++i) dt[i] += channel.dt_bias;
     transform_dt(args.dt_transform, dt, slope);
@@ -74,29 +58,29 @@ __device__ __forceinline__ void scan_window(const Args<ForwardArgs>& args, const
     }
 
     const LaneScan<kTeamLevels, false> scan(team, dt);
-    const bool saves = team.lane % kTileLanes == 0 && checkpoints.exist(pass);
+    const bool saves = team.lane % kTileLanes == 0 && lane.checkpoints.exist(pass);
 #pragma unroll 1
     for (int s = 0; s < args.states; ++s) {
       FloatVector B, C;
-      states[s].bc[kB].read(B);
-      states[s].bc[kC].read(C);
+      lane.states[s].bc[kB].read(B);
+      lane.states[s].bc[kC].read(C);
       const float start = scan.is_first() ? channel.carry[s] : 0.0f;
       const Walk walk(scan, start, channel.scaled_A[s], dt, dt_x, B);
       if (scan.is_first()) channel.carry[s] = walk.leaving;
-      if (saves) __stwb(checkpoints.at(args, pass, s), walk.h[0]);
+      if (saves) __stwb(lane.checkpoints.at(args, pass, s), walk.h[0]);
 #pragma unroll
       for (int i = 0; i < kVectorSize; ++i) y[i] = fmaf(C[i], walk.h[i + 1], y[i]);
     }
 
     if (args.z.data) {
       FloatVector z;
-      slots.z.read(z);
+      lane.slots.z.read(z);
 #pragma unroll
       for (int i = 0; i < kVectorSize; ++i) y[i] *= silu(z[i]);
     }
-    slots.x.write(y);
+    lane.slots.x.write(y);
     __syncwarp();
-    pieces.store(shared.y, args.y.to.dtype, moved.x, pieces.place(block, pass));
+    lane.pieces.store(shared.y, args.y.to.dtype, lane.moved.x, lane.pieces.place(block, pass));
   }
   __syncthreads();
 }

@@ -200,4 +200,59 @@ class Pieces {
   int rounding_;         // It turns a number of the block's slots into one of the lane's pieces.
 };
 
+// WindowLane is a lane's share of one window, in either pass. Shared has InputStarts, and arrays of
+// channels, of each warp's Slots and of each state's.
+template <int kPiece, typename Shared>
+struct WindowLane {
+  using Place = typename Pieces<kPiece>::Place;
+
+  const ScanArgs& args;
+  const Extras& extras;
+  Shared& shared;
+  const Pieces<kPiece> pieces;
+  const Team team;
+  const Checkpoints checkpoints;
+  // These start at the lane's first piece, at its vector, and at its steps of the window.
+  typename Shared::Warp &moved, &slots;
+  const typename Shared::State* states;
+  typename Shared::Channel* channels;  // The first is the team's in the block's first pass.
+  Raw raw_x = {}, raw_dt = {}, raw_z = {};
+
+  template <typename Base>
+  __device__ __forceinline__ WindowLane(const Args<Base>& args, const Block& block,
+                                        const Window& window, Shared& shared)
+      : args(args),
+        extras(args.extras),
+        shared(shared),
+        pieces(args, extras, window),
+        team(extras, window),
+        checkpoints(args, block, window, team),
+        moved(*from_slot(shared.warps + threadIdx.x / kWarpSize, pieces.first_slot())),
+        slots(*from_slot(shared.warps + threadIdx.x / kWarpSize,
+                         threadIdx.x % kWarpSize * kVectorSize)),
+        states(from_slot(shared.states, team.lane * kVectorSize)),
+        channels(ptx::pinned_shared(shared.channels + team.channel)) {}
+
+  __device__ __forceinline__ void load_inputs(Place place) {
+    pieces.load(raw_dt, shared.inputs.dt, args.dt.dtype, place);
+    pieces.load(raw_x, shared.inputs.x, args.x.dtype, place);
+    if (args.z.data) pieces.load(raw_z, shared.inputs.z, args.z.dtype, place);
+  }
+
+  __device__ __forceinline__ void stage_inputs() const {
+    pieces.stage(moved.dt, raw_dt, args.dt.dtype);
+    pieces.stage(moved.x, raw_x, args.x.dtype);
+    if (args.z.data) pieces.stage(moved.z, raw_z, args.z.dtype);
+  }
+
+  // The whole block calls it, and meets at its end.
+  __device__ __forceinline__ void stage_states(const Window& window) const {
+#pragma unroll 1
+    for (int s = 0; s < args.states; ++s) {
+      stage_bc(shared.states[s].bc, args, extras, shared.inputs, window, s);
+    }
+    __syncthreads();
+  }
+};
+
 }  // namespace ssm::cuda::selective_scan::few_states
