@@ -8,8 +8,8 @@
 // and the bias stay on chip. For each row it takes its fragment, starts to fetch the next row's,
 // reduces the two means, and stores the gradients, and y if it is wanted.
 //
-// Dynamic shared memory is private to each thread (QuadLayout). `scratch`
-// serves the reduction. It has two buffers that alternate, so that a row costs only one barrier.
+// Dynamic shared memory is private to each thread (QuadLayout). `scratch` serves the reduction. It
+// has two buffers that alternate, so that a row costs only one barrier.
 #include "cuda/common/parameter_sums.cuh"
 #include "cuda/rms_norm/row_group.cuh"
 

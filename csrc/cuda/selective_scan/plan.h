@@ -43,7 +43,7 @@ struct Overrides : virtual Guarantees {
   // It applies where the scans for few states can run. A negative number rules them out, and so
   // does forcing only the fields above.
   int64_t few_states_channels = 0;
-  int64_t backward_stages = 0;  // It can only lower the plan's number.
+  int64_t backward_stages = 0;  // Only 1 can be forced.
 
   static constexpr const char* kName = "selective_scan";
 
@@ -242,7 +242,7 @@ inline Plan plan_backward(const Shape& shape, const Device& device) {
     stream_k.stream_k_blocks = device.multiprocessors;
     return stream_k;
   }
-  const double tile = backward_stages(device) > 1 ? 10.2 : 12.5;
+  const double tile = backward_stages(device) > 1 ? 10.2 : 13.0;
   const TileCost scan{kBackwardChannels, /*alone=*/tile, /*shared=*/tile, /*start=*/1.0,
                       /*wave=*/1};
   Cheapest best = cheapest_split(shape, device, scan);

@@ -32,8 +32,10 @@ inline constexpr int kLaneChannels = kBackwardChannels / kForwardChannels;
 // A panel is the channels that a block's threads move with one vector each.
 inline constexpr int kPanelRows = kThreads * kVectorSize / kTileSteps;
 
-// The backward scan has this many threads that move vectors. Its consumer's follow them.
+// A block of the backward scan starts with this many producer threads. The consumer's follow.
 inline constexpr int kProducerThreads = kBackwardChannels / kPanelRows * kThreads;
+
+// The backward scan's roles each have a named barrier.
 enum NamedBarrier { kProducerBarrier = 1, kConsumerBarrier };
 
 // The scans take a quad at a time: four steps, which are 16 bytes of a row.

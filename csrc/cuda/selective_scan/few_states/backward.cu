@@ -75,7 +75,7 @@ struct Pass {
     for (int i = 0; i < kVectorSize; ++i) dy[i] *= silu(z[i]);
   }
 
-  // Each of a tile's lanes has the checkpoint of one state.
+  // The first lanes of a tile have the checkpoint of one state each.
   __device__ __forceinline__ void scan(float checkpoint) {
     static_assert(kMaxStates <= kTileLanes);
     const LaneScan<kTileLevels, false> onward(team, dt);
