@@ -102,8 +102,10 @@ struct States {
 struct Checkpoints {
   static constexpr int64_t kZero = -1;
 
-  char* data = nullptr;     // (batch, slots, head_tiles, bytes)
-  float* scales = nullptr;  // (batch, slots, head_tiles): the inverse scales in float16.
+  char* data = nullptr;  // (batch, slots, head_tiles, bytes)
+  // The inverse scales in float16. They are laid out as if each interval had one chunk, since the
+  // backward kernel also needs those of the states that it computes itself.
+  float* scales = nullptr;
   int inner_slots = 0, edge_slots = 0;
   int interval_shift = 0;  // The log2 of an interval's steps.
   int head_tiles = 0;
@@ -134,6 +136,18 @@ struct Checkpoints {
       slot = inner_slots + row;
     }
     return (int64_t{batch} * (inner_slots + edge_slots) + slot) * head_tiles;
+  }
+
+  // Returns where the scale of the state that enters a chunk lies, or null if that state is zero.
+  __device__ __forceinline__ float* find_scale(const ChunkTable& table, int batch,
+                                               const Chunk& chunk, bool reverse,
+                                               const HeadTile& tile) const {
+    Checkpoints of_chunks = *this;
+    static_assert(kChunkSteps == 1 << 6);
+    of_chunks.interval_shift = 6;
+    of_chunks.inner_slots = (table.length - 1) / kChunkSteps;
+    const int64_t first = of_chunks.find(table, batch, chunk, reverse);
+    return first == kZero ? nullptr : scales + first + tile.local;
   }
 };
 

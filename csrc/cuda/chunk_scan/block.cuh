@@ -192,10 +192,8 @@ struct State {
     Mma::multiply_each(tile, weighted, bc);
   }
 
-  // Waits for those products, and undoes the scaling.
-  __device__ __forceinline__ void finish_adding(const RowScaling& scaling) {
+  __device__ __forceinline__ void wait() {
     unrolled<kTilesN>([&](int k) { Mma::wait(tile[k]); });
-    *this *= scaling.inverse;
   }
 
   // Decays a float32 state, and adds `weighted` times B or C. It calls `meanwhile` during the first
@@ -221,9 +219,10 @@ struct State {
     if constexpr (kIsFloat<T>) {
       update(decay, operand, bc, [] {});
     } else {
-      *this *= RowFactors{{decay * scaling.scale.of_half[0], decay * scaling.scale.of_half[1]}};
+      *this *= scaling.scale * decay;
       start_adding(operand, bc);
-      finish_adding(scaling);
+      wait();
+      *this *= scaling.inverse;
     }
   }
 };

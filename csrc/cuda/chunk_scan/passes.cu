@@ -153,7 +153,10 @@ Checkpoints BackwardPass::take_checkpoints(const TensorView& edge_states,
   out.bytes = plan_.checkpoint_bytes();
   const int64_t count = s.batch * out.slots() * out.head_tiles;
   out.data = workspace.take<char>(count * out.bytes);
-  if (plan_.type == DType::kFloat16) out.scales = workspace.take<float>(count);
+  if (plan_.type == DType::kFloat16) {
+    const int64_t slots = s.length / kChunkSteps + out.edge_slots;
+    out.scales = workspace.take<float>(s.batch * slots * out.head_tiles);
+  }
   return out;
 }
 

@@ -263,16 +263,15 @@ class Planner {
     return best;
   }
 
-  // Pairing chunks halves the checkpoints. It is not done in float16, where a state that is carried
-  // across the partner would need a new scale.
+  // Pairing chunks halves the checkpoints.
   void plan_backward_pipeline() {
     const auto pipeline = [&](bool paired) {
       const TileOffset first{plan_.tile_bytes()};
       return deepest(work_.builds_tiles ? BackwardLayout::with_own_bc(first, plan_.tiles_n)
                                         : BackwardLayout::footprint(first, plan_.tiles_n, paired));
     };
-    const bool paired = plan_.wgmma && !work_.builds_tiles && work_.type == DType::kBFloat16 &&
-                        pipeline(true).stages >= 2;
+    const bool paired =
+        plan_.wgmma && !work_.builds_tiles && !has_floats() && pipeline(true).stages >= 2;
     plan_.checkpoint_chunks = paired ? 2 : 1;
     plan_.backward = pipeline(paired);
     require_room(plan_.backward);

@@ -199,17 +199,22 @@ class StatePassingBlock {
                                                   const Chunk& chunk, const HeadTile& tile,
                                                   TileAmax<T>& amax) const {
     const Checkpoints& checkpoints = direction.checkpoints;
-    if (!checkpoints.data || !checkpoints.opens_interval(chunk, range.reverse)) return;
+    if (!checkpoints.data) return;
+    Scaling scaling;
+    if constexpr (kNeedsScale<T>) {
+      float* const to =
+          checkpoints.find_scale(args.chunks, range.batch, chunk, range.reverse, tile);
+      if (!to) return;
+      scaling = amax.scaling(state.tile);
+      if (threadIdx.x % kWarpgroupThreads == 0) *to = scaling.inverse;
+    }
+    if (!checkpoints.opens_interval(chunk, range.reverse)) return;
     const int64_t first = checkpoints.find(args.chunks, range.batch, chunk, range.reverse);
     if (first == Checkpoints::kZero) return;
-    const Scaling scaling = amax.scaling(state.tile);
     const CheckpointTile<T> to{checkpoints.data + (first + tile.local) * checkpoints.bytes};
     unrolled<kTilesN>([&](int k) {
       to[k].store(Operand<T>(state.tile[k], scaling.scale), checkpoints.width - k * kTileStates);
     });
-    if (kNeedsScale<T> && threadIdx.x % kWarpgroupThreads == 0) {
-      checkpoints.scales[first + tile.local] = scaling.inverse;
-    }
   }
 };
 

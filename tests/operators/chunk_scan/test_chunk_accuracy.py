@@ -187,6 +187,16 @@ def test_cu_seqlens(check, initial, offsets):
     check(args | ({} if initial else {"initial_state": None}))
 
 
+def test_a_state_that_cancels(check):
+    """The third chunk takes back what the first has added, so the fourth starts from nothing."""
+    args = arguments(1, 256, 8, 16, 8) | {"initial_state": None, "A": torch.zeros(8)}
+    for name in ("dt", "B"):
+        args[name][:, 128:192] = args[name][:, :64]
+    args["x"][:, 64:128] = 0
+    args["x"][:, 128:192] = -args["x"][:, :64]
+    check(args)
+
+
 def test_agrees_with_the_selective_scan(device):
     args = arguments(2, 50, 4, 6, 5, 2, device=device)
 

@@ -30,8 +30,8 @@ struct BackwardBlock {
   using TensorTile = typename Mma::TensorTile;
   using TensorOperand = typename Mma::TensorOperand;
 
-  static constexpr bool kMayPair = Recurrence::kUpdatesState && !Recurrence::kBuildsTiles &&
-                                   Mma::kWgmma && std::is_same_v<T, __nv_bfloat16>;
+  static constexpr bool kMayPair =
+      Recurrence::kUpdatesState && !Recurrence::kBuildsTiles && Mma::kWgmma && !kIsFloat<T>;
 
   struct Stage {
     CheckpointTile<T> S;
@@ -104,6 +104,14 @@ struct BackwardBlock {
     Partner partner{exists, carries, chunk};
     partner.chunk.start += carries == kReverse ? kChunkSteps : -kChunkSteps;
     return partner;
+  }
+
+  // In float16, this returns the factor that gives a chunk's S or dS its true size.
+  __device__ __forceinline__ float state_scale(const Chunk& chunk, int direction,
+                                               const HeadTile& tile) const {
+    const float* const scale =
+        args.checkpoints[direction].find_scale(args.chunks, batch, chunk, direction, tile);
+    return scale ? *scale : 1.0f;
   }
 
   // Returns B, C, or the partner's B or C.

@@ -27,6 +27,7 @@ class DbDcWarpgroup {
       for (int head_tile = 0; head_tile < block.head_tiles; ++head_tile, pipe.advance()) {
         const Stage in = block.stage(pipe);
         StageBarriers& barriers = pipe.barriers();
+        const CarryScales scales = carry_scales(block, chunk, partner, head_tile);
         barriers.full.wait(pipe.phase);  // The checkpoints and the operands have landed.
         if constexpr (kIsFloat<T>) {
           unrolled<2 / kTilesN>([&](int i) { block.split_in_place(in, number + i); });
@@ -34,7 +35,7 @@ class DbDcWarpgroup {
         const int carried = partner.exists ? partner.carries : kForward;
         const Accumulator state = [&] {
           if constexpr (Block::kMayPair) {
-            if (partner.exists) return carry(in, partner, number);
+            if (partner.exists) return carry(in, partner, number, scales);
           }
           return in.state(carried)[number].load().widen();
         }();
@@ -72,17 +73,50 @@ class DbDcWarpgroup {
     int tile_n;
   };
 
+  // In float16 these give their true size to the checkpoint, to the carried state, and to the
+  // partner's activation.
+  struct CarryScales {
+    float before = 1.0f, after = 1.0f, activation = 1.0f;
+  };
+
+  static __device__ __forceinline__ CarryScales carry_scales(const Block& block, const Chunk& chunk,
+                                                             const Partner& partner, int index) {
+    CarryScales scales;
+    if (!kNeedsScale<T> || !partner.exists) return scales;
+    const HeadTile tile = block.args.head_tiles.at(block.group, block.head_block, index);
+    scales.before = block.state_scale(partner.chunk, partner.carries, tile);
+    scales.after = block.state_scale(chunk, partner.carries, tile);
+    if (partner.carries == kReverse) {
+      scales.activation = block.args.template gate_scale<T>(block.batch, tile.head, partner.chunk);
+    }
+    return scales;
+  }
+
   // Takes tile k of S or dS across the partner, in place, and returns it before it is rounded.
   static __device__ __forceinline__ Accumulator carry(const Stage& in, const Partner& partner,
-                                                      int k) {
-    Operand<T> operand(weigh(in.partner_activation().t().load(), in.partner_steps,
-                             partner.chunk.steps(), partner.carries));
+                                                      int k, const CarryScales& scales) {
+    const Accumulator weighted = weigh(in.partner_activation().t().load(), in.partner_steps,
+                                       partner.chunk.steps(), partner.carries);
+    const RowScaling rows = amax_row_scaling<T>(weighted);
+    Operand<T> operand(weighted, rows.scale);
     const CheckpointTile<T> tile = in.state(partner.carries)[k];
     Accumulator state = tile.load().widen();
-    state *= Recurrence::chunk_decay(in.partner_steps, partner.chunk);
+    const float decay = Recurrence::chunk_decay(in.partner_steps, partner.chunk);
+    state *= rows.scale * (scales.before * inverse_of_scale(scales.activation)) * decay;
     Mma::multiply(state, operand, Block::bc(BackwardLayout::kPartner)[k], true);
     Mma::wait(state);
-    Mma::store(tile, Operand<T>(state));
+    if constexpr (kNeedsScale<T>) {
+      state *= rows.inverse * (scales.activation * inverse_of_scale(scales.after));
+      // The scale is that of the exact state. If that has cancelled, what remains of the
+      // checkpoint's rounding may be out of range.
+      Fragment<T> rounded;
+      unrolled<kThreadValues / 2>([&](int i) {
+        rounded.words[i] = ptx::narrow_to_finite_float16(state[2 * i], state[2 * i + 1]);
+      });
+      Mma::store(tile, rounded);
+    } else {
+      Mma::store(tile, Operand<T>(state));
+    }
     Mma::fence_async_proxy();
     return state;
   }

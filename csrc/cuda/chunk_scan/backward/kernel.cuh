@@ -81,7 +81,7 @@ __global__ void __launch_bounds__(backward_warpgroups(kTilesN) * kWarpgroupThrea
       if (kBuilds) block_barriers(args).grad_cb_free.init(kDbDcWarps * kWarpSize);
     }
     Arrivals warps;
-    warps.ready = (kBuilds ? 0 : kDbDcWarps) + kWarpgroupWarps;
+    warps.ready = (kBuilds ? kWarpgroupWarps : kDbDcWarps) + kWarpgroupWarps;
     warps.read = kDbDcWarps + kWarpgroupWarps;
     warps.empty = (kBuilds ? kDbDcWarps : 0) + kWarpgroupWarps;
     init_barriers<Mma>(args, warps);

@@ -7,7 +7,7 @@
 //   2     loads S, dS and the steps        fetches D and the scales
 //   3     loads the partner's operands     fetches D
 //
-// Under Mamba-3 it loads B and C for each head tile, and all its warps build the tiles.
+// Under Mamba-3 it loads B and C for each head tile, and all its warps help to build the tiles.
 #pragma once
 
 #include "cuda/chunk_scan/backward/block.cuh"
@@ -80,7 +80,8 @@ class BackwardProducer {
     return {args_, args_.mamba3, block_.batch, block_.group, tile, chunk_};
   }
 
-  // Makes Mamba-3's k, q, v and do. What it loads itself is on its way while the tiles are.
+  // Makes Mamba-3's v and do, and its share of k and q. What it loads itself is on its way while
+  // the tiles are.
   __device__ __forceinline__ void build(const PipelineState& pipe,
                                         const mamba3::HeadChunk& at) const {
     const Stage in = block_.stage(pipe);
@@ -96,7 +97,8 @@ class BackwardProducer {
     if constexpr (kIsFloat<T>) {
       unrolled<2>([&](int direction) { block_.split_in_place(in, direction); });
     }
-    mamba3::build_turned<Mma, kTilesN, 2>(in.bc(kForward), phases, at, kForward);
+    const auto share = mamba3::turning_share(at.mamba3, /*of_producer=*/true);
+    mamba3::build_turned<Mma, kTilesN, 2>(in.bc(kForward), phases, at, kForward, share);
   }
 
   __device__ __forceinline__ void load_tiles(const PipelineState& pipe, const HeadTile& tile,
@@ -150,11 +152,7 @@ class BackwardProducer {
     const float gate_scale = args_.gate_scale<T>(block_.batch, tile.head, chunk_);
     scalars.D[i] = channel < args_.channels ? args_.D.load(tile.head, channel) * gate_scale : 0.0f;
     if (kNeedsScale<T> && i == 0) scalars.gate_scale = gate_scale;
-    if (kNeedsScale<T> && i < 2) {
-      const int64_t first = i ? checkpoint_[1] : checkpoint_[0];
-      scalars.checkpoint_scale[i] =
-          first == Checkpoints::kZero ? 1.0f : args_.checkpoints[i].scales[first + tile.local];
-    }
+    if (kNeedsScale<T> && i < 2) scalars.checkpoint_scale[i] = block_.state_scale(chunk_, i, tile);
   }
 
   __device__ __forceinline__ void store_grad_x(const PipelineState& pipe,
@@ -171,14 +169,15 @@ class BackwardProducer {
   __device__ __forceinline__ void retire(const PipelineState& pipe, int index) const {
     const HeadTile tile = args_.head_tiles.at(block_.group, block_.head_block, index);
     const Stage in = block_.stage(pipe);
+    store_grad_x(pipe, tile);
     if constexpr (Recurrence::kBuildsTiles) {
-      const mamba3::HeadChunk at = head_chunk(tile);
-      const int64_t part = int64_t{block_.batch} * args_.grid_chunks + block_.first_chunk;
-      const mamba3::ParameterSums<Mma, kTilesN> sums(at, part);
-      store_grad_x(pipe, tile);
-      sums.add(in);
-    } else {
-      store_grad_x(pipe, tile);
+      float* const of_weight = args_.mamba3.mixing.grad_x_weight;
+      if (warp_ == kWarpgroupWarps - 1 && of_weight) {
+        const mamba3::HeadChunk at = head_chunk(tile);
+        mamba3::Mixer<Mma>(at)
+            .weight_sums(of_weight, mamba3::part_of(block_))
+            .add(in.copied(kForward), 0);
+      }
     }
     Paths paths;
     if (warp_ == kEpilogueWarp) paths = read_paths(in);

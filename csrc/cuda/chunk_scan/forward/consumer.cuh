@@ -66,14 +66,17 @@ class ForwardConsumer {
         if constexpr (kIsFloat<T>) sync_warpgroup();
         store_rounded<Mma>(in.x.t(), args_.y.dtype, y);
       };
-      const int slot = block_.scores_slot(position, index_);
       if constexpr (kUpdatesState && kIsFloat<T>) {
-        scan_float32_chunk(in, chunk, pipe, slot, epilogue);
+        scan_float32_chunk(in, chunk, pipe, position, epilogue);
       } else {
-        scan_chunk(in, chunk, pipe, slot, epilogue);
+        scan_chunk(in, chunk, pipe, position, epilogue);
       }
       barriers.empty.arrive();
 
+      if (kNeedsScale<T> && chunk.closes(false)) {
+        state_ *= inverse_;
+        inverse_ = {};
+      }
       if (chunk.closes(false) && args_.final.exists()) {
         args_.final.of<Recurrence>(block_.batch, args_.chunks.exit_row(chunk, false), head_tile())
             .store(state_.tile);
@@ -84,37 +87,41 @@ class ForwardConsumer {
   // Gives y to the epilogue, and takes the state across the chunk.
   template <typename Epilogue>
   __device__ __forceinline__ void scan_chunk(const Stage& in, const Chunk& chunk,
-                                             const PipelineState& pipe, int slot,
+                                             const PipelineState& pipe, int position,
                                              Epilogue epilogue) {
     // First y = (S C^T) from_start + D x^T. While the product runs, x is inspected. It is loaded
     // again afterwards, because there are no registers to keep it or its weighted values.
     Accumulator y;
     bool suspect = false;
     RowScaling update_scaling;
-    const RowScaling y_scaling = read_state(y, in, Recurrence::chunk_decay(in.steps, chunk), [&] {
+    // In float16 the decay joins the factors that scale the state for its update.
+    const float decay = Recurrence::chunk_decay(in.steps, chunk);
+    const RowScaling y_scaling = read_state(y, in, kNeedsScale<T> ? 1.0f : decay, [&] {
       if constexpr (!kUpdatesState) return;
       const Fragment<T> x = load_x(in);
       suspect = may_be_non_finite(x);
       update_scaling = amax_row_scaling<T>(weigh(x, in.steps, chunk.steps(), false));
+      if (kNeedsScale<T>) state_ *= inverse_ * update_scaling.scale * decay;
     });
     if (__builtin_expect(suspect, false)) take_out_non_finite_x(in, y);
-    y *= y_scaling.inverse;
-    if (!kUpdatesState)
-      pipe.barriers().ready.wait(pipe.phase);  // No producer warp may miss a phase.
+    y *= y_scaling.inverse * inverse_;
+    // No producer warp may miss a phase.
+    if (!kUpdatesState) pipe.barriers().ready.wait(pipe.phase);
     const Fragment<T> x = load_x(in);
     add_D_term(y, x, in);
 
     // Then y += x^T M^T, and S += (x^T weight) B.
     if constexpr (kUpdatesState) {
       Fragment<T> weighted(weigh(x, in.steps, chunk.steps(), false), update_scaling.scale);
-      state_ *= update_scaling.scale;
       pipe.barriers().ready.wait(pipe.phase);  // The producer has written M.
+      const int slot = block_.scores_slot(position, index_);
       scale_columns(y, slot, &Scaling::scale);
       start_products(y, x, weighted, in, Block::scores(slot));
       scale_columns(y, slot, &Scaling::inverse);
       // A block's only consumer has no other to fill its wait for the state.
       if (Recurrence::kBuildsTiles) epilogue(y);
-      state_.finish_adding(update_scaling);
+      state_.wait();
+      if (kNeedsScale<T>) inverse_ = update_scaling.inverse;
     }
     if (!Recurrence::kBuildsTiles) epilogue(y);
   }
@@ -123,7 +130,7 @@ class ForwardConsumer {
   // split while the one before runs, and the epilogue runs during the state's.
   template <typename Epilogue>
   __device__ __forceinline__ void scan_float32_chunk(const Stage& in, const Chunk& chunk,
-                                                     const PipelineState& pipe, int slot,
+                                                     const PipelineState& pipe, int position,
                                                      Epilogue epilogue) {
     Accumulator y;
     Operand<T> parts[kTilesN];
@@ -143,7 +150,7 @@ class ForwardConsumer {
 
     Operand<T> operand(x);
     pipe.barriers().ready.wait(pipe.phase);  // The producer has written M.
-    Mma::multiply(y, operand, Block::scores(slot).t(), true);
+    Mma::multiply(y, operand, Block::scores(block_.scores_slot(position, index_)).t(), true);
     Operand<T> weighted(weigh(x, in.steps, chunk.steps(), false));
     Mma::wait(y);
     state_.update(Recurrence::chunk_decay(in.steps, chunk), weighted, in.B, [&] { epilogue(y); });
@@ -284,6 +291,7 @@ class ForwardConsumer {
   int index_;
   float D_[2];  // For the thread's two channels.
   State<Mma, kTilesN> state_;
+  RowFactors inverse_;  // Within a sequence a float16 scan's state stays scaled. This undoes that.
 };
 
 }  // namespace ssm::cuda::chunk_scan

@@ -37,6 +37,7 @@ class ForwardProducer {
   // Iteration i computes M for chunk i, and then recycles the stage of chunk i - lookahead. The
   // iterations before the first chunk only fill the pipeline, and one after the last drains it.
   __device__ __forceinline__ void run() {
+    if (!computes && warp >= kJobs) return;  // Nobody would wait for it, so it could miss a phase.
     const int lookahead = block.lookahead();
     const int stages = args.pipeline.stages;
     const int head_tiles = Recurrence::kUpdatesState ? own_head_tiles() : 0;
@@ -45,7 +46,6 @@ class ForwardProducer {
          ++i, copying.advance()) {
       Accumulator cb;
       const int scored_tiles = !kRecomputesPrefix || has_output(i) ? head_tiles : 0;
-      if (Recurrence::kBuildsTiles && exists(i)) load_token_weights(i);
       if (computes && exists(i) && scored_tiles > 0) cb = compute_cb(computing);
       const auto score = [&](auto own_warp) {
         if (!computes || !exists(i)) return;
@@ -58,6 +58,7 @@ class ForwardProducer {
         computing.advance();
       };
       if constexpr (kSharesCode) score(warp);
+      if (Recurrence::kBuildsTiles && exists(i + 1)) load_token_weights(i + 1);
       with_constant<kWarpgroupWarps>(warp, [&](auto own) {
         if constexpr (!kSharesCode) score(own);
         if constexpr (Copier::kIssuers > 1) recycle<decltype(own)::value>(copying, i - lookahead);

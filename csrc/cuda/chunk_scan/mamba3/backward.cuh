@@ -2,8 +2,9 @@
 // algebra, with k, q, v and do in place of B, C, x and dy.
 //
 // Each head tile has its own k and q, so they lie in its stage, and CB and dCB are its own. The
-// producer builds them while the others still work on the previous head tile. A dB/dC warpgroup has
-// one tile along N of both gradients. It turns dk and dq back before it adds them to its sums.
+// producer and the dx warpgroup build them while the others finish the previous head tile. A dB/dC
+// warpgroup has one tile along N of both gradients. It turns dk and dq back before it adds them to
+// its sums.
 //
 // Phases. With a x b = a[0] b[1] - a[1] b[0] for a pair, a row's own phase has the gradient
 // k x dk + q x dq. A step's advance moves all later phases too. Over a long sequence the sum of
@@ -19,16 +20,17 @@
 //   S[0] <- dCB    dS[j] <- PhaseSums    v <- dv, or the terms of x_weight    do <- ScoreSums
 //   k[j] <- the terms of both biases
 //
-//   barrier        arrives           waits      guards
-//   full           the issuers       producer, dB/dC  the stage's loads have landed
-//   ready          producer          dx, dB/dC  D, k, q, v and do are written
-//   grad_cb_free   dB/dC             dx         S has been read
-//   grad_cb_ready  dx                dB/dC      dCB is written
-//   read           dx, dB/dC         dx, dB/dC  dS, v, do and k have been read by every product
-//   empty          dx, dB/dC         producer   all the results are written
+//   barrier        arrives       waits       guards
+//   full           the issuers   all         the stage's loads have landed
+//   ready          producer, dx  dx, dB/dC   D, k, q, v and do are written
+//   grad_cb_free   dB/dC         dx          S has been read
+//   grad_cb_ready  dx            dB/dC       dCB is written
+//   read           dx, dB/dC     dx, dB/dC   dS, v, do and k have been read by every product
+//   grad_cb_read   dB/dC         last dB/dC  the terms of the biases are written
+//   empty          dx, dB/dC     producer    all the results are written
 //
-//   dx     ready: CB, M, dCB   grad_cb_free: -> grad_cb_ready, dv -> read: -> empty
-//   dB/dC  ready: do S -> grad_cb_free  grad_cb_ready: dq, v dS -> read, dk  read: -> empty
+//   dx     full: build -> ready: CB, M, dCB   grad_cb_free: -> grad_cb_ready, dv -> read: -> empty
+//   dB/dC  ready: do S -> grad_cb_free  grad_cb_ready: dq, v dS -> read, dk  read: sums -> empty
 #pragma once
 
 #include "cuda/chunk_scan/backward/db_dc.cuh"
@@ -77,7 +79,12 @@ class DxRole : DxWarpgroup<Mamba3, Mma, kTilesN> {
     const Stage in = block.stage(pipe);
     StageBarriers& barriers = pipe.barriers();
     const float now[] = {at.row_weights(0).now, at.row_weights(1).now};
-    barriers.ready.wait(pipe.phase);  // The stage is loaded and built.
+    const Phases<T, kTilesN> phases(at);
+    barriers.full.wait(pipe.phase);  // B and C have landed.
+    build_turned<Mma, kTilesN, 2>(in.bc(kForward), phases, at, kForward,
+                                  turning_share(at.mamba3, /*of_producer=*/false));
+    barriers.ready.arrive();
+    barriers.ready.wait(pipe.phase);  // The whole stage is built.
 
     Accumulator grad_cb;
     typename Base::ThreadSums sums;
@@ -245,9 +252,23 @@ class DbDcRole : DbDcWarpgroup<Mamba3, Mma, kTilesN> {
 
     barriers.read.wait(pipe.phase);  // No product reads k or dS any more.
     Mma::store(typename Mma::TensorTile{in.bc(kForward)[k_].data}, terms.of_biases);
+    block_barriers(block_.args).grad_cb_read.arrive();
     if (turns_) differentiate_advances(terms, phase_sums(in, k_), at);
+    if (k_ == kTilesN - 1) add_bias_terms(in, at, phase);
     Mma::fence_async_proxy();
     barriers.empty.arrive();
+  }
+
+  // The last warpgroup does this for all, since its tile seldom turns. A warp has one side of one
+  // tile.
+  __device__ __forceinline__ void add_bias_terms(const Stage& in, const HeadChunk& at,
+                                                 int phase) const {
+    const int side = warp_in_warpgroup() % 2, k = warp_in_warpgroup() / 2;
+    const bool is_wanted = k < kTilesN && at.mamba3.grad.bias[side];
+    const RankSums sums = bias_sums(at, part_of(block_), side, k);
+    if (is_wanted) sums.prefetch();
+    block_barriers(block_.args).grad_cb_read.wait(phase);  // Every warp has written its terms.
+    if (is_wanted) sums.add(typename Mma::TensorTile{in.bc(kForward)[k].data}, side);
   }
 
   // Takes S . dS and decay (S x dS), with channels as the rows.

@@ -118,20 +118,38 @@ __device__ __forceinline__ void turn(Accumulator* tiles, const AnyPhases& phases
   });
 }
 
+// What a warpgroup turns of a stage: everything, nothing, or every other piece.
+struct Share {
+  int own, mask;
+
+  static __device__ __forceinline__ Share all_if(bool all) { return {!all, 0}; }
+  static __device__ __forceinline__ Share half(int which) { return {which, 1}; }
+  __device__ __forceinline__ bool is_empty() const { return own > mask; }
+  __device__ __forceinline__ bool has(int piece) const { return (piece & mask) == own; }
+};
+
+// In the backward kernel the producer and the dx warpgroup turn half each. For MIMO the producer
+// has the activations to build instead.
+__device__ __forceinline__ Share turning_share(const Args& mamba3, bool of_producer) {
+  return mamba3.is_mimo() ? Share::all_if(!of_producer) : Share::half(of_producer);
+}
+
 // Makes k of B, or q of C, in place, for kSides sides from `first_side` on. Their tiles lie one
 // after the other. The rows after the chunk's last get the bias, and have no weight.
 //
-// The loop takes half a tile at a time, to keep the code short (see ../forward/kernel.cuh). A tile
+// The loop takes pieces of half a tile, to keep the code short (see ../forward/kernel.cuh). A tile
 // of float32 goes whole, since only a warp's whole rows have the same bytes once they are split.
 template <typename Mma, int kTilesN, int kSides>
 __device__ __forceinline__ void build_turned(typename Mma::TensorOperand tiles,
                                              Phases<typename Mma::Element, kTilesN> phases,
-                                             const HeadChunk& at, int first_side) {
+                                             const HeadChunk& at, int first_side, Share share) {
   using T = typename Mma::Element;
   constexpr int kColumns = kIsFloat<T> ? kTileSize : kTileSize / 2;
   const int64_t first_bias = at.rank_head() * at.mamba3.state_width + at.first_packed(0);
 #pragma unroll 1
-  for (int column = 0; column < kTilesN * kTileSize; column += kColumns) {
+  for (int column = 0; column < kTilesN * kTileSize;
+       column += kColumns, phases.template drop<kColumns / 8>()) {
+    if (!share.has(column / kColumns)) continue;
     const int k = column / kTileSize, first = column % kTileSize;
     Accumulator values[kSides];
     unrolled<kSides>([&](int i) {
@@ -143,7 +161,6 @@ __device__ __forceinline__ void build_turned(typename Mma::TensorOperand tiles,
       unrolled<kColumns / 2>([&](int j) { values[i][j] = raw[j] + bias[place_in_row(j)]; });
     });
     if (at.mamba3.phases.turns(at.tile_n(k))) turn<kSides, kColumns>(values, phases, 1.0f);
-    phases.template drop<kColumns / 8>();
     unrolled<kSides>([&](int i) {
       if constexpr (kIsFloat<T>) {
         Mma::store(tiles[i * kTilesN + k], Operand<T>(values[i]));

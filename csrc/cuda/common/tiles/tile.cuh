@@ -88,6 +88,14 @@ __device__ __forceinline__ float sum_rows(const float (&of_half)[2]) {
 // A factor for each of the thread's two rows.
 struct RowFactors {
   float of_half[2] = {1.0f, 1.0f};
+
+  __device__ __forceinline__ RowFactors operator*(const RowFactors& other) const {
+    return {{of_half[0] * other.of_half[0], of_half[1] * other.of_half[1]}};
+  }
+
+  __device__ __forceinline__ RowFactors operator*(float factor) const {
+    return *this * RowFactors{{factor, factor}};
+  }
 };
 
 struct Accumulator {
