@@ -1,4 +1,5 @@
 // States each operator as a Problem, and adds what it does before or after that problem's pass.
+#include <array>
 #include <utility>
 
 #include "cuda/chunk_scan/carry.cuh"
@@ -95,6 +96,12 @@ Problem problem_of(const ReadoutBackwardParams& params) {
   return p;
 }
 
+// Returns a forward pass's tensors that have an axis of time.
+template <typename AnyProblem>
+auto with_time(AnyProblem& p) {
+  return std::array{&p.in.x, &p.in.dt, &p.in.B, &p.in.C, &p.in.z, &p.y};
+}
+
 // A plain scan's rows can be joined if each follows the one before in memory.
 bool may_join_rows(const Problem& p) {
   const Shape& s = p.shape;
@@ -102,7 +109,7 @@ bool may_join_rows(const Problem& p) {
       p.in.sequences.packed() || !p.y.present()) {
     return false;
   }
-  for (const TensorView* view : {&p.in.x, &p.in.dt, &p.in.B, &p.in.C, &p.in.z, &p.y}) {
+  for (const TensorView* view : with_time(p)) {
     if (view->present() && view->stride[0] != s.length * view->stride[1]) return false;
   }
   return true;
@@ -113,7 +120,7 @@ Problem as_planned(Problem p, const Plan& plan) {
   if (!plan.forward.joins_rows) return p;
   p.period = p.shape.length;
   p.shape.length *= std::exchange(p.shape.batch, 1);
-  for (TensorView* view : {&p.in.x, &p.in.dt, &p.in.B, &p.in.C, &p.in.z, &p.y}) {
+  for (TensorView* view : with_time(p)) {
     if (view->present()) view->size[1] *= std::exchange(view->size[0], 1);
   }
   for (TensorView* states : {&p.in.initial_state, &p.final_state}) {

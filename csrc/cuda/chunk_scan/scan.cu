@@ -203,7 +203,7 @@ SplitBuffers Scan::take_splits(const ScanPlan& scan, const Round& round,
 
 LaunchShape Scan::scan_shape(const CommonArgs& args, int64_t scans) const {
   // Without wgmma a block has no registers for a second builder.
-  const int builders = problem_.mamba3 ? 1 + plan_.wgmma : 0;
+  const int builders = problem_.mamba3 ? 1 + (problem_.mixes_ranks && plan_.wgmma) : 0;
   LaunchShape shape;
   shape.blocks = scans * args.batch * args.head_tiles.groups * args.head_tiles.head_blocks;
   shape.threads = (1 + args.head_tiles.per_block + builders) * tiles::kWarpgroupThreads;

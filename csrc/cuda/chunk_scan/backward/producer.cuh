@@ -7,7 +7,7 @@
 //   2     loads S, dS and the steps        fetches D and the scales
 //   3     loads the partner's operands     fetches D
 //
-// Under Mamba-3 it loads B and C for each head tile, and all its warps help to build the tiles.
+// Under Mamba-3 it loads B and C for each head tile, and all its warps build tiles.
 #pragma once
 
 #include "cuda/chunk_scan/backward/block.cuh"
@@ -80,7 +80,7 @@ class BackwardProducer {
     return {args_, args_.mamba3, block_.batch, block_.group, tile, chunk_};
   }
 
-  // Makes Mamba-3's v and do, and its share of k and q. What it loads itself is on its way while
+  // Makes SISO's k and q, or MIMO's v and do. What it loads itself is on its way while
   // the tiles are.
   __device__ __forceinline__ void build(const PipelineState& pipe,
                                         const mamba3::HeadChunk& at) const {
@@ -97,8 +97,10 @@ class BackwardProducer {
     if constexpr (kIsFloat<T>) {
       unrolled<2>([&](int direction) { block_.split_in_place(in, direction); });
     }
-    const auto share = mamba3::turning_share(at.mamba3, /*of_producer=*/true);
-    mamba3::build_turned<Mma, kTilesN, 2>(in.bc(kForward), phases, at, kForward, share);
+    if (!at.mamba3.is_mimo()) {
+      mamba3::build_turned<Mma, kTilesN, 2>(in.bc(kForward), phases, at, kForward);
+    }
+    Mma::fence_async_proxy();
   }
 
   __device__ __forceinline__ void load_tiles(const PipelineState& pipe, const HeadTile& tile,

@@ -32,6 +32,7 @@
 //   barrier  arrives                 waits      guards
 //   full     the producer's issuers  all        the stage's loads have landed
 //   ready    every producer thread   consumers  M is written, and no producer warp lags behind
+//   built    Mamba-3's builders      the others the stage's tiles are built
 //   empty    every consumer thread   producer   y is written; the stage and M's slot are free
 //
 // Timeline of chunk i, with n >= 2 stages. The producer is one chunk ahead of the consumers. `:`

@@ -2,9 +2,9 @@
 // algebra, with k, q, v and do in place of B, C, x and dy.
 //
 // Each head tile has its own k and q, so they lie in its stage, and CB and dCB are its own. The
-// producer and the dx warpgroup build them while the others finish the previous head tile. A dB/dC
-// warpgroup has one tile along N of both gradients. It turns dk and dq back before it adds them to
-// its sums.
+// producer builds them while the others still work on the previous head tile. For MIMO it builds v
+// and do, and leaves k and q to the dx warpgroup. A dB/dC warpgroup has one tile along N of both
+// gradients. It turns dk and dq back before it adds them to its sums.
 //
 // Phases. With a x b = a[0] b[1] - a[1] b[0] for a pair, a row's own phase has the gradient
 // k x dk + q x dq. A step's advance moves all later phases too. Over a long sequence the sum of
@@ -15,7 +15,7 @@
 //
 // Shared memory. Each result replaces a tile that nobody reads any more.
 //
-//   | stage: S | dS | v | do | k | q | steps |
+//   | (the sums of dC) | stage: S | dS | v | do | k | q | steps |
 //
 //   S[0] <- dCB    dS[j] <- PhaseSums    v <- dv, or the terms of x_weight    do <- ScoreSums
 //   k[j] <- the terms of both biases
@@ -29,8 +29,9 @@
 //   grad_cb_read   dB/dC         last dB/dC  the terms of the biases are written
 //   empty          dx, dB/dC     producer    all the results are written
 //
-//   dx     full: build -> ready: CB, M, dCB   grad_cb_free: -> grad_cb_ready, dv -> read: -> empty
-//   dB/dC  ready: do S -> grad_cb_free  grad_cb_ready: dq, v dS -> read, dk  read: sums -> empty
+//   dx     (full: build) -> ready: CB, M, dCB   grad_cb_free: -> grad_cb_ready, dv -> read: ->
+//   empty dB/dC  ready: do S -> grad_cb_free  grad_cb_ready: dq, v dS -> read, dk  read: sums ->
+//   empty
 #pragma once
 
 #include "cuda/chunk_scan/backward/db_dc.cuh"
@@ -79,10 +80,11 @@ class DxRole : DxWarpgroup<Mamba3, Mma, kTilesN> {
     const Stage in = block.stage(pipe);
     StageBarriers& barriers = pipe.barriers();
     const float now[] = {at.row_weights(0).now, at.row_weights(1).now};
-    const Phases<T, kTilesN> phases(at);
-    barriers.full.wait(pipe.phase);  // B and C have landed.
-    build_turned<Mma, kTilesN, 2>(in.bc(kForward), phases, at, kForward,
-                                  turning_share(at.mamba3, /*of_producer=*/false));
+    if (at.mamba3.is_mimo()) {
+      const Phases<T, kTilesN> phases(at);
+      barriers.full.wait(pipe.phase);  // B and C have landed.
+      build_turned<Mma, kTilesN, 2>(in.bc(kForward), phases, at, kForward);
+    }
     barriers.ready.arrive();
     barriers.ready.wait(pipe.phase);  // The whole stage is built.
 

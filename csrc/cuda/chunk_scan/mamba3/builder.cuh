@@ -2,10 +2,9 @@
 //
 // Each head has its own k and q, which would be eight times the traffic of x and y if they went
 // through memory. So a block has one head tile, and its producer copies the group's B and C into
-// each stage. Builders add the head's bias to them and turn them, in place. With wgmma there are
-// two, which share that work. For MIMO the last builder makes the activations' tiles instead, or as
-// well if it is alone, and in the forward kernel it turns o into y. The other roles wait for
-// `built`, and go on as if all had been copied.
+// each stage. A builder adds the head's bias to them and turns them, in place. For MIMO a second
+// builder, or without wgmma the same one, makes the activations' tiles, and in the forward kernel
+// it turns o into y. The other roles wait for `built`, and go on as if all had been copied.
 //
 //   turning  load the phases of i + 1 | full(i): B, C into k, q      -> built(i)
 //   mixing   empty(i - n): store y(i - n) | build v of chunk i      -> built(i)
@@ -23,13 +22,11 @@ inline constexpr int kFirstBuilder = 2;
 __device__ __forceinline__ int builders() { return blockDim.x / kWarpgroupThreads - kFirstBuilder; }
 
 struct BuilderJobs {
-  Share share;
   bool turns, mixes;
 
   __device__ __forceinline__ explicit BuilderJobs(const Args& mamba3) {
     const int own = warpgroup() - kFirstBuilder;
-    share = mamba3.is_mimo() || builders() == 1 ? Share::all_if(own == 0) : Share::half(own);
-    turns = !share.is_empty();
+    turns = own == 0;
     mixes = mamba3.is_mimo() && own == builders() - 1;
   }
 };
@@ -95,7 +92,7 @@ __device__ __forceinline__ void build_forward(const ForwardBlock<Mma, kTilesN, f
       const auto phases = upcoming;
       upcoming = Phases<typename Mma::Element, kTilesN>(next);
       pipe.barriers().full.wait(pipe.phase);  // B and C have landed.
-      build_turned<Mma, kTilesN, 2>(to.B, phases, fresh, kForward, jobs.share);
+      build_turned<Mma, kTilesN, 2>(to.B, phases, fresh, kForward);
     }
     pipe.barriers().built().arrive();
   }
@@ -135,8 +132,7 @@ __device__ __forceinline__ void build_state_passing(const StatePassingArgs& args
       const auto phases = upcoming;
       upcoming = Phases<T, kTilesN>(next);
       pipe.barriers().full.wait(pipe.phase);  // B or C has landed.
-      build_turned<Mma, kTilesN, 1>(to.bc, phases, at, range.reverse ? kReverse : kForward,
-                                    jobs.share);
+      build_turned<Mma, kTilesN, 1>(to.bc, phases, at, range.reverse ? kReverse : kForward);
     }
     pipe.barriers().built().arrive();
   }

@@ -118,22 +118,6 @@ __device__ __forceinline__ void turn(Accumulator* tiles, const AnyPhases& phases
   });
 }
 
-// What a warpgroup turns of a stage: everything, nothing, or every other piece.
-struct Share {
-  int own, mask;
-
-  static __device__ __forceinline__ Share all_if(bool all) { return {!all, 0}; }
-  static __device__ __forceinline__ Share half(int which) { return {which, 1}; }
-  __device__ __forceinline__ bool is_empty() const { return own > mask; }
-  __device__ __forceinline__ bool has(int piece) const { return (piece & mask) == own; }
-};
-
-// In the backward kernel the producer and the dx warpgroup turn half each. For MIMO the producer
-// has the activations to build instead.
-__device__ __forceinline__ Share turning_share(const Args& mamba3, bool of_producer) {
-  return mamba3.is_mimo() ? Share::all_if(!of_producer) : Share::half(of_producer);
-}
-
 // Makes k of B, or q of C, in place, for kSides sides from `first_side` on. Their tiles lie one
 // after the other. The rows after the chunk's last get the bias, and have no weight.
 //
@@ -142,14 +126,12 @@ __device__ __forceinline__ Share turning_share(const Args& mamba3, bool of_produ
 template <typename Mma, int kTilesN, int kSides>
 __device__ __forceinline__ void build_turned(typename Mma::TensorOperand tiles,
                                              Phases<typename Mma::Element, kTilesN> phases,
-                                             const HeadChunk& at, int first_side, Share share) {
+                                             const HeadChunk& at, int first_side) {
   using T = typename Mma::Element;
   constexpr int kColumns = kIsFloat<T> ? kTileSize : kTileSize / 2;
   const int64_t first_bias = at.rank_head() * at.mamba3.state_width + at.first_packed(0);
 #pragma unroll 1
-  for (int column = 0; column < kTilesN * kTileSize;
-       column += kColumns, phases.template drop<kColumns / 8>()) {
-    if (!share.has(column / kColumns)) continue;
+  for (int column = 0; column < kTilesN * kTileSize; column += kColumns) {
     const int k = column / kTileSize, first = column % kTileSize;
     Accumulator values[kSides];
     unrolled<kSides>([&](int i) {
@@ -161,6 +143,7 @@ __device__ __forceinline__ void build_turned(typename Mma::TensorOperand tiles,
       unrolled<kColumns / 2>([&](int j) { values[i][j] = raw[j] + bias[place_in_row(j)]; });
     });
     if (at.mamba3.phases.turns(at.tile_n(k))) turn<kSides, kColumns>(values, phases, 1.0f);
+    phases.template drop<kColumns / 8>();
     unrolled<kSides>([&](int i) {
       if constexpr (kIsFloat<T>) {
         Mma::store(tiles[i * kTilesN + k], Operand<T>(values[i]));
