@@ -49,7 +49,14 @@ def test_opcheck_of_the_overloads_that_write(sample, device):
     assert_passes_opcheck(sample, sample.arguments(device))
 
 
+def skip_if_dynamo_refuses(sample, entry_point):
+    out = sample.arguments("cpu").get("out") if entry_point == "operator" else None
+    if out is not None and not out.is_contiguous() and torch.__version__ < "2.13":
+        pytest.skip("this Dynamo takes only a contiguous `out` in a call of torch.ops")
+
+
 def assert_one_graph_for_all_sizes(sample, entry_point, backend, device):
+    skip_if_dynamo_refuses(sample, entry_point)
     operator = sample.operator
     eager = operator.entry_point(entry_point)
     compiled = operator.entry_point(
@@ -92,6 +99,8 @@ def our_operators(program):
 @pytest.mark.parametrize("strict", [False, True])
 def test_export(sample, entry_point, strict, device):
     """The graph has the public operator alone, and after saving it serves other sizes."""
+    if strict:
+        skip_if_dynamo_refuses(sample, entry_point)
     operator = sample.operator
     call = operator.entry_point(entry_point)
     traced = sample.arguments(device, **operator.sizes[0])

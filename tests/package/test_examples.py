@@ -10,7 +10,7 @@ import train_text
 from byte_mamba import byte_mamba
 from continuous_batching import step
 from generate import BytePrinter
-from support import ROOT
+from support import ROOT, assert_close_in_float32
 from support.language_models import tiny_model
 from support.processes import run_forked
 
@@ -143,9 +143,9 @@ def test_prefills_and_steps_in_a_pool_give_the_whole(device, carry_state, layer)
     torch.testing.assert_close(torch.cat(pieces, dim=1), model(text).logits)
     at_once = model.allocate_inference_cache(2, 0)
     step(model, text, at_once)
-    torch.testing.assert_close(
-        {k: [state[slots] for state in pool] for k, pool in pools.items()}, at_once
-    )
+    for key, pool in pools.items():
+        for state, expected in zip(pool, at_once[key], strict=True):
+            assert_close_in_float32(state[slots], expected)
 
 
 @pytest.mark.parametrize("mamba2", [False, True])

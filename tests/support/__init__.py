@@ -136,6 +136,15 @@ def assert_same_bits(results, expected):
     assert [name for name in results if not torch.equal(results[name], expected[name])] == []
 
 
+def assert_close_in_float32(result, expected):
+    """A GPU's tensor cores are held to the float32 bound, and the CPU value by value."""
+    if result.is_cuda:
+        error = _testing.relative_error(result, expected)
+        assert error <= _testing.BOUNDS[torch.float32][0], error
+    else:
+        torch.testing.assert_close(result, expected)
+
+
 def swap_inner_axes(tensor):
     return tensor.mT.contiguous().mT
 

@@ -15,7 +15,7 @@ from support.recipes import Call
 # Inputs whose signs say nothing about how large a result usually is.
 SIGNED = {"x", "u", "b", "v", "kv", "q", "input", "initial_state", "state", "states", "B", "C"}
 SIGNED |= {"k", "kpe", "residual", "weight", "attn_splitk_out"}
-SIGNED |= {"initial_B", "initial_x", "B_state", "x_state"}
+SIGNED |= {"initial_B", "initial_x", "B_state", "x_state", "y_weight"}
 SIGN_DRAWS = 8
 OF_PHASES = (("d", "rate"), ("d", "initial_phase"))
 

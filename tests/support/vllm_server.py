@@ -215,6 +215,9 @@ class Server:
             wholes = [vllm_layers.exact_outputs(layer, s, self.settings.ranks) for s in sequences]
             exact = torch.cat([y[-row.tokens :] for row, y in zip(rows, wholes, strict=True)])
             error = (output - exact).abs().max() / exact.abs().max()
+            if self.bound == BOUNDS[torch.float32] and torch.device(self.device).type == "cuda":
+                # The tensor cores' float32 bound is for the norm, and not for each value.
+                error = (output - exact).norm() / exact.norm()
             assert error <= self.bound, f"the error is {error}"
             assert torch.equal(pages[others], before), "another page has changed"
 

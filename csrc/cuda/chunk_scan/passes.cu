@@ -261,8 +261,10 @@ void BackwardPass::run_round(int state_tile, const Round& round, const TensorVie
     return scan_.pass_states(state_tile, round, &reverse, 1, splits_, stream);
   }
   for (const int d : {kForward, kReverse}) both[d].checkpoints = checkpoints_[d];
-  // Rows of one interval have no states to pass, unless some are given or wanted at their edges.
-  if (checkpoints_[kForward].slots() + checkpoints_[kReverse].slots() > 0 ||
+  // Rows of one interval have no states to pass, unless some are given or wanted at their edges. In
+  // float16 the state between its two chunks still needs a scale.
+  const bool needs_scales = plan_.type == DType::kFloat16 && p.shape.length > kChunkSteps;
+  if (checkpoints_[kForward].slots() + checkpoints_[kReverse].slots() > 0 || needs_scales ||
       p.grad.initial_state.present()) {
     scan_.pass_states(state_tile, round, both, 2, splits_, stream);
   }

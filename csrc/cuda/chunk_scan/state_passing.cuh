@@ -5,14 +5,16 @@
 //
 // It writes the checkpoints for the backward kernel, and the states at which sequences end. As a
 // summary pass it writes only what each split passes on: the state that the split leaves if it
-// starts from zero, and the split's total decay. The last split needs no summary.
+// starts from zero, and the split's total decay. The last split needs no summary, and the others
+// may be cut into parts.
 //
 // Roles. A block has one direction, one split of a batch row, and up to three head tiles.
 //
 //   warpgroup 0      producer   only loads
 //   warpgroups 1-3   consumers  each keeps one head tile's state in its accumulators
 //
-// Under Mamba-3 there is one consumer, and the others are builders (mamba3/builder.cuh).
+// Under Mamba-3 there is one consumer, and the others are builders (mamba3/builder.cuh). The
+// consumer then waits for their barrier in place of `full`.
 //
 // Registers. A thread has up to 128, and a consumer's state takes 32 for each tile along N. With
 // two such tiles in float32 there are at most two consumers, and a thread has up to 168.

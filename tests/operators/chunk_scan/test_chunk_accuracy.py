@@ -96,7 +96,7 @@ def test_short_rows_without_final_states(place, length, initial):
     assert torch.equal(ssm_cuda.chunk_scan(**args), y)
     assert torch.ops.ssm_cuda.chunk_scan(**args, return_final_state=False)[1].shape == (0,)
     assert_right(args)
-    assert_right(args, {"y": torch.randn_like(y)})
+    assert_right(args, place({"y": arguments(5, length, 8, 16, 8, seed=1)["x"]}))
 
 
 @pytest.mark.sanitize
@@ -133,9 +133,10 @@ def test_gradient_of_a_decay_that_forgets_nearly_everything(check):
 def test_long(place, exponent):
     """The float64 loop runs over the pieces side by side, each from its true start."""
     pieces, steps = 256, 256
-    args = arguments(1, pieces * steps, 2, 2, 3) | {"z": None, "D": None}
-    args |= {"dt": args["dt"] * 0.25, "dt_bias": torch.full((2,), -4.0)}
-    args["A"] = torch.tensor([1.0, 1.5]) * exponent / 0.018
+    args, other = (arguments(1, pieces * steps, 4, 2, 3, seed=seed) for seed in (0, 1))
+    args |= {"z": None, "D": None, "dt": args["dt"] * 0.25, "dt_bias": torch.full((4,), -4.0)}
+    args["A"] = torch.linspace(1.0, 1.5, 4) * exponent / 0.018
+    incoming = place({"y": other["x"], "final_state": other["initial_state"]})
 
     def in_pieces(initial_state, **args):
         folded = {
@@ -150,7 +151,7 @@ def test_long(place, exponent):
         y, _ = ssm_cuda.reference.chunk_scan(**args | folded, initial_state=starts)
         return y.reshape(args["x"].shape), states[-1][None]
 
-    errors = _testing.errors_against_float64(ssm_cuda.chunk_scan, in_pieces, place(args))
+    errors = _testing.errors_against_float64(ssm_cuda.chunk_scan, in_pieces, place(args), incoming)
     assert {name: pair for name, pair in errors.items() if not pair[0] <= pair[1]} == {}
 
 
@@ -185,6 +186,14 @@ def test_cu_seqlens(check, initial, offsets):
     args = arguments(1, offsets[-1], 3, 9, 5, state_rows=len(offsets) - 1)
     args["cu_seqlens"] = torch.tensor(offsets, dtype=torch.int32)
     check(args | ({} if initial else {"initial_state": None}))
+
+
+def test_a_huge_state_that_nothing_is_added_to(place):
+    args = arguments(1, 200, 2, 8, 8)
+    args |= {"x": 0 * args["x"], "C": 0 * args["C"], "A": torch.zeros(2)}
+    args = place(args | {"initial_state": torch.full((1, 2, 8, 8), 2.0**70)})
+    y, final_state = scan(**args)
+    assert not y.any() and torch.equal(final_state, args["initial_state"])
 
 
 def test_a_state_that_cancels(check):

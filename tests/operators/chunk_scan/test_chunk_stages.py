@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from support import assert_matches_float64, assert_same_bits
+from support import assert_close_in_float32, assert_matches_float64, assert_same_bits
 from support.chunk_scan import arguments, halving, scan
 
 import ssm_cuda
@@ -94,7 +94,4 @@ def test_stages_complete_a_scan_of_separate_chunks(device):
         args["x"], states, args["C"], dA_cumsum, args["D"]
     )
     for result, expected in zip((y, final_state), scan(**args), strict=True):
-        if device == "cpu":
-            torch.testing.assert_close(result, expected)
-        else:  # Tensor cores are held to the float32 bound, and not value by value.
-            assert _testing.relative_error(result, expected) <= _testing.BOUNDS[torch.float32][0]
+        assert_close_in_float32(result, expected)

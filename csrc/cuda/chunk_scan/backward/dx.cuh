@@ -123,7 +123,7 @@ class DxWarpgroup {
     const float x_dot_dy = diagonal_of(values);
     unrolled<kThreadValues>([&](int i) {
       const int half = half_of(i);
-      const int column = i / 4 * 2 + i % 2;
+      const int column = place_in_row(i);
       const float unmasked = in.steps[column_of(i)].template decay_from<T>(earlier[half]);
       const float decay = above_diagonal(i) < 0 ? 0.0f : unmasked;
       const float score = cb[i] * (decay * earlier[half].dt);

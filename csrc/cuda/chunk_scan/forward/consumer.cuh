@@ -230,7 +230,7 @@ class ForwardConsumer {
   template <typename Meanwhile>
   __device__ __forceinline__ RowScaling read_state(Accumulator& y, const Stage& in, float decay,
                                                    Meanwhile meanwhile) {
-    const RowScaling scaling = amax_row_scaling<T>(state_.tile);
+    const RowScaling scaling = amax_row_scaling<T>(state_.tile, kAnyShift);
     unrolled<kTilesN>([&](int k) {
       Operand<T> operand(state_.tile[k], scaling.scale);
       Mma::multiply(y, operand, in.C[k].t(), k > 0);

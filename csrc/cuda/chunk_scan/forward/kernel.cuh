@@ -32,7 +32,6 @@
 //   barrier  arrives                 waits      guards
 //   full     the producer's issuers  all        the stage's loads have landed
 //   ready    every producer thread   consumers  M is written, and no producer warp lags behind
-//   built    Mamba-3's builders      the others the stage's tiles are built
 //   empty    every consumer thread   producer   y is written; the stage and M's slot are free
 //
 // Timeline of chunk i, with n >= 2 stages. The producer is one chunk ahead of the consumers. `:`
@@ -43,9 +42,9 @@
 //
 // With one stage the two take turns. A block that recomputes its prefix first passes the earlier
 // chunks of its sequence through the same pipeline, without C, M or y. Under Mamba-3 a block has
-// one consumer, and the other warpgroups are builders (mamba3/builder.cuh). In float32 there may be
-// room for only two stages, and a load must not wait for an M. So if a block has one consumer,
-// warpgroup 2 makes the producer's copies.
+// one consumer, and the other warpgroups are builders, whose barrier takes the place of `full`
+// (mamba3/builder.cuh). In float32 there may be room for only two stages, and a load must not wait
+// for an M. So if a block has one consumer, warpgroup 2 makes the producer's copies.
 //
 // The loops of all the roles together should stay within 32 KB of code, or 2,000 instructions.
 // Beyond that they push one another out of an H100's instruction cache, and a chunk takes about

@@ -21,7 +21,7 @@
 //   k[j] <- the terms of both biases
 //
 //   barrier        arrives       waits       guards
-//   full           the issuers   all         the stage's loads have landed
+//   full           the issuers   who reads   the stage's loads have landed
 //   ready          producer, dx  dx, dB/dC   D, k, q, v and do are written
 //   grad_cb_free   dB/dC         dx          S has been read
 //   grad_cb_ready  dx            dB/dC       dCB is written
@@ -29,9 +29,13 @@
 //   grad_cb_read   dB/dC         last dB/dC  the terms of the biases are written
 //   empty          dx, dB/dC     producer    all the results are written
 //
-//   dx     (full: build) -> ready: CB, M, dCB   grad_cb_free: -> grad_cb_ready, dv -> read: ->
-//   empty dB/dC  ready: do S -> grad_cb_free  grad_cb_ready: dq, v dS -> read, dk  read: sums ->
-//   empty
+// Timeline of one head tile. For MIMO, dx first waits for `full` and builds k and q.
+//
+//   dx     ready: CB, M, dCB   grad_cb_free: -> grad_cb_ready, dv -> read    read: -> empty
+//   dB/dC  ready: do S -> grad_cb_free  grad_cb_ready: dq, v dS -> read, dk  read: -> empty
+//
+// With wgmma and two tiles along N, a thread has 88 registers in the producer, 120 in dx and 152 in
+// dB/dC.
 #pragma once
 
 #include "cuda/chunk_scan/backward/db_dc.cuh"

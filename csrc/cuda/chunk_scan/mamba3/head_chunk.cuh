@@ -30,9 +30,6 @@ __device__ __forceinline__ void store_floats(float* to, const float (&from)[kCou
   });
 }
 
-// Returns which of the 16 columns of a thread's row holds its value i.
-__device__ __forceinline__ int place_in_row(int i) { return i / 4 * 2 + i % 2; }
-
 struct HeadChunk {
   const CommonArgs& args;
   const Args& mamba3;

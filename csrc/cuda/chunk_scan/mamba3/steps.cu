@@ -122,7 +122,9 @@ __device__ __forceinline__ double on_grid(float phase) {
   return rintf(phase * kSteps) / kSteps;
 }
 
-__device__ __forceinline__ double wrapped_sum(double a, double b) { return a + b - rint(a + b); }
+__device__ __forceinline__ double wrapped_sum(double a, double b) {
+  return a + b - floor(a + b + 0.5);
+}
 
 // A block has one tile of a head's pairs, and a warp has a range of the chunks. Each warp first
 // adds up its range, and then goes through it again from the true phase.

@@ -18,15 +18,17 @@ struct Scaling {
   float inverse = 1.0f;  // Gives scaled values their true size.
 };
 
+// A scale is a power of two between these. They keep the accumulators, which are scaled too, within
+// float32. Where a product adds to nothing, its operand may be brought down from any size.
+inline constexpr int kMinShift = -64, kMaxShift = 40, kAnyShift = -114;
+
 // Returns the scaling for values whose magnitude is at most `amax`.
-__device__ __forceinline__ Scaling amax_scaling(float amax) {
+__device__ __forceinline__ Scaling amax_scaling(float amax, int min_shift = kMinShift) {
   constexpr int kBias = 127;
   // This is one below float16's largest exponent, so that rounding cannot overflow.
   constexpr int kTopExponent = 14;
-  // These bounds keep the accumulators, which are scaled too, within float32.
-  constexpr int kMinShift = -64, kMaxShift = 40;
   const int exponent = (__float_as_int(amax) >> 23) - kBias;
-  const int shift = max(kMinShift, min(kTopExponent - exponent, kMaxShift));
+  const int shift = max(min_shift, min(kTopExponent - exponent, kMaxShift));
   return {__int_as_float((kBias + shift) << 23), __int_as_float((kBias - shift) << 23)};
 }
 
@@ -51,7 +53,8 @@ struct RowScaling {
 
 // Returns a scaling for each row of tiles that lie side by side. Whole warps must call it.
 template <typename T, int kTiles>
-__device__ __forceinline__ RowScaling amax_row_scaling(const Accumulator (&values)[kTiles]) {
+__device__ __forceinline__ RowScaling amax_row_scaling(const Accumulator (&values)[kTiles],
+                                                       int min_shift = kMinShift) {
   if constexpr (!kNeedsScale<T>) return {};
   const float2 own = row_amax(values);
   RowScaling rows;
@@ -59,7 +62,7 @@ __device__ __forceinline__ RowScaling amax_row_scaling(const Accumulator (&value
     float amax = half ? own.y : own.x;
     amax = fmaxf(amax, __shfl_xor_sync(kAllLanes, amax, 1));
     amax = fmaxf(amax, __shfl_xor_sync(kAllLanes, amax, 2));
-    const Scaling scaling = amax_scaling(amax);
+    const Scaling scaling = amax_scaling(amax, min_shift);
     rows.scale.of_half[half] = scaling.scale;
     rows.inverse.of_half[half] = scaling.inverse;
   });

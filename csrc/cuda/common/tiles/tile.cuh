@@ -51,6 +51,9 @@ __device__ __forceinline__ int first_column() { return 2 * (lane() % 4); }
 __device__ __forceinline__ int column_step(int i) { return 8 * (i / 4) + i % 2; }
 __device__ __forceinline__ int column_of(int i) { return first_column() + column_step(i); }
 
+// Returns which of the 16 columns of a thread's row holds its value i.
+__device__ __forceinline__ int place_in_row(int i) { return i / 4 * 2 + i % 2; }
+
 // Returns the column of value i minus its row, as a constant for each i plus one number per thread.
 __device__ __forceinline__ int above_diagonal(int i) {
   return column_step(i) - 8 * half_of(i) + (first_column() - own_row(0));
