@@ -108,7 +108,10 @@ def _scan_trials(problem: Problem) -> Iterator[Trial]:
         def scan(**args: Any) -> Any:
             return module.mamba3_siso_combined(*_in_its_order(args))
 
-        yield from differentiable.sampled_trials("mamba_ssm", scan, problem)
+        for trial in differentiable.sampled_trials("mamba_ssm", scan, problem):
+            # Its gradient of the rates is a sum over the whole sequence, and its error grows with it.
+            trial.has_known_fault = trial.direction == BOTH
+            yield trial
 
 
 def _variant(ranks: int | None) -> str:

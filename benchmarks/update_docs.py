@@ -243,7 +243,7 @@ def head_and_state_sizes() -> str:
 
 def chunk_scan_errors() -> str:
     comparisons = compare(load("chunk_scan-cuda").rows + load("chunk_scan_sizes-cuda").rows, BOTH)
-    recorded = {case: c for case, c in comparisons.items() if c.ours.errors}
+    recorded = {case: c for case, c in comparisons.items() if c.baselines and c.pair[1].errors}
 
     def line(row: Row) -> dict[str, str]:
         settings = row.description.partition("G = 1, ")[2]
@@ -254,8 +254,8 @@ def chunk_scan_errors() -> str:
         pairs = [c.pair for c in recorded.values()]
         return statistics.median(ours.errors[name] / theirs.errors[name] for ours, theirs in pairs)
 
-    shown = ["ssd-2.7b", *fnmatch.filter(recorded, "ssd-2.7b-float*")]
-    lines = [line(row) for case in shown for row in recorded[case].pair]
+    shown = ["ssd-2.7b", *fnmatch.filter(comparisons, "ssd-2.7b-float*")]
+    lines = [line(row) for case in shown for row in comparisons[case].pair if row.errors]
     ratios = ", ".join(f"{median_ratio(k):.1f} for `{k}`" for k in ("dA", "ddt", "ddt_bias"))
     worst = max(c.ours.errors["dA"] for c in recorded.values())
     summary = (
@@ -272,7 +272,7 @@ def _with_setup(selection: Selection, *columns: str, unit: str = "µs") -> str:
 PARTS: dict[str, Callable[[], str]] = {
     "headlines": headlines,
     "gpu": lambda: setup(SELECTIVE, CHUNK, MAMBA3, MEMORY_BOUND, TRAINING, TRAINING_STEPS),
-    "training": lambda: table(TRAINING, "wall time, µs", "peak MiB", "error"),
+    "training": lambda: table(TRAINING, "peak MiB", "error"),
     "training-steps": lambda: table(TRAINING_STEPS, "peak MiB", unit="ms"),
     "mamba3": lambda: table(MAMBA3, "peak MiB", "error"),
     "selective-scan": lambda: table(SELECTIVE, "peak MiB", "error"),

@@ -10,7 +10,7 @@ from ssm_cuda import _testing, hybrid
 from support import in_layout, seq_idx_of, with_time_contiguous
 from support.draws import TYPES, Draw
 from support.outcomes import run
-from support.plans import CONV_KERNELS
+from support.plans import CONV_KERNELS, UNDER_INITCHECK
 from support.recipes import Call
 
 ops = torch.ops.ssm_cuda
@@ -105,13 +105,15 @@ def mamba2_steps(dtype):
 
 def mamba3(dtype):
     make = partial(_testing.mamba3_scan_arguments, dtype=dtype)
+    # A small kernel adds to SISO's dx, and initcheck would not have seen TMA write that.
+    seen = {"chunk_scan": {"mma_sync": UNDER_INITCHECK}}
     for states, ranks in itertools.product((64, 128, 256), (None, 4)):
         args = make(1, 200 // (ranks or 1), 3, 64, states, ranks=ranks)
-        for mma_sync in (False, True):
+        for mma_sync in (UNDER_INITCHECK and not ranks, True):
             plan = {"mma_sync": mma_sync, "head_tiles_per_block": 2, "splits": 2}
             yield ssm_cuda.mamba3_scan, args | {"return_final_state": True}, {"chunk_scan": plan}
     args = make(1, 70, 3, 8, 8, state_rows=3) | {"cu_seqlens": torch.tensor([0, 9, 9, 70])}
-    yield ssm_cuda.mamba3_scan, args | {"return_final_state": True}
+    yield ssm_cuda.mamba3_scan, args | {"return_final_state": True}, seen
     yield ssm_cuda.mamba3_update, _testing.for_pool(args)
     for states, ranks in itertools.product((5, 128), (None, 2, 4, 8)):
         step = _testing.mamba3_update_arguments(2, 2, 24, states, ranks=ranks, state_dtype=dtype)
