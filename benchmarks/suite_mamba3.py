@@ -109,7 +109,7 @@ def _scan_trials(problem: Problem) -> Iterator[Trial]:
             return module.mamba3_siso_combined(*_in_its_order(args))
 
         for trial in differentiable.sampled_trials("mamba_ssm", scan, problem):
-            # Its gradient of the rates is a sum over the whole sequence, and its error grows with it.
+            # The error in its gradient of the rates grows with the length.
             trial.has_known_fault = trial.direction == BOTH
             yield trial
 
