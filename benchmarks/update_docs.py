@@ -111,7 +111,11 @@ HYBRID: Selection = {
 }
 HEADLINES: Selection = {
     "selective_scan-cuda": {"scan-2.8b": "Selective scan of Mamba 2.8B, bfloat16"},
-    "chunk_scan-cuda": {"ssd-2.7b": "Chunk scan of Mamba-2 2.7B, bfloat16"},
+    "chunk_scan-cuda": {
+        "ssd-2.7b": "Chunk scan of Mamba-2 2.7B, bfloat16",
+        "ssd-2.7b-float32": "Chunk scan of Mamba-2 2.7B, float32",
+    },
+    "mamba3-cuda": {"mamba3-scan-siso": "Mamba-3's SISO scan, bfloat16"},
     "models-cuda": {
         "train-mamba1": "The 24 layers of Mamba 130M, bfloat16",
         "train-mamba2": "The 24 layers of Mamba-2 130M, bfloat16",
