@@ -28,7 +28,7 @@ class Trial:
     errors: Callable[[], Errors]
     # This is the same call on one element. On the CPU, the kernel's time is the difference.
     smallest_call: timing.Call | None = None
-    has_known_fault: bool = False  # Such a baseline is timed whatever its error is.
+    known_faults: tuple[str, ...] = ()  # A baseline is timed however wrong these results are.
     sent_bytes: int | None = None  # The call sends this much to other ranks.
     # The call does the work so many times, and a row has the wall time of one.
     repeats: int = 1
@@ -71,7 +71,7 @@ def _checked_row(case: Case, trial: Trial) -> Row:
     errors = trial.errors()
     for name, (error, bound) in errors.items():
         limit = min(bound, MAX_ERROR) if trial.implementation == OURS else MAX_ERROR
-        if not (error <= limit or trial.has_known_fault):
+        if not (error <= limit or name in trial.known_faults):
             raise SystemExit(f"{case.name}: {trial.implementation}'s {name} is off by {error:.2e}")
     return Row(
         case=case.name,

@@ -92,7 +92,8 @@ def _s5_step_trial(name: str, step: Callable[..., Tensor], batch: int, width: in
         return _testing.update_errors(step, ssm_cuda.reference.s5_update, args)
 
     # The baseline's blocks race on the state when there are more than 128 features.
-    return Trial(name, FORWARD, call, errors, has_known_fault=name != OURS)
+    faults = () if name == OURS else ("y", "state")
+    return Trial(name, FORWARD, call, errors, known_faults=faults)
 
 
 def _s5_step_case(batch: int, width: int) -> Case:

@@ -110,7 +110,7 @@ def _scan_trials(problem: Problem) -> Iterator[Trial]:
 
         for trial in differentiable.sampled_trials("mamba_ssm", scan, problem):
             # The error in its gradient of the rates grows with the length.
-            trial.has_known_fault = trial.direction == BOTH
+            trial.known_faults = ("drate",)
             yield trial
 
 

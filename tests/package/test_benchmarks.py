@@ -100,6 +100,13 @@ def test_wrong_result_is_not_timed(implementation, error):
         measure_with_error(implementation, error, pytest.fail)
 
 
+def test_known_fault_excuses_only_its_own_result():
+    errors = {"drate": (0.5, 2e-5), "dx": (0.5, 2e-5)}
+    trial = harness.Trial("baseline", FORWARD, pytest.fail, lambda: errors, known_faults=("drate",))
+    with pytest.raises(SystemExit, match="dx is off by"):
+        list(harness.measure(harness.Case("case", "cpu", "", lambda: iter([trial])), 0))
+
+
 def test_less_precise_baseline_is_timed_beside_its_error():
     rows = [*measure_with_error(OURS, 1e-6, dict), *measure_with_error("baseline", 3e-3, dict)]
     assert "1.0e-06 / 3.0e-03" in report.tables(rows)
