@@ -118,7 +118,7 @@ class ForwardConsumer {
       scale_columns(y, slot, &Scaling::scale);
       start_products(y, x, weighted, in, Block::scores(slot));
       scale_columns(y, slot, &Scaling::inverse);
-      // A block's only consumer has no other to fill its wait for the state.
+      // Mamba-3 has no second consumer to work during this wait, so the epilogue runs first.
       if (Recurrence::kBuildsTiles) epilogue(y);
       state_.wait();
       if (kNeedsScale<T>) inverse_ = update_scaling.inverse;

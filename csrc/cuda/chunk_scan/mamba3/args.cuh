@@ -63,8 +63,8 @@ struct alignas(8) RowWeights {
   float dt;   // It is zero in all but a token's first row.
 };
 
-// The type in which kernels with operands of type T get their phases. For a phase of up to half a
-// revolution, float16 adds a sixth of the error that rounding k to bfloat16 does.
+// The type in which kernels with operands of type T get their phases. A phase is at most half a
+// revolution, and float16 keeps three more bits of it than bfloat16 would.
 template <typename T>
 using Phase = std::conditional_t<tiles::kIsFloat<T>, float, __half>;
 

@@ -21,7 +21,7 @@
 //   k[j] <- the terms of both biases
 //
 //   barrier        arrives       waits       guards
-//   full           the issuers   who reads   the stage's loads have landed
+//   full           the issuers   all roles   the stage's loads have landed
 //   ready          producer, dx  dx, dB/dC   D, k, q, v and do are written
 //   grad_cb_free   dB/dC         dx          S has been read
 //   grad_cb_ready  dx            dB/dC       dCB is written
