@@ -246,6 +246,15 @@ Tensor Call::empty_like(const Tensor& tensor, std::optional<ScalarType> dtype) c
   return in_huge_pages(to<Tensor>(stack[0]));
 }
 
+// The stable ABI has a subtraction with a factor, and no addition.
+Tensor Call::sum(const Tensor& a, const Tensor& b) const {
+  AtenTensorHandle handle;
+  if (aoti_torch_aten_subtract_Tensor(a.get(), b.get(), -1.0, &handle) != AOTI_TORCH_SUCCESS) {
+    out_of_memory(a.numel());
+  }
+  return Tensor(handle);
+}
+
 const Tensor& Call::add_result(Tensor tensor) {
   if (result_count_ == kMaxResults) throw std::logic_error("ssm_cuda: a call has too many results");
   return results_[result_count_++].emplace(std::move(tensor));
@@ -272,15 +281,20 @@ Tensor Call::output_like(const Tensor& like, bool allow_same_view) {
   return buffer;
 }
 
+OptionalTensor* Call::gradient_result(const char* name) {
+  const int64_t mask = *integer("output_mask");
+  if (!tensor(name)) return nullptr;
+  for (size_t i = 0; i < schema_.results.size(); ++i) {
+    const char* of = schema_.results[i].c_str() + std::strlen("grad_");
+    if ((mask >> i & 1) && std::strcmp(of, name) == 0) return &results_[i];
+  }
+  return nullptr;
+}
+
 const OptionalTensor& Call::gradient_tensor(const char* name) {
   static const OptionalTensor absent;
-  const int64_t mask = *integer("output_mask");
-  const OptionalTensor& input = tensor(name);
-  for (size_t i = 0; input && i < schema_.results.size(); ++i) {
-    const char* of = schema_.results[i].c_str() + std::strlen("grad_");
-    if ((mask >> i & 1) && std::strcmp(of, name) == 0) return results_[i] = empty_like(*input);
-  }
-  return absent;
+  OptionalTensor* result = gradient_result(name);
+  return result ? *result = empty_like(*tensor(name)) : absent;
 }
 
 ScanGradients scan_gradients(Call& call) {

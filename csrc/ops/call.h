@@ -44,6 +44,7 @@ class Call : public Arguments {
   // which is what batch-size finders and ssm_cuda's Python functions look for.
   Tensor empty(Sizes sizes, ScalarType dtype) const;
   Tensor empty_like(const Tensor& tensor, std::optional<ScalarType> dtype = std::nullopt) const;
+  Tensor sum(const Tensor& a, const Tensor& b) const;
 
   // Calls body(memory) with so many bytes.
   template <typename Body>
@@ -67,6 +68,10 @@ class Call : public Arguments {
   // A backward operator's result for the argument of this name. It is absent unless it is wanted.
   const OptionalTensor& gradient_tensor(const char* name);
   TensorView gradient(const char* name) { return view_of(gradient_tensor(name)); }
+
+  // This is for a gradient that has been allocated in another way. It is null unless that is
+  // wanted.
+  OptionalTensor* gradient_result(const char* name);
 
  private:
   static constexpr int kMaxResults = 20;

@@ -15,8 +15,8 @@ void linear(ops::Call& call) {
   params.x = x;
   params.weight = weight.has_shape("(outputs, inputs)", {outputs, x.width()});
   params.bias = call.floating("bias").has_shape("(outputs,)", {outputs});
-  constexpr int kMost = max_rows(Device::kIsCuda);
-  if (params.rows() > kMost) x.fail_shape("have at most " + std::to_string(kMost) + " rows");
+  constexpr int kLimit = max_rows(Device::kIsCuda);
+  if (params.rows() > kLimit) x.fail_shape("have at most " + std::to_string(kLimit) + " rows");
   if (!params.has_contiguous_weight_rows()) call.fail("weight must have contiguous rows");
   params.y = call.new_result({x.size(0), x.size(1), outputs}, call.tensor("x")->scalar_type());
   Device::run(call, params);

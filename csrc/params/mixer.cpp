@@ -7,12 +7,13 @@
 namespace ssm::mixer {
 namespace {
 
-Operand read_A(const Arguments& args) {
-  const Operand A = args.floating("A");
-  const Operand A_log = args.floating("A_log");
-  if (A.present() == A_log.present()) args.fail("pass either A or A_log");
-  if (A_log.present()) args.float32("made_A").has_shape_of(A_log);
-  if (A.present()) args.float32("made_A").has_shape("(0,)", {0});
+Operand read_A(const Arguments& args, const Names& names) {
+  const Operand A = args.floating(names.A);
+  const Operand A_log = args.floating(names.A_log);
+  if (A.present() == A_log.present())
+    args.fail(std::string("pass either ") + names.A + " or " + names.A_log);
+  if (A_log.present()) args.float32(names.made_A).has_shape_of(A_log);
+  if (A.present()) args.float32(names.made_A).has_shape("(0,)", {0});
   return A.present() ? A : A_log;
 }
 
@@ -23,12 +24,12 @@ void read_convolution(const Arguments& args, Mixer& m) {
   m.length = projected.size(1);
   m.sequences = args.sequences(m.batch, m.length);
 
-  const Operand weight = args.floating("conv_weight");
+  const Operand weight = args.floating(m.names().conv_weight);
   if (weight.rank() != 3 || weight.size(1) != 1) weight.has_rank("(channels, width)", 2);
   if (weight.width() < 1) weight.fail_shape("have a width of at least 1");
   m.channels = weight.size(0);
   m.conv_weight = as_filter(weight);
-  m.conv_bias = args.floating("conv_bias").has_shape("(channels,)", {m.channels});
+  m.conv_bias = args.floating(m.names().conv_bias).has_shape("(channels,)", {m.channels});
 }
 
 // An operand of a matrix product has the type of the activations.
@@ -48,9 +49,9 @@ void check_output(const Arguments& args, const Mixer& m) {
 void check_checkpoints(const Arguments& args, const Mamba1& m) {
   const int64_t floats = m.keeps_checkpoints() ? m.scan_shape().checkpoint_floats() : 0;
   const TensorView saved =
-      args.float32("checkpoints").has_shape("(batch * tiles * dim * N or 0,)", {floats});
+      args.float32(m.names().checkpoints).has_shape("(batch * tiles * dim * N or 0,)", {floats});
   if (saved.present() && floats > 1 && saved.stride[0] != 1) {
-    args.fail("checkpoints must be a contiguous tensor");
+    args.fail(std::string(m.names().checkpoints) + " must be a contiguous tensor");
   }
 }
 
@@ -85,6 +86,30 @@ deferred_update::Params read_deferred(const Arguments& args, const Mamba2& m) {
   params.mapping = SlotMapping(m.slots, m.ssm_state);
   deferred_update::read_plain_counters(args, params);
   return params;
+}
+
+Mamba1 read_direction(const Arguments& args, bool reverse) {
+  Mamba1 m{};
+  m.reverse = reverse;
+  const Names& names = m.names();
+  read_convolution(args, m);
+  const Operand A = read_A(args, names);
+  const Operand dt_weight = read_matrix(args, names.dt_weight);
+  m.dim = m.channels;
+  m.states = A.size(1);
+  m.dt_rank = dt_weight.size(1);
+  args.floating("projected").has_shape("(batch, length, 2 * dim)", {m.batch, m.length, 2 * m.dim});
+  m.A = A.has_shape("(dim, N)", {m.dim, m.states});
+  m.D = args.floating(names.D).has_shape("(dim,)", {m.dim});
+  m.dt_bias = args.floating(names.dt_bias).has_shape("(dim,)", {m.dim});
+  m.dt_transform.softplus = true;
+  dt_weight.has_shape("(dim, rank)", {m.dim, m.dt_rank});
+  read_matrix(args, names.x_weight).has_shape("(rank + 2 * N, dim)", {m.selected_width(), m.dim});
+  read_matrix(args, names.selected)
+      .has_shape("(tokens, rank + 2 * N)", {m.batch * m.length, m.selected_width()});
+  check_checkpoints(args, m);
+  check_output(args, m);
+  return m;
 }
 
 }  // namespace
@@ -124,33 +149,23 @@ mamba2_step::Params Mamba2::step() const {
 }
 
 Mamba1 read_mamba1(const Arguments& args) {
-  Mamba1 m{};
-  read_convolution(args, m);
-  const Operand A = read_A(args);
-  const Operand dt_weight = read_matrix(args, "dt_weight");
-  m.dim = m.channels;
-  m.states = A.size(1);
-  m.dt_rank = dt_weight.size(1);
-  args.floating("projected").has_shape("(batch, length, 2 * dim)", {m.batch, m.length, 2 * m.dim});
-  m.A = A.has_shape("(dim, N)", {m.dim, m.states});
-  m.D = args.floating("D").has_shape("(dim,)", {m.dim});
-  m.dt_bias = args.floating("dt_bias").has_shape("(dim,)", {m.dim});
-  m.dt_transform.softplus = true;
-  m.reverse = args.flag("reverse");
-  dt_weight.has_shape("(dim, rank)", {m.dim, m.dt_rank});
-  read_matrix(args, "x_weight").has_shape("(rank + 2 * N, dim)", {m.selected_width(), m.dim});
-  read_matrix(args, "selected")
-      .has_shape("(tokens, rank + 2 * N)", {m.batch * m.length, m.selected_width()});
-  check_checkpoints(args, m);
-  check_output(args, m);
+  Mamba1 m = read_direction(args, /*reverse=*/false);
   read_cache(args, m, "(slots, dim, N)", m.dim, m.states);
+  return m;
+}
+
+BiMamba read_bimamba(const Arguments& args) {
+  const BiMamba m{read_direction(args, /*reverse=*/false), read_direction(args, /*reverse=*/true)};
+  const int64_t width = args.find("out_weight").present ? m.onward.dim : 0;
+  read_matrix(args, "mixed")
+      .has_shape("(tokens, dim or 0)", {m.onward.batch * m.onward.length, width});
   return m;
 }
 
 Mamba2 read_mamba2(const Arguments& args) {
   Mamba2 m{};
   read_convolution(args, m);
-  m.A = read_A(args).has_rank("(H,)", 1);
+  m.A = read_A(args, m.names()).has_rank("(H,)", 1);
   m.heads = m.A.size[0];
   m.groups = *args.integer("groups");
   args.check_groups("B", m.groups, m.heads, "heads");

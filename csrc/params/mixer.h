@@ -16,6 +16,19 @@
 
 namespace ssm::mixer {
 
+// The names of the arguments that a BiMamba has once for each direction in time.
+struct Names {
+  const char *conv_weight, *conv_bias, *A, *A_log, *made_A, *D, *dt_bias;
+  const char *x_weight, *dt_weight, *selected, *checkpoints;
+};
+
+inline constexpr Names kNames{"conv_weight", "conv_bias", "A",          "A_log",
+                              "made_A",      "D",         "dt_bias",    "x_weight",
+                              "dt_weight",   "selected",  "checkpoints"};
+inline constexpr Names kReverseNames{"conv_weight_b", "conv_bias_b", "A_b",          "A_log_b",
+                                     "made_A_b",      "D_b",         "dt_bias_b",    "x_weight_b",
+                                     "dt_weight_b",   "selected_b",  "checkpoints_b"};
+
 // What both models have.
 struct Mixer {
   int64_t batch, length;
@@ -25,13 +38,14 @@ struct Mixer {
   TensorView projected, conv_weight, conv_bias, A, D, dt_bias;
   Sequences sequences;
   DtTransform dt_transform;
-  bool reverse;  // Only Mamba-1 without a cache can run backwards in time.
+  bool reverse;  // Only a BiMamba's second direction runs backwards in time.
 
   // Only a step or a prefill has these. A step's kernels take A_log in place of A.
   TensorView conv_state, ssm_state;
   Slots slots;
   bool is_A_log;
 
+  const Names& names() const { return reverse ? kReverseNames : kNames; }
   bool has_cache() const { return conv_state.present(); }
   bool is_step() const { return has_cache() && !slots.has_initial_state.present(); }
 
@@ -118,6 +132,12 @@ struct Mamba1 : Mixer {
   }
 };
 
+// Both directions read the same `projected`, and the output projection takes the sum of their
+// scans.
+struct BiMamba {
+  Mamba1 onward, reverse;
+};
+
 // `projected` holds z, the convolution's input and dt. The convolution's result holds x, B and C.
 struct Mamba2 : Mixer {
   int64_t heads, groups;
@@ -183,6 +203,7 @@ inline TensorView as_filter(const TensorView& weight) {
 
 // If the call has A_log in place of A, that is in A, and the caller of a scan must replace it.
 Mamba1 read_mamba1(const Arguments& args);
+BiMamba read_bimamba(const Arguments& args);
 Mamba2 read_mamba2(const Arguments& args);
 
 }  // namespace ssm::mixer

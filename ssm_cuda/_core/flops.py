@@ -1,7 +1,6 @@
 """Tells `torch.utils.flop_counter` what an operator costs. docs/operators.md has the convention."""
 
 from collections.abc import Callable, Collection
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -26,8 +25,7 @@ ELEMENTWISE = MultiplyAdds(lambda a: 0)
 def _register(schema: Schema, count: Callable[[Any], int]) -> None:
     def formula(*args: Any, **unused: Any) -> int:
         # The formula serves every overload, and the one that writes `out` has that argument last.
-        values = schema.Arguments(*args[: len(schema.names)])
-        return 2 * count(SimpleNamespace(**dict(zip(schema.names, values, strict=True))))
+        return 2 * count(schema.Arguments(*args[: len(schema.names)]))
 
     register_flop_formula(getattr(torch.ops.ssm_cuda, schema.base_name), get_raw=True)(formula)
 

@@ -15,16 +15,20 @@ from torch.compiler import is_compiling
 from .._core import backends, torch_internals
 from .._core.batching import Axes
 from .._core.dtypes import autocast_dtype
+from .._core.flops import MultiplyAdds
 from .._core.operator import Operator
 from .._core.schema import optional_schema
 from . import mixer_parts
 from .selective_scan import TILE_STEPS, checkpoint_floats
 
-_AUTOCAST = ("x_weight", "dt_weight", "out_weight", "out_bias")
+_MATRICES = ("x_weight", "dt_weight", "x_weight_b", "dt_weight_b", "out_weight", "out_bias")
 # The saved matrices have a row for each token, in the order of the batch.
 _AXES = Axes(
-    {"projected out": "batch length width", "seq_idx selected scanned": "batch other"},
-    dropped=["checkpoints"],
+    {
+        "projected out": "batch length width",
+        "seq_idx selected selected_b mixed scanned": "batch other",
+    },
+    dropped=["checkpoints", "checkpoints_b"],
 )
 
 
@@ -33,7 +37,7 @@ def _cast(operator: Operator, x: Tensor, args: Sequence[Any]) -> Sequence[Any]:
     if not torch.is_autocast_enabled("cuda" if x.is_cuda else "cpu"):
         return args
     return [
-        value.to(x.dtype) if name in _AUTOCAST and value is not None else value
+        value.to(x.dtype) if name in _MATRICES and value is not None else value
         for name, value in zip(operator.schema.names, args, strict=True)
     ]
 
@@ -50,10 +54,9 @@ class FusedMixer:
 
     Args:
         dim: Gives the number of the scan's channels.
-        saved: Gives empty tensors for what only this model's forward pass saves.
+        saved: Gives empty tensors for what the forward pass saves.
         parts: The layer as public operators.
-        stages: What those operators cost.
-        options: The defaults of the arguments that follow `cu_seqlens`.
+        cost: What those operators cost.
     """
 
     def __init__(
@@ -62,55 +65,51 @@ class FusedMixer:
         dim: Callable[[Any], int],
         saved: Callable[[Any], Sequence[Tensor]],
         parts: Callable[[Any], Tensor],
-        stages: Callable[[Any], Sequence[mixer_parts.Stage]],
-        options: Sequence[Any] = (),
+        cost: MultiplyAdds,
     ) -> None:
         def shapes(a: Any) -> tuple[Tensor, ...]:
             width = dim(a) if a.out_weight is None else a.out_weight.shape[0]
-            out = a.projected.new_empty(*a.projected.shape[:2], width)
-            if a.A_log is None:
-                return out, out.new_empty(0, dtype=torch.float32), *saved(a)
-            return out, torch.empty_like(a.A_log, dtype=torch.float32), *saved(a)
+            return a.projected.new_empty(*a.projected.shape[:2], width), *saved(a)
 
         def plain(*args: Any) -> Tensor:
             return parts(self._scan.schema.Arguments(*args))
 
-        self._options = options
-        cost = mixer_parts.cost_of(stages)
         self._scan: Operator = Operator(name, shapes, cost, _AXES, plain=plain)
-        self._step = Operator(f"{name}_step", shapes, cost, is_traced=False)
-        self._prefill = Operator(f"{name}_prefill", shapes, cost, is_traced=False)
+        if optional_schema(f"{name}_step"):
+            self._step = Operator(f"{name}_step", shapes, cost, is_traced=False)
+            self._prefill = Operator(f"{name}_prefill", shapes, cost, is_traced=False)
         if optional_schema(f"{name}_deferred_step"):
             self._deferred_step = Operator(f"{name}_deferred_step", shapes, cost, is_traced=False)
 
     def train(
         self, projected: Tensor, parameters: Sequence[Any], out_weight: Tensor | None,
-        out_bias: Tensor | None, seq_idx: Tensor | None, cu_seqlens: Tensor | None, *options: Any,
+        out_bias: Tensor | None, seq_idx: Tensor | None, cu_seqlens: Tensor | None,
     ) -> Tensor | None:  # fmt: skip
         """The layer's output, if the call will be differentiated by the native kernels.
 
         Without `out_weight`, it is the input of the output projection.
         """
-        last = options or self._options
-        args = projected, *parameters, out_weight, out_bias, seq_idx, cu_seqlens, *last
+        args = projected, *parameters, out_weight, out_bias, seq_idx, cu_seqlens
+        # An exported graph has public operators only.
+        is_traced = torch_internals.is_exporting() or torch.jit.is_tracing() or projected.is_meta
+        if is_traced or autocast_dtype(projected) not in (None, projected.dtype):
+            return None
+        if not is_compiling() and self._scan.survey(args):
+            return self._scan.run(_cast(self._scan, projected, args), needs_gradient=True)
         is_served = (
             torch.is_grad_enabled()
             and any(isinstance(value, Tensor) and value.requires_grad for value in args)
-            and not torch_internals.is_exporting()  # An exported graph has public operators only.
-            and not torch.jit.is_tracing()
-            and not projected.is_meta
             and backends.get_backend() == "native"
             and self._scan.is_native(args)
-            and autocast_dtype(projected) in (None, projected.dtype)
         )
         return self._scan(*_cast(self._scan, projected, args)) if is_served else None
 
     def infer(
         self, projected: Tensor, parameters: Sequence[Any], seq_idx: Tensor | None,
-        cu_seqlens: Tensor | None, *options: Any,
+        cu_seqlens: Tensor | None,
     ) -> Tensor | None:  # fmt: skip
         """The input of the output projection, for a call without a gradient."""
-        args = projected, *parameters, None, None, seq_idx, cu_seqlens, *(options or self._options)
+        args = projected, *parameters, None, None, seq_idx, cu_seqlens
         if not _saves_host_time(self._scan, projected, args):
             return None
         return self._scan.run(_cast(self._scan, projected, args), needs_gradient=False)
@@ -154,32 +153,50 @@ def _per_token(a: Any, width: int) -> Tensor:
     return matrix
 
 
-def _saved_by_mamba(a: Any) -> tuple[Tensor, Tensor]:
+def _floats(a: Any, count: int) -> Tensor:
+    floats: Tensor = a.projected.new_empty(count, dtype=torch.float32)
+    return floats
+
+
+def _made_A(a: Any) -> Tensor:
+    if a.A_log is None:
+        return _floats(a, 0)
+    return torch.empty_like(a.A_log, dtype=torch.float32)
+
+
+def _mamba_dim(a: Any) -> int:
+    return mixer_parts.mamba_sizes(a)[0]
+
+
+def _saved_by_mamba(a: Any) -> Sequence[Tensor]:
     """It keeps the checkpoints where `keeps_checkpoints` of csrc/params/mixer.h does."""
     batch, length, _ = a.projected.shape
     dim, states = mixer_parts.mamba_sizes(a)
     is_kept = states * torch.float32.itemsize <= TILE_STEPS * a.projected.dtype.itemsize
     floats = checkpoint_floats(batch, dim, length, states) if is_kept else 0
-    return _per_token(a, a.x_weight.shape[0]), a.projected.new_empty(floats, dtype=torch.float32)
+    return _made_A(a), _per_token(a, a.x_weight.shape[0]), _floats(a, floats)
+
+
+def _saved_by_bimamba(a: Any) -> Sequence[Tensor]:
+    mixed = _per_token(a, 0 if a.out_weight is None else _mamba_dim(a))
+    return *_saved_by_mamba(a), *_saved_by_mamba(mixer_parts.reverse_direction(a)), mixed
 
 
 def _mamba2_dim(a: Any) -> int:
     return mixer_parts.mamba2_sizes(a)[1]
 
 
-def _saved_by_mamba2(a: Any) -> tuple[Tensor]:
+def _saved_by_mamba2(a: Any) -> Sequence[Tensor]:
     is_kept = a.norm_weight is not None or a.out_weight is not None
-    return (_per_token(a, _mamba2_dim(a) if is_kept else 0),)
+    return _made_A(a), _per_token(a, _mamba2_dim(a) if is_kept else 0)
 
 
 MAMBA = FusedMixer(
-    "_mamba_mixer",
-    lambda a: mixer_parts.mamba_sizes(a)[0],
-    _saved_by_mamba,
-    mixer_parts.mamba,
-    mixer_parts.mamba_stages,
-    options=[False],  # It is `reverse`.
+    "_mamba_mixer", _mamba_dim, _saved_by_mamba, mixer_parts.mamba, mixer_parts.MAMBA_COST
+)
+BIMAMBA = FusedMixer(
+    "_bimamba_mixer", _mamba_dim, _saved_by_bimamba, mixer_parts.bimamba, mixer_parts.BIMAMBA_COST
 )
 MAMBA2 = FusedMixer(
-    "_mamba2_mixer", _mamba2_dim, _saved_by_mamba2, mixer_parts.mamba2, mixer_parts.mamba2_stages
+    "_mamba2_mixer", _mamba2_dim, _saved_by_mamba2, mixer_parts.mamba2, mixer_parts.MAMBA2_COST
 )

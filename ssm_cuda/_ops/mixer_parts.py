@@ -43,15 +43,30 @@ def mamba_sizes(a: Any) -> tuple[int, int]:
     return dim, states
 
 
-def mamba(a: Any) -> Tensor:
-    A, options = _A(a), _packing(a) | {"reverse": a.reverse}
+def reverse_direction(a: Any) -> Any:
+    """BiMamba's arguments, with the parameters of its second direction in place of the first's."""
+    return a._replace(
+        **{name: getattr(a, f"{name}_b") for name in a._fields if f"{name}_b" in a._fields}
+    )
+
+
+def _mamba_direction(a: Any, reverse: bool) -> Tensor:
+    A, options = _A(a), _packing(a) | {"reverse": reverse}
     x, z = a.projected.chunk(2, 2)
     x = _convolve(a, x, options)
     sizes = [a.dt_weight.shape[1], A.shape[1], A.shape[1]]
     low, B, C = F.linear(x, a.x_weight).split_with_sizes(sizes, 2)
     dt = F.linear(dense_if_column(low), a.dt_weight)
     y = selective_scan(x.mT, dt.mT, A, B.mT, C.mT, a.D, z.mT, a.dt_bias, True, **options)
-    return _output(a, y.mT)
+    return y.mT
+
+
+def mamba(a: Any) -> Tensor:
+    return _output(a, _mamba_direction(a, False))
+
+
+def bimamba(a: Any) -> Tensor:
+    return _output(a, _mamba_direction(a, False) + _mamba_direction(reverse_direction(a), True))
 
 
 def mamba2_sizes(a: Any) -> tuple[int, int, int]:
@@ -98,36 +113,59 @@ def _linear(a: Any, name: str) -> Stage:
     return Stage(0 if weight is None else weight.numel(), (name,), is_linear=True)
 
 
-def mamba_stages(a: Any) -> Sequence[Stage]:
+def _mamba_stages(a: Any) -> Sequence[Stage]:
     scan = Stage(scan_multiply_adds(*mamba_sizes(a)), _SCAN_PARAMETERS)
-    before = _convolution(a), _linear(a, "x_weight"), _linear(a, "dt_weight")
-    return *before, scan, _linear(a, "out_weight")
+    return _convolution(a), _linear(a, "x_weight"), _linear(a, "dt_weight"), scan
 
 
-def mamba2_stages(a: Any) -> Sequence[Stage]:
+def _reverse_stages(a: Any) -> Sequence[Stage]:
+    stages = _mamba_stages(reverse_direction(a))
+    return [each._replace(parameters=[f"{name}_b" for name in each.parameters]) for each in stages]
+
+
+def _mamba2_stages(a: Any) -> Sequence[Stage]:
     _, dim, states = mamba2_sizes(a)
     scan = Stage(scan_multiply_adds(dim, states), _SCAN_PARAMETERS)
-    return _convolution(a), scan, Stage(0, ("norm_weight",)), _linear(a, "out_weight")
+    return _convolution(a), scan, Stage(0, ("norm_weight",))
 
 
-def cost_of(stages: Callable[[Any], Sequence[Stage]]) -> MultiplyAdds:
-    """The counts that autograd's graph of these stages would get, with frozen parameters too."""
+def _backward_cost(
+    stages: Sequence[Stage], wanted: Collection[str], of_input: bool
+) -> tuple[int, bool]:
+    """One token's count, and whether the result of the stages needs a gradient."""
+    total = 0
+    for stage in stages:
+        of_parameters = any(name in wanted for name in stage.parameters)
+        of_result = of_input or of_parameters
+        passes = of_input + of_parameters if stage.is_linear else 2 * of_result
+        total += passes * stage.multiply_adds
+        of_input = of_result
+    return total, of_input
+
+
+def _cost_of(*branches: Callable[[Any], Sequence[Stage]]) -> MultiplyAdds:
+    """The counts that autograd's graph would get, with frozen parameters too.
+
+    Each branch leads from `projected` to the output projection.
+    """
 
     def tokens(a: Any) -> int:
         count: int = math.prod(a.projected.shape[:2])
         return count
 
     def forward(a: Any) -> int:
-        return tokens(a) * sum(stage.multiply_adds for stage in stages(a))
+        stages = [stage for branch in branches for stage in branch(a)] + [_linear(a, "out_weight")]
+        return tokens(a) * sum(stage.multiply_adds for stage in stages)
 
     def backward(a: Any, wanted: Collection[str]) -> int:
-        total, of_input = 0, "projected" in wanted
-        for stage in stages(a):
-            of_parameters = any(name in wanted for name in stage.parameters)
-            of_result = of_input or of_parameters
-            passes = of_input + of_parameters if stage.is_linear else 2 * of_result
-            total += passes * stage.multiply_adds
-            of_input = of_result
-        return tokens(a) * total
+        costs = [_backward_cost(branch(a), wanted, "projected" in wanted) for branch in branches]
+        of_mixed = any(of_result for _, of_result in costs)
+        costs.append(_backward_cost([_linear(a, "out_weight")], wanted, of_mixed))
+        return tokens(a) * sum(count for count, _ in costs)
 
     return MultiplyAdds(forward, backward)
+
+
+MAMBA_COST = _cost_of(_mamba_stages)
+BIMAMBA_COST = _cost_of(_mamba_stages, _reverse_stages)
+MAMBA2_COST = _cost_of(_mamba2_stages)

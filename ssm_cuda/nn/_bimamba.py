@@ -4,14 +4,13 @@ from collections.abc import Sequence
 from typing import Any, ClassVar, NoReturn
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .._ops.mixer import BIMAMBA, FusedMixer
 from ._cache import Source, StateShape, narrowed
 from ._cache_modes import uncached_mode
 from ._initialization import empty_parameter
 from ._mamba import FORWARD, Direction, Mamba
-from ._plain import parameters_if_plain
 
 _BACKWARD = Direction("conv1d_b", "x_proj_b", "dt_proj_b", "A_b_log", "D_b")
 
@@ -86,19 +85,23 @@ class BiMamba(Mamba):
         cu_seqlens: Tensor | None,
         out_proj: nn.Module | None,
     ) -> tuple[Tensor, bool] | None:
-        forward, backward = self._fused_parameters(FORWARD), self._fused_parameters(_BACKWARD)
-        if forward is None or backward is None:
-            return None
-        first = self._run_fused(projected, forward, None, seq_idx, cu_seqlens, False)
-        second = first and self._run_fused(projected, backward, None, seq_idx, cu_seqlens, True)
-        if first is None or second is None:
-            return None
-        y = first[0] + second[0]
-        if not self.if_divide_out:
-            return y, False
-        # Halving the weight spares training two passes over the activations.
-        weight, bias = parameters_if_plain(out_proj if y.requires_grad else None)
-        return (y / 2, False) if weight is None else (F.linear(y, weight / 2, bias), True)
+        result = super()._fused_mix(projected, seq_idx, cu_seqlens, out_proj)
+        if result is None or result[1] or not self.if_divide_out:
+            return result
+        return result[0] / 2, False
+
+    @property
+    def _fused_scan(self) -> FusedMixer:
+        return BIMAMBA
+
+    def _fused_parameters(self) -> tuple[Any, ...] | None:  # type: ignore[override]
+        forward, backward = super()._fused_parameters(FORWARD), super()._fused_parameters(_BACKWARD)
+        return forward and backward and forward + backward
+
+    def _fused_output(self, out_proj: nn.Module | None) -> tuple[Any, Any]:
+        """Halving the weight spares training two passes over the activations."""
+        weight, bias = super()._fused_output(out_proj)
+        return weight / 2 if self.if_divide_out and weight is not None else weight, bias
 
     def _compute(self, x: Tensor, source: Source, *others: Any) -> Tensor:  # type: ignore[override]
         y = super()._compute(x, source, *others)

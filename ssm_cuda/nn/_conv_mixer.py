@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from .._core.checkpointing import is_checkpointed
 from .._core.torch_internals import own_children
+from .._ops.mixer import FusedMixer
 from ._cache import InferenceParams, StateShape, Step, at_least_float32, narrowed, widened
 from ._cache_modes import CacheMode, is_prefill, is_step
 from ._convolution import Called, is_depthwise
@@ -149,25 +150,23 @@ class ConvMixer(Mixer):
         parameters = self._fused_parameters()
         if parameters is None:
             return None
-        return self._run_fused(projected, parameters, out_proj, seq_idx, cu_seqlens)
-
-    def _run_fused(
-        self,
-        projected: Tensor,
-        parameters: Sequence[Any],
-        out_proj: nn.Module | None,
-        *options: Any,
-    ) -> tuple[Tensor, bool] | None:
-        """`_fused_mix` with these parameters. `options` begin with seq_idx and cu_seqlens."""
-        fused = self._recurrence.fused
+        fused = self._fused_scan
         if torch.is_grad_enabled():
             narrow = [narrowed(value, projected) for value in parameters]
-            weight, bias = parameters_if_plain(out_proj)
-            y = fused.train(projected, narrow, weight, bias, *options)
+            weight, bias = self._fused_output(out_proj)
+            y = fused.train(projected, narrow, weight, bias, seq_idx, cu_seqlens)
             if y is not None:
                 return y, weight is not None
-        y = fused.infer(projected, parameters, *options)
+        y = fused.infer(projected, parameters, seq_idx, cu_seqlens)
         return None if y is None else (y, False)
+
+    @property
+    def _fused_scan(self) -> FusedMixer:
+        return self._recurrence.fused
+
+    def _fused_output(self, out_proj: nn.Module | None) -> tuple[Any, Any]:
+        """The weight and the bias that the fused operator applies. Both are None if it cannot."""
+        return parameters_if_plain(out_proj)
 
     def _fused_step(self, x: Tensor, params: InferenceParams | Step) -> Tensor | None:
         if isinstance(params, Step):

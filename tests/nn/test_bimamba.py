@@ -52,13 +52,13 @@ def test_outputs_and_gradients(options, is_fused, device):
 
 
 @pytest.mark.parametrize(
-    ("is_fused", "operator"), [(True, "mamba_mixer"), (False, "selective_scan")]
+    ("is_fused", "operator", "calls"), [(True, "bimamba_mixer", 1), (False, "selective_scan", 2)]
 )
-def test_nothing_is_flipped(is_fused, operator):
+def test_nothing_is_flipped(is_fused, operator, calls):
     with torch.profiler.profile() as trace:
         make(use_fast_path=is_fused)(tokens(2, 9)).sum().backward()
     names = [event.name for event in trace.events()]
-    assert names.count(f"ssm_cuda::_{operator}_backward") == 2 and "aten::flip" not in names
+    assert names.count(f"ssm_cuda::_{operator}_backward") == calls and "aten::flip" not in names
 
 
 def test_a_hooked_output_projection_sees_the_average():

@@ -9,6 +9,7 @@ import torch
 from support import LAYOUTS, each_dtype, poisoned_allocations, seq_idx_of
 from support.children import wrapper
 from support.layers import (
+    BIMAMBAS,
     MAMBAS,
     WIDTH,
     assert_near,
@@ -21,15 +22,15 @@ from support.layers import (
     with_gradients,
 )
 
-from ssm_cuda.nn._cache_modes import NoCache
-
-each_fused = pytest.mark.parametrize("name", [name for name in MAMBAS if "mlp" not in name])
+FUSED = [name for name in MAMBAS if "mlp" not in name]
+each_fused = pytest.mark.parametrize("name", FUSED)
+each_scan = pytest.mark.parametrize("name", ["mamba", "bimamba", "mamba2"])
 each_model = pytest.mark.parametrize("name", ["mamba", "mamba2"])
 NO_PACKING = {"seq_idx": None, "cu_seqlens": None}
 
 
 @pytest.mark.sanitize
-@each_fused
+@pytest.mark.parametrize("name", [*FUSED, *BIMAMBAS])
 @each_dtype
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_any_layout_gives_the_results_of_the_parts(name, dtype, layout, device):
@@ -40,19 +41,19 @@ def test_any_layout_gives_the_results_of_the_parts(name, dtype, layout, device):
     leaves["projected"] = projected
 
     def fused():
-        out_proj, parameters = layer.out_proj, layer._fused_parameters()
-        train = layer._recurrence.fused.train
-        return train(projected, parameters, out_proj.weight, out_proj.bias, **NO_PACKING)
+        y, is_output = layer._fused_mix(projected, None, None, layer.out_proj)
+        assert is_output
+        return y
 
     def parts():
-        return layer.out_proj(layer._mix_in_parts(projected, NoCache(NO_PACKING)))
+        return layer.out_proj(layer._mix_directions(projected, None, NO_PACKING, None)[0])
 
     with poisoned_allocations():
         results = with_gradients(fused, **leaves)
     assert_near(results, with_gradients(parts, **leaves), dtype)
 
 
-def fused_and_exact(layer, projected, has_output=True, options=(None, None)):
+def fused_and_exact(layer, projected, has_output=True, seq_idx=None):
     """The operator's results and gradients, and those of its plain form in float64."""
 
     def results(layer, projected, call):
@@ -60,14 +61,13 @@ def fused_and_exact(layer, projected, has_output=True, options=(None, None)):
         skipped = ("in_proj",) if has_output else ("in_proj", "out_proj")
         leaves = {k: p for k, p in layer.named_parameters() if not k.startswith(skipped)}
         output = (layer.out_proj.weight, layer.out_proj.bias) if has_output else (None, None)
-        args = projected, layer._fused_parameters(), *output, *options
+        args = projected, layer._fused_parameters(), *output, seq_idx, None
         return with_gradients(lambda: call(*args), projected=projected, **leaves)
 
     def plain(projected, parameters, *others):
-        defaults = fused._options if len(options) == 2 else ()
-        return fused._scan._plain(projected, *parameters, *others, *defaults)
+        return fused._scan._plain(projected, *parameters, *others)
 
-    fused = layer._recurrence.fused
+    fused = layer._fused_scan
     with poisoned_allocations():
         found = results(layer, projected, fused.train)
     return found, results(copy.deepcopy(layer).double(), projected.double(), plain)
@@ -83,16 +83,15 @@ def assert_near_exact(found, exact, dtype):
 @pytest.mark.sanitize
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("states", [1, 3, 16, 24, 40])
-@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("name", ["mamba", "bimamba"])
 @pytest.mark.parametrize("form", ["plain", "time-contiguous", "packed", "no output"])
-def test_mamba_with_and_without_its_checkpoints(dtype, states, reverse, form, each_plan):
+def test_mamba_with_and_without_its_checkpoints(dtype, states, name, form, each_plan):
     """More than 16 states, or 32 in float32, are too many to keep the checkpoints of."""
-    layer = make("mamba", each_plan, d_state=states).to(dtype)
+    layer = make(name, each_plan, d_state=states).to(dtype)
     projected = layer.in_proj(tokens(2, 104, each_plan).to(dtype))
     projected = LAYOUTS["swapped" if form == "time-contiguous" else "contiguous"](projected)
     seq_idx = seq_idx_of(104, [5, 32, 70], each_plan).expand(2, -1) if form == "packed" else None
-    options = seq_idx, None, reverse
-    assert_near_exact(*fused_and_exact(layer, projected, form != "no output", options), dtype)
+    assert_near_exact(*fused_and_exact(layer, projected, form != "no output", seq_idx), dtype)
 
 
 @pytest.mark.sanitize
@@ -114,7 +113,7 @@ def test_the_norm_writes_its_result_again_at_any_width(name, dim, headdim, devic
     assert_near(*fused_and_exact(layer, layer.in_proj(tokens(1, 3, device))))
 
 
-@pytest.mark.parametrize("name", ["mamba", "mamba2", "mamba2-no-norm"])
+@pytest.mark.parametrize("name", ["mamba", "bimamba", "mamba2", "mamba2-no-norm"])
 @pytest.mark.parametrize("has_output", [False, True])
 @each_dtype
 def test_the_saved_tensors_have_the_shapes_that_a_compiler_expects(name, has_output, dtype):
@@ -174,28 +173,18 @@ def test_a_refused_step_leaves_both_states(name, fault, message, device):
 
 
 @pytest.mark.sanitize
-@each_model
+@each_scan
 @pytest.mark.parametrize("resize", [lambda t: t[:-1], lambda t: t[..., :1], lambda t: t[None]])
 def test_the_operators_survive_any_one_wrong_shape(name, resize, device):
     layer, ops = make(name, device), torch.ops.ssm_cuda
     parameters = [p.detach() if torch.is_tensor(p) else p for p in layer._fused_parameters()]
     with torch.no_grad():
         projected = layer.in_proj(tokens(2, 5, device))
-    args = [
-        projected,
-        *parameters,
-        layer.out_proj.weight.detach(),
-        None,
-        None,
-        None,
-        *layer._recurrence.fused._options,
-    ]
+    args = [projected, *parameters, layer.out_proj.weight.detach(), None, None, None]
     out, *saved = getattr(ops, f"_{name}_mixer_forward")(*args)
-    calls = {
-        "forward": args,
-        "backward": [*args, *saved, out, -1],
-        "step": [*layer.allocate_inference_cache(2, 0), projected, *parameters],
-    }
+    calls = {"forward": args, "backward": [*args, *saved, out, -1]}
+    if name not in BIMAMBAS:
+        calls["step"] = [*layer.allocate_inference_cache(2, 0), projected, *parameters]
     for suffix, valid in calls.items():
         operator, refused = getattr(ops, f"_{name}_mixer_{suffix}"), 0
         operator(*valid)
@@ -235,7 +224,7 @@ def test_a_step_follows_the_type_that_a_hooked_projection_gives():
     assert_near(layer.step(x, *layer.allocate_inference_cache(2, 0))[0], expected)
 
 
-@each_model
+@each_scan
 def test_a_gradient_too_large_to_copy_is_out_of_memory(name):
     layer = make(name)
     out_weight = torch.zeros(1, layer.d_inner).expand(2**45, -1)
@@ -247,14 +236,4 @@ def test_a_gradient_too_large_to_copy_is_out_of_memory(name):
     _, *saved = forward(*args, out_weight[:1])
     grad_out = torch.zeros(()).expand(2, 3, len(out_weight))
     with pytest.raises(RuntimeError, match="CPU out of memory"):
-        backward(
-            *args,
-            out_weight,
-            None,
-            None,
-            None,
-            *layer._recurrence.fused._options,
-            *saved,
-            grad_out,
-            1,
-        )
+        backward(*args, out_weight, None, None, None, *saved, grad_out, 1)

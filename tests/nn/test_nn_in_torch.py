@@ -5,7 +5,7 @@ import pickle
 
 import pytest
 import torch
-from support import sampling
+from support import assert_same_bits, sampling
 from support.layers import (
     LAYERS,
     MAIN_LAYERS,
@@ -65,7 +65,7 @@ def test_training_saves_little(kind, states, most, compiled):
 
 
 @pytest.mark.costly(5)
-@pytest.mark.parametrize("name", [name for name in LAYERS if name != "mamba3-mimo"])
+@pytest.mark.parametrize("name", [*(name for name in LAYERS if name != "mamba3-mimo"), "bimamba"])
 def test_one_graph_for_all_lengths(name, device):
     layer = make(name, device)
     backend = sampling.compiler() if name in MAIN_MIXERS else "aot_eager"
@@ -153,3 +153,21 @@ def test_step_in_a_graph(name, cuda):
         token.copy_(x[:, t, None])
         graph.replay()
         assert_near(y, whole[:, t, None])
+
+
+@pytest.mark.parametrize("name", ["mamba", "bimamba-options", "mamba2", "mamba3"])
+def test_training_in_cuda_graphs(name, cuda):
+    eager, graphed = make(name, cuda), make(name, cuda)
+
+    def under_autocast(layer, x):
+        with torch.autocast("cuda", torch.bfloat16, cache_enabled=False):
+            return layer(x)
+
+    with torch.autocast("cuda", torch.bfloat16, cache_enabled=False):
+        torch.cuda.make_graphed_callables(graphed, (tokens(2, 70, cuda).requires_grad_(),))
+    for seed in (2, 3):
+        x = tokens(2, 70, cuda, seed)
+        assert_same_bits(of_module(graphed, x, under_autocast), of_module(eager, x, under_autocast))
+        with torch.no_grad():
+            for parameter in (*eager.parameters(), *graphed.parameters()):
+                parameter *= 0.9

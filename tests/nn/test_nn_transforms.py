@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from support.layers import (
+    BIMAMBAS,
     LAYERS,
     MAIN_LAYERS,
     MAIN_MIXERS,
@@ -21,8 +22,8 @@ from torch.autograd import forward_ad
 from torch.func import functional_call, grad, jacfwd, jacrev, stack_module_state, vmap
 from torch.utils.flop_counter import FlopCounterMode
 
-each_layer = pytest.mark.parametrize("name", LAYERS)
-each_model = pytest.mark.parametrize("name", ["mamba", "mamba2"])
+each_layer = pytest.mark.parametrize("name", LAYERS | BIMAMBAS)
+each_model = pytest.mark.parametrize("name", ["mamba", "bimamba", "mamba2"])
 
 
 def loss_of(layer):
@@ -50,7 +51,7 @@ def test_per_sample_gradients(name, packed, device):
         "seq_idx": torch.arange(9) // torch.tensor([2, 4, 9])[:, None, None],
         "cu_seqlens": torch.tensor([[0, 2, 9], [0, 0, 9], [0, 7, 9]]),
     }
-    packing = {packed: marks[packed].to(device)} if packed and name in MIXERS else {}
+    packing = {packed: marks[packed].to(device)} if packed and name in MIXERS | BIMAMBAS else {}
     found = vmap(grad(loss_of(layer)), (None, 0, 0))(dict(layer.named_parameters()), x, packing)
     for index in range(3):
         expected = gradients_by_autograd(layer, x[index], sample_of(packing, index))
@@ -140,7 +141,7 @@ def training_flops(layer, x):
     return flops_of(lambda: layer(x).sum().backward())
 
 
-@pytest.mark.parametrize("name", MAMBAS)
+@pytest.mark.parametrize("name", MAMBAS | BIMAMBAS)
 def test_flops_are_the_same_fused_and_in_parts(name):
     layers, x = (make(name), in_parts(name, "cpu")), tokens(2, 9)
     with torch.no_grad():

@@ -32,18 +32,23 @@ LAYERS = MIXERS | {
     "s5": (nn.S5, {"d_state": 6, "discretization": "zoh"}),
     "gamma": (nn.Gamma, {"d_state": 6, "discretization": "bilinear", "learn_A": True}),
 }
+# These have no step.
+BIMAMBAS = {
+    "bimamba": (nn.BiMamba, {}),
+    "bimamba-options": (nn.BiMamba, MAMBAS["mamba-options"][1] | {"if_divide_out": True}),
+}
 WIDTH = 16
 
 
 def make(name, device="cpu", **options):
     """With steps so long that the state matters, and no two parameters alike."""
     torch.manual_seed(0)
-    kind, own = LAYERS[name]
+    kind, own = (LAYERS | BIMAMBAS)[name]
     steps = {} if kind is nn.Gamma else {"dt_min": 0.05, "dt_max": 0.8}
     layer = kind(WIDTH, **own | steps | options, layer_idx=0)
     with torch.no_grad():
         for key, parameter in layer.named_parameters():
-            parameter += 0.15 * torch.randn_like(parameter) - 2 * (key == "A_log")
+            parameter += 0.15 * torch.randn_like(parameter) - 2 * key.endswith("_log")
     return layer.to(device)
 
 
