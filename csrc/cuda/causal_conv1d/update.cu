@@ -291,8 +291,8 @@ bool fits_vector_channels(const UpdateParams& p) {
 int most_checked_rows(const UpdateParams& p) {
   using Row = CheckingRow<RowKind::kOneSlot>;
   static_assert(Row::kThreads == kThreads && DenseRow::kThreads == kThreads);
-  static_assert(Row::kMostRows == DenseRow::kMostRows);
-  return is_usual(p) ? Row::kMostRows : most_compared_rows(p.mapping, p.rows());
+  static_assert(Row::kMaxRows == DenseRow::kMaxRows);
+  return is_usual(p) ? Row::kMaxRows : max_compared_rows(p.mapping, p.rows());
 }
 
 void update_pool(const ForwardArgs& args, const UpdateParams& p, const Plan& plan,

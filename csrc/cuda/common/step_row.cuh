@@ -20,9 +20,9 @@ inline int64_t launched_rows(const PoolRows& rows) {
 }
 
 // Returns how many rows a kernel that takes a StepRow can check itself.
-inline int most_compared_rows(const SlotMapping& mapping, const PoolRows& rows) {
-  constexpr int kMostRows = 64;
-  return mapping.has_targets() || mapping.has_counts() || rows.cu_seqlens.present() ? 0 : kMostRows;
+inline int max_compared_rows(const SlotMapping& mapping, const PoolRows& rows) {
+  constexpr int kMaxRows = 64;
+  return mapping.has_targets() || mapping.has_counts() || rows.cu_seqlens.present() ? 0 : kMaxRows;
 }
 
 class StepRow {
@@ -167,7 +167,7 @@ struct StepIndices {
 class DenseRow {
  public:
   static constexpr int kThreads = 128;
-  static constexpr int kMostRows = 2 * kThreads;
+  static constexpr int kMaxRows = 2 * kThreads;
 
   int64_t source;
   bool resumes;
@@ -183,7 +183,7 @@ class DenseRow {
     if (in_.compared_rows == 0) return;
     bool collides = false;
 #pragma unroll
-    for (int first = 0; first < kMostRows; first += kThreads) {
+    for (int first = 0; first < kMaxRows; first += kThreads) {
       const unsigned other = first + threadIdx.x;
       const bool exists = other < in_.compared_rows && other != row_;
       collides |= exists & (in_.sources.fetch(other, 0, exists) == given_);
@@ -212,8 +212,8 @@ class CheckingRow : public StepRow {
 
  public:
   static constexpr int kThreads = 128;
-  static constexpr int kMostRows = kOthers * kThreads;
-  static constexpr int kMostColumns = 4;  // It can check no row with more targets.
+  static constexpr int kMaxRows = kOthers * kThreads;
+  static constexpr int kMaxColumns = 4;  // It can check no row with more targets.
 
   int64_t accepted = 0;
   bool resumes = true;
@@ -232,9 +232,9 @@ class CheckingRow : public StepRow {
     Given others[kOthers];
 #pragma unroll
     for (int i = 0; i < kOthers; ++i) others[i] = fetch(other(i), other(i) < in.compared_rows);
-    uint32_t written[kMostColumns];
+    uint32_t written[kMaxColumns];
 #pragma unroll
-    for (int j = 0; kHasTargets && j < kMostColumns; ++j)
+    for (int j = 0; kHasTargets && j < kMaxColumns; ++j)
       written[j] = in.targets.fetch(other(0), j, other(0) < in.compared_rows && j < in.columns).low;
     resumes = kHasTargets || in.starts_from_slot(row);
     bool is_good = !in.is_refused(row);
@@ -314,16 +314,16 @@ class CheckingRow : public StepRow {
   }
 
   __device__ __forceinline__ bool may_collide(uint32_t their_source,
-                                              const uint32_t (&written)[kMostColumns]) const {
+                                              const uint32_t (&written)[kMaxColumns]) const {
     const auto is_written = [&](uint32_t slot) {
       bool found = false;
 #pragma unroll
-      for (int j = 0; j < kMostColumns; ++j) found |= slot == written[j] && j < in_.columns;
+      for (int j = 0; j < kMaxColumns; ++j) found |= slot == written[j] && j < in_.columns;
       return found;
     };
     bool found = is_written(static_cast<uint32_t>(source));
 #pragma unroll
-    for (int j = 0; j < kMostColumns; ++j) {
+    for (int j = 0; j < kMaxColumns; ++j) {
       const uint32_t own = __shfl_sync(kAllLanes, static_cast<uint32_t>(target_), j);
       found |= own == their_source || is_written(own);
     }

@@ -82,7 +82,7 @@ Plan plan(const UpdateParams& p, const Device&, const NoOverrides&) {
                   is_aligned(p.pools.S, RowLength::kWholeAccesses) &&
                   have_aligned_halves(p.scan, p.pools.S);
   plan.ranks = !plan.one_tile ? kMaxRanks : p.scan.in.is_mimo() ? kUsualRanks : 1;
-  plan.most_checked_rows = p.mapping.has_targets() ? 0 : kMostComparedRows;
+  plan.most_checked_rows = p.mapping.has_targets() ? 0 : kMaxComparedRows;
   return plan;
 }
 

@@ -24,13 +24,13 @@
 namespace ssm::cuda::mamba3_update {
 
 // Each thread compares its block's slot with that of one other row.
-inline constexpr int kMostComparedRows = 256;
+inline constexpr int kMaxComparedRows = 256;
 
 template <typename Io, int kRanks>
 class Step {
  public:
   static constexpr int kThreads = Io::kThreads, kChannels = Io::kChannels;
-  static_assert(kThreads >= kMostComparedRows);
+  static_assert(kThreads >= kMaxComparedRows);
 
   using Index = typename Io::Index;
   using Tile = typename Io::Tile;

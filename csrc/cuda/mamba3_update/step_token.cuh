@@ -50,10 +50,10 @@ class StagedToken {
       }
     };
     each_run([&](int i, unsigned run) {
-      const Piece piece = piece_of(run);
-      const Input input = inputs[i] = piece.input;
+      const Source source = source_of(run);
+      const Input input = inputs[i] = source.input;
       const bool is_pool = (1u << kLastK | 1u << kLastX | 1u << kPhase) >> input & 1;
-      const Place place = place_of(args, tile, piece, is_pool ? slot : row,
+      const Place place = place_of(args, tile, source, is_pool ? slot : row,
                                    input <= kC ? args.group_heads.divide(head) : head);
       counts[i] = place.count;
       GenericIo::load(raw[i], place.at, args.inputs[input], place.count);
@@ -84,12 +84,15 @@ class StagedToken {
     const unsigned index = threadIdx.x / kRunVectors;
     const bool is_k = index < 2 * kRanks, is_x = index == 2 * kRanks;
     if (index > 2 * kRanks + 1 || !(is_x ? with_channels : with_states)) return;
-    const Piece piece{is_k ? kLastK : is_x ? kLastX : kPhase, is_k ? index / 2 : 0, index % 2 == 1};
-    const Place place = place_of(args, tile, piece, slot, head);
+    const Source source{is_k   ? kLastK
+                        : is_x ? kLastX
+                               : kPhase,
+                        is_k ? index / 2 : 0, index % 2 == 1};
+    const Place place = place_of(args, tile, source, slot, head);
     const unsigned run = is_k ? index : is_x ? kXRun : kXRun + kRate - kX;
     FloatVector values;
     load_floats(values, staged(run, 0), staged(run, 4));
-    GenericIo::store(place.at, values, args.inputs[piece.input], place.count, /*flip=*/false);
+    GenericIo::store(place.at, values, args.inputs[source.input], place.count, /*flip=*/false);
   }
 
  private:
@@ -102,7 +105,7 @@ class StagedToken {
   static_assert(kB == 0 && kInputs - kDt <= kRunVectors);
 
   // This says what a thread's vector is a part of.
-  struct Piece {
+  struct Source {
     Input input;
     unsigned rank;
     bool is_high;
@@ -116,7 +119,7 @@ class StagedToken {
   __device__ __forceinline__ float* at(unsigned run) { return values_ + run * kRunSize; }
   static __device__ __forceinline__ unsigned own_vector() { return threadIdx.x % kRunVectors; }
 
-  static __device__ __forceinline__ Piece piece_of(unsigned run) {
+  static __device__ __forceinline__ Source source_of(unsigned run) {
     const unsigned input = run < kWeightRun ? run / (2 * kRanks)
                            : run < kXRun    ? kXWeight + (run - kWeightRun) / kRanks
                            : run < kLastRun ? kX + run - kXRun
@@ -126,16 +129,17 @@ class StagedToken {
   }
 
   static __device__ __forceinline__ Place place_of(const StepArgs& args, const Tile& tile,
-                                                   const Piece& piece, int64_t row, unsigned head) {
-    const auto run = piece.input < kXWeight ? tile.states(piece.is_high)
-                     : piece.input < kRate  ? tile.channels
-                                            : tile.turning_pairs;
-    const bool is_single = piece.input >= kDt;
+                                                   const Source& source, int64_t row,
+                                                   unsigned head) {
+    const auto run = source.input < kXWeight ? tile.states(source.is_high)
+                     : source.input < kRate  ? tile.channels
+                                             : tile.turning_pairs;
+    const bool is_single = source.input >= kDt;
     const int within = own_vector() * kVectorSize;
-    const InputView& view = args.inputs[piece.input];
-    const bool exists = (view.data != nullptr) & (row >= 0) & (piece.rank < args.ranks);
+    const InputView& view = args.inputs[source.input];
+    const bool exists = (view.data != nullptr) & (row >= 0) & (source.rank < args.ranks);
     const int count = is_single ? 1 : max(min(run.count - within, kVectorSize), 0);
-    return {view.at(run.first + within, row, head, piece.rank), exists ? count : 0};
+    return {view.at(run.first + within, row, head, source.rank), exists ? count : 0};
   }
 
   // Returns where the thread's vector of a run has its four values from `first` on.

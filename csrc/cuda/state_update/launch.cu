@@ -73,16 +73,16 @@ bool fits_thread_tiles(const Params& p) {
 int most_checked_rows(const Params& p, const Plan& plan) {
   using Row = CheckingRow<RowKind::kTargets>;
   if (plan.thread_tiles && !plan.single_token) {
-    return p.mapping.targets() <= Row::kMostColumns ? Row::kMostRows : 0;
+    return p.mapping.targets() <= Row::kMaxColumns ? Row::kMaxRows : 0;
   }
   // Every warp of a single token searches the rows. In a long step that costs more than a launch.
   constexpr double kFewStates = 1 << 23;
-  constexpr int kMostRowsOfFewStates = 256;
+  constexpr int kMaxRowsOfFewStates = 256;
   const auto& s = p.shape;
   const bool is_short =
       plan.single_token && 1.0 * s.batch * s.heads * s.head_dim * s.states <= kFewStates;
-  const int usual = most_compared_rows(p.mapping, p.rows());
-  return usual > 0 && is_short ? kMostRowsOfFewStates : usual;
+  const int usual = max_compared_rows(p.mapping, p.rows());
+  return usual > 0 && is_short ? kMaxRowsOfFewStates : usual;
 }
 
 }  // namespace
