@@ -7,7 +7,7 @@ from .._core.dtypes import compute_dtype
 from .._core.formulas import transform_dt
 from ._chunk_scan import per_head
 from ._pool import PackedRows, SlotMapping, deliver
-from ._recurrence import count_rows, where
+from ._recurrence import count_rows, gated, where
 
 
 def _mapping(
@@ -92,8 +92,7 @@ def state_update(
         kept.append(h)
     if D is not None:
         y = y + per_channel(D) * u
-    if z is not None:
-        y = y * torch.nn.functional.silu(with_tokens(z))
+    y = gated(y, None if z is None else with_tokens(z))
     y = mapping.mask(y if packed is None else packed.pack(y)[None], 1)
     y = deliver(y if has_tokens else y.squeeze(missing_axis), x, out)
     mapping.write(kept if mapping.per_token else [h])
