@@ -29,8 +29,8 @@ struct StageBarriers {
   ptx::MBarrier ready, done;
 };
 
-// A Turn is a tile's place in the ring of stages.
-struct Turn {
+// A position in the ring of stages. The phase flips with each lap.
+struct PipelineState {
   int stage = 0, phase = 0;
 
   __device__ __forceinline__ void advance(int stages) {
@@ -300,16 +300,16 @@ __device__ __forceinline__ void produce(const BackwardArgs& args, Schedule& sche
   enter_block();
 
   // The first round of each stage has nothing to write, and the last has nothing to read.
-  Turn turn;
-  for (int round = 0; writer.at.exists(); ++round, turn.advance(args.stages)) {
-    Stage& stage = shared.stages[turn.stage];
+  PipelineState pipe;
+  for (int round = 0; writer.at.exists(); ++round, pipe.advance(args.stages)) {
+    Stage& stage = shared.stages[pipe.stage];
     const int tile = reader.at.tile, steps = reader.at.steps(args);
     const Edges edges = args.boundaries.of_tile(reader.at.block().batch, tile, steps > 0);
     if (steps > 0) starts.load_checkpoint();
     typename Writer<V>::Addends addends = {};
     if (round >= args.stages) writer.fetch(addends);
-    barriers[turn.stage].done.wait(turn.phase ^ 1);
-    if (steps > 0 && warpgroup == 0) reader.bc.fetch(turn.stage, kPreviousTile);
+    barriers[pipe.stage].done.wait(pipe.phase ^ 1);
+    if (steps > 0 && warpgroup == 0) reader.bc.fetch(pipe.stage, kPreviousTile);
     if (round >= args.stages) writer.write_tile(stage, addends);
     if (steps == 0) continue;
 
@@ -318,9 +318,9 @@ __device__ __forceinline__ void produce(const BackwardArgs& args, Schedule& sche
     ptx::wait_for_copies();
     ptx::sync_named_barrier(kProducerBarrier, kProducerThreads);
     const bool moves = reader.advance();
-    starts.walker.enter_stage(shared.stages, turn.stage);
+    starts.walker.enter_stage(shared.stages, pipe.stage);
     starts.run_tile(tile, QuadRange(steps, args.reverse), edges);
-    barriers[turn.stage].ready.arrive();
+    barriers[pipe.stage].ready.arrive();
     if (moves) enter_block();
   }
 }
@@ -329,16 +329,16 @@ template <int kStates>
 __device__ __forceinline__ void consume(const BackwardArgs& args, Schedule& schedule,
                                         BackwardShared<kStates>& shared, StageBarriers* barriers) {
   const Scheduler scheduler{args, schedule.ticket};
-  Turn turn;
+  PipelineState pipe;
   Cursor at(schedule);
   do {
     TileBackward<kStates> backward(scheduler, at.block(), shared.bc);
-    for (; at.exists(); --at.tile, turn.advance(args.stages)) {
-      backward.enter_stage(shared.stages, turn.stage);
-      barriers[turn.stage].ready.wait(turn.phase);
+    for (; at.exists(); --at.tile, pipe.advance(args.stages)) {
+      backward.enter_stage(shared.stages, pipe.stage);
+      barriers[pipe.stage].ready.wait(pipe.phase);
       backward.run_tile(at.tile, QuadRange(at.steps(args), args.reverse),
-                        shared.stages[turn.stage].edges);
-      barriers[turn.stage].done.arrive();
+                        shared.stages[pipe.stage].edges);
+      barriers[pipe.stage].done.arrive();
     }
     backward.save_sums();
     if (args.tiles == 0) return;  // No barrier then says that the next range has been found.
