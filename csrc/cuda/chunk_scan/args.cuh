@@ -240,7 +240,7 @@ struct ForwardArgs : CommonArgs {
   States initial, final;
   SplitStates starts;
   PartialSums sums;
-  int gate_tiles;  // A stage has so many tiles for z and dy.
+  int gate_tiles;  // A stage has room for so many tiles of z and dy.
   mamba3::Args mamba3;
   // With these, Mamba-3 differentiates its gate: y gets dz, and grad_o gets dy silu(z).
   tiles::TiledTensor grad_y, grad_o;

@@ -117,6 +117,7 @@ struct Plan {
   bool time_major;  // Whether the tile kernels get their tensors with time contiguous.
   int tiles_n;      // The tiles along N that make one state tile.
   int state_tiles;
+  int gates;  // The forward kernel has room for so many tiles of z and dy for each head tile.
   ScanPlan forward, state_passing;
 
   // The backward pass keeps a state and its gradient for each interval of one or two chunks. To

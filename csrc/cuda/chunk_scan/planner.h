@@ -30,6 +30,7 @@ class Planner {
     plan_.tiles_n = !is_narrow && work.shape.states > kTileStates ? 2 : 1;
     plan_.state_tiles =
         static_cast<int>(at_least_1(ceil_div(work.shape.states, plan_.state_tile_size())));
+    plan_.gates = work.gated ? 1 + (work.builds_tiles && work.is_backward) : 0;
     plan_.round_groups = work.shape.groups;
     plan_.round_head_tiles = at_least_1(tiles_per_group(work.shape));
     plan_.forward = plan_scan(Pass::kForward, /*directions=*/1);
@@ -92,9 +93,9 @@ class Planner {
       return deepest(StatePassingLayout::footprint(first, tiles_n(pass), head_tiles));
     }
     const auto footprint = [&](int lookahead) {
-      const int gates = work_.gated ? 1 + (work_.builds_tiles && work_.is_backward) : 0;
       const bool scaled = work_.type == DType::kFloat16;
-      return ForwardLayout::footprint(first, tiles_n(pass), head_tiles, gates, lookahead, scaled);
+      return ForwardLayout::footprint(first, tiles_n(pass), head_tiles, plan_.gates, lookahead,
+                                      scaled);
     };
     const Pipeline ahead = deepest(footprint(1));
     return ForwardLayout::lookahead(ahead.stages) ? ahead : deepest(footprint(0), /*max_stages=*/1);

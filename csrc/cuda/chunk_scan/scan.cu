@@ -270,12 +270,12 @@ void Scan::forward(const Output& out, const SplitBuffers& buffers, StreamHandle 
     args.B = tiled(B());
     args.C = tiled(C());
     args.mamba3 = mamba3_args();
+    args.gate_tiles = plan_.gates * scan.head_tiles_per_block;
     if (state_tile + scan.state_tiles == plan_.state_tiles) {
       args.z = tiled(out.gate);
       args.y = tiled(out.y);
       args.grad_y = tiled(out.grad_y);
       args.grad_o = tiled(out.grad_o);
-      args.gate_tiles = (out.gate.present() + out.grad_y.present()) * scan.head_tiles_per_block;
     } else {
       args.mamba3.mixing.drop_results();
     }
