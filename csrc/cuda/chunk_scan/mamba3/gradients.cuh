@@ -3,7 +3,7 @@
 
 #include "cuda/chunk_scan/mamba3/edges.cuh"
 #include "cuda/chunk_scan/mamba3/operands.cuh"
-#include "cuda/chunk_scan/mamba3/steps.cuh"
+#include "cuda/chunk_scan/mamba3/step_gradients.cuh"
 
 namespace ssm::cuda::chunk_scan::mamba3 {
 
