@@ -137,8 +137,7 @@ struct Args {
   int groups = 1;
   int state_width = 0;  // It is N, rounded up to whole state tiles.
 
-  const void* bc[2] = {};     // (batch, rows, G, state_width), in the operands' type and tile order
-  const float* bias[2] = {};  // (ranks, H, state_width)
+  const float* bias[2] = {};          // (ranks, H, state_width)
   RowWeights* row_weights = nullptr;  // (batch, H, rows)
   PhaseTable phases;
   Mixing mixing;

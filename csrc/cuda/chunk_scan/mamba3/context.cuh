@@ -14,7 +14,7 @@ struct Context {
   const Inputs& in;
   DType type;  // That of the products' operands.
   Args args;
-  TensorView B, C;  // These are args.bc, with the shape (batch, rows, G, state_width).
+  TensorView B, C;  // (batch, rows, G, state_width), in the operands' type and tile order.
   // (state rows, H, phases.width): the phases at which the sequences end. prepare_steps fills it.
   float* last_phases = nullptr;
 

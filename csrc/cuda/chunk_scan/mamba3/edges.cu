@@ -25,6 +25,7 @@ struct Call {
   GivenOrder order;
   TensorView cu_seqlens;
   DeviceView<4> x;
+  const void* B;  // This is Context::B.
   DType type;
   const float* last_phases;
   int length, heads, head_dim, channels, pairs;
@@ -36,6 +37,7 @@ struct Call {
         order(context.order()),
         cu_seqlens(context.in.sequences.cu_seqlens),
         x(context.in.x),
+        B(context.B.data),
         type(context.type),
         last_phases(context.last_phases),
         length(context.shape.length),
@@ -97,8 +99,8 @@ struct Edge {
     const Args& m = all.mamba3;
     const float* bias = m.bias[0] + (int64_t{rank} * all.heads + head) * m.state_width + 2 * pair;
     const int64_t first = last_B(rank) + tile_column(2 * pair);
-    return turned({load_float(m.bc[0], all.type, first) + bias[0],
-                   load_float(m.bc[0], all.type, first + 1) + bias[1]},
+    return turned({load_float(all.B, all.type, first) + bias[0],
+                   load_float(all.B, all.type, first + 1) + bias[1]},
                   pair, 1.0f);
   }
 

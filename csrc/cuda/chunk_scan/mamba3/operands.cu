@@ -58,8 +58,6 @@ Operands::Operands(const Shape& s, const Inputs& in, const Plan& plan, Workspace
   };
   context.B = pack_projection(in.B);
   context.C = pack_projection(in.C);
-  args.bc[0] = context.B.data;
-  args.bc[1] = context.C.data;
   args.bias[0] = packed(as_packed_parameter(in.B_bias), bias_shape(), workspace, context.order());
   args.bias[1] = packed(as_packed_parameter(in.C_bias), bias_shape(), workspace, context.order());
   args.row_weights = workspace.take<RowWeights>(s.batch * s.heads * (s.length << args.rank_shift));
