@@ -97,6 +97,10 @@ struct BackwardBlock {
     }
   }
 
+  __device__ __forceinline__ HeadTile head_tile(int index) const {
+    return args.head_tiles.at(group, head_block, index);
+  }
+
   __device__ __forceinline__ Partner partner_of(const Chunk& chunk) const {
     const Checkpoints& checkpoints = args.checkpoints[kForward];
     const int carries = checkpoints.opens_interval(chunk, false) ? kReverse : kForward;

@@ -83,7 +83,7 @@ class DbDcWarpgroup {
                                                              const Partner& partner, int index) {
     CarryScales scales;
     if (!kNeedsScale<T> || !partner.exists) return scales;
-    const HeadTile tile = block.args.head_tiles.at(block.group, block.head_block, index);
+    const HeadTile tile = block.head_tile(index);
     scales.before = block.state_scale(partner.chunk, partner.carries, tile);
     scales.after = block.state_scale(chunk, partner.carries, tile);
     if (partner.carries == kReverse) {
@@ -160,7 +160,7 @@ class DbDcWarpgroup {
     Mma::multiply(product, in.activation(kForward).t(), in.activation(kReverse), false);
     Mma::wait(product);
     const float term = diagonal_of(product) * in.gate_scale();
-    const HeadTile tile = args.head_tiles.at(block.group, block.head_block, index);
+    const HeadTile tile = block.head_tile(index);
     const int channel = tile.channel + own_row(lane() % 2);
     if (lane() % 4 >= 2 || channel >= args.channels) return;
     const int64_t row = (int64_t{tile.head} * args.channels + channel) * args.batch + block.batch;

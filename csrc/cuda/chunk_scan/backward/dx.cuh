@@ -29,8 +29,7 @@ class DxWarpgroup {
         const Stage in = block.stage(pipe);
         StageBarriers& barriers = pipe.barriers();
         const auto partial_sums = [&] {
-          return args.sums.at(block.batch, chunk,
-                              args.head_tiles.at(block.group, block.head_block, i));
+          return args.sums.at(block.batch, chunk, block.head_tile(i));
         };
         if (args.sums.reads) partial_sums().prefetch();
         barriers.full.wait(pipe.phase);  // x, dy and the steps have landed.
@@ -81,12 +80,8 @@ class DxWarpgroup {
     // Takes the thread's terms of its 16 columns and two rows.
     __device__ __forceinline__ void add_up(float (&of_columns)[kThreadValues / 2],
                                            const float (&of_rows)[2], float scale) {
-      // Eight lanes share 16 columns. A butterfly leaves each lane with the totals of two.
-      float* const terms = of_columns;
-      unrolled<8>([&](int i) { terms[i] = fold_pair(terms[i], terms[i + 8], 16); });
-      unrolled<4>([&](int i) { terms[i] = fold_pair(terms[i], terms[i + 4], 8); });
-      unrolled<2>([&](int i) { terms[i] = fold_pair(terms[i], terms[i + 2], 4); });
-      columns = make_float2(terms[0] * scale, terms[1] * scale);
+      sum_columns(of_columns);
+      columns = make_float2(of_columns[0] * scale, of_columns[1] * scale);
       row = sum_rows(of_rows) * scale;
     }
 

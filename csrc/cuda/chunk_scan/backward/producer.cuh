@@ -65,19 +65,15 @@ class BackwardProducer {
   __device__ __forceinline__ bool has(Job job) const { return issuer_ == job % Copier::kIssuers; }
 
   __device__ __forceinline__ void load(const PipelineState& pipe, int index) const {
-    const HeadTile tile = args_.head_tiles.at(block_.group, block_.head_block, index);
+    const HeadTile tile = block_.head_tile(index);
     if (Copier::is_elected()) load_tiles(pipe, tile, index == 0);
     __syncwarp();
     if constexpr (Recurrence::kBuildsTiles) {
-      build(pipe, head_chunk(tile));
+      build(pipe, mamba3::head_chunk_of(block_, tile, chunk_));
     } else {
       fetch_scalars(pipe, tile);
     }
     pipe.barriers().ready.arrive();
-  }
-
-  __device__ __forceinline__ mamba3::HeadChunk head_chunk(const HeadTile& tile) const {
-    return {args_, args_.mamba3, block_.batch, block_.group, tile, chunk_};
   }
 
   // Makes SISO's k and q, or MIMO's v and do. What it loads itself is on its way while
@@ -99,8 +95,9 @@ class BackwardProducer {
     }
     if (!at.mamba3.is_mimo()) {
       mamba3::build_turned<Mma, kTilesN, 2>(in.bc(kForward), phases, at, kForward);
+    } else {
+      Mma::fence_async_proxy();  // build_turned ends with one of its own.
     }
-    Mma::fence_async_proxy();
   }
 
   __device__ __forceinline__ void load_tiles(const PipelineState& pipe, const HeadTile& tile,
@@ -157,25 +154,20 @@ class BackwardProducer {
     if (kNeedsScale<T> && i < 2) scalars.checkpoint_scale[i] = block_.state_scale(chunk_, i, tile);
   }
 
-  __device__ __forceinline__ void store_grad_x(const PipelineState& pipe,
-                                               const HeadTile& tile) const {
+  // This is the epilogue of one head tile.
+  __device__ __forceinline__ void retire(const PipelineState& pipe, int index) const {
+    const HeadTile tile = block_.head_tile(index);
+    const Stage in = block_.stage(pipe);
     pipe.barriers().empty.wait(pipe.phase);  // dx and all the sums are in shared memory.
     if (args_.grad_x.data && has(kActivations) && Copier::is_elected()) {
       Copier::store(args_.grad_x, args_.activation_box(block_.batch, chunk_, tile),
-                    block_.stage(pipe).copied(kForward));
+                    in.copied(kForward));
     }
     __syncwarp();
-  }
-
-  // This is the epilogue of one head tile.
-  __device__ __forceinline__ void retire(const PipelineState& pipe, int index) const {
-    const HeadTile tile = args_.head_tiles.at(block_.group, block_.head_block, index);
-    const Stage in = block_.stage(pipe);
-    store_grad_x(pipe, tile);
     if constexpr (Recurrence::kBuildsTiles) {
       float* const of_weight = args_.mamba3.mixing.grad_x_weight;
       if (warp_ == kWarpgroupWarps - 1 && of_weight) {
-        const mamba3::HeadChunk at = head_chunk(tile);
+        const mamba3::HeadChunk at = mamba3::head_chunk_of(block_, tile, chunk_);
         mamba3::Mixer<Mma>(at)
             .weight_sums(of_weight, mamba3::part_of(block_))
             .add(in.copied(kForward), 0);

@@ -84,8 +84,7 @@ class ForwardProducer {
 
   __device__ __forceinline__ void load_token_weights(int position) {
     block.range.move_on(scored, args.chunks, position);
-    const mamba3::HeadChunk at{args,        args.mamba3,     block.batch,
-                               block.group, first_head_tile, scored};
+    const mamba3::HeadChunk at = mamba3::head_chunk_of(block, first_head_tile, scored);
     unrolled<2>([&](int half) { now[half] = at.row_weights(half).now; });
   }
 

@@ -54,9 +54,9 @@ __device__ __forceinline__ void each_head_chunk(const Block& block, Body body, F
   block.each_chunk([&](const Chunk& chunk, int) {
 #pragma unroll 1
     for (int i = 0; i < block.head_tiles; ++i, pipe.advance(), phase ^= 1) {
-      body(head_chunk_of(block, chunk, i), pipe, phase);
+      body(head_chunk_of(block, block.head_tile(i), chunk), pipe, phase);
     }
-    finish(head_chunk_of(block, chunk, 0));
+    finish(head_chunk_of(block, block.head_tile(0), chunk));
   });
 }
 
@@ -294,9 +294,8 @@ class DbDcRole : DbDcWarpgroup<Mamba3, Mma, kTilesN> {
   static __device__ __forceinline__ float cross_of_warp(const A& a, const B& b) {
     float sums[kThreadPairs] = {};
     PerPair::each([&](int, int pair, int i) { sums[pair] += cross(a, b, i); });
-    unrolled<4>([&](int i) { sums[i] = fold_pair(sums[i], sums[i + 4], 16); });
-    unrolled<2>([&](int i) { sums[i] = fold_pair(sums[i], sums[i + 2], 8); });
-    return fold_pair(sums[0], sums[1], 4);
+    sum_columns(sums);
+    return sums[0];
   }
 
   // Returns weight (v dS) or from_start (do S).

@@ -19,18 +19,6 @@ __device__ __forceinline__ PhaseSums& phase_sums(const Stage& in, int k) {
   return *reinterpret_cast<PhaseSums*>(in.state(kReverse)[k].data);
 }
 
-template <typename Block>
-__device__ __forceinline__ HeadChunk head_chunk_of(const Block& block, const Chunk& chunk,
-                                                   int index) {
-  const BackwardArgs& args = block.args;
-  return {args,
-          args.mamba3,
-          block.batch,
-          block.group,
-          args.head_tiles.at(block.group, block.head_block, index),
-          chunk};
-}
-
 // Returns what reaches dt through the phases, for the rows 2 lane and 2 lane + 1.
 template <int kTilesN, typename Stage>
 __device__ __forceinline__ float2 read_grad_advances(const Stage& in, const BackwardArgs& args) {

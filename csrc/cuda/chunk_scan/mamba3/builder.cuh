@@ -62,7 +62,7 @@ __device__ __forceinline__ void build_forward(const ForwardBlock<Mma, kTilesN, f
   const bool has_output = jobs.mixes && (mixing.y.data || mixing.grad_y_weight);
   const int stages = args.pipeline.stages;
 
-  HeadChunk fresh{args, args.mamba3, block.batch, block.group, block.head_tile(0)};
+  HeadChunk fresh = head_chunk_of(block, block.head_tile(0), {});
   HeadChunk old = fresh, next = fresh;
   if (range.begin == range.end) return;
   range.move_on(next.chunk, args.chunks, range.begin);

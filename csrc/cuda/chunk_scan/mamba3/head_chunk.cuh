@@ -82,4 +82,11 @@ struct HeadChunk {
   }
 };
 
+// The block is one of the forward or the backward kernel.
+template <typename Block>
+__device__ __forceinline__ HeadChunk head_chunk_of(const Block& block, const HeadTile& tile,
+                                                   const Chunk& chunk) {
+  return {block.args, block.args.mamba3, block.batch, block.group, tile, chunk};
+}
+
 }  // namespace ssm::cuda::chunk_scan::mamba3

@@ -88,6 +88,16 @@ __device__ __forceinline__ float sum_rows(const float (&of_half)[2]) {
   return sum_pair(fold_pair(of_half[0], of_half[1], 1), 2);
 }
 
+// Sums each term over the eight lanes that share its column. A lane gets an eighth of the totals,
+// the one numbered lane / 4, in its first terms.
+template <int kCount>
+__device__ __forceinline__ void sum_columns(float (&terms)[kCount]) {
+  static_assert(kCount % 8 == 0);
+  unrolled<kCount / 2>([&](int i) { terms[i] = fold_pair(terms[i], terms[i + kCount / 2], 16); });
+  unrolled<kCount / 4>([&](int i) { terms[i] = fold_pair(terms[i], terms[i + kCount / 4], 8); });
+  unrolled<kCount / 8>([&](int i) { terms[i] = fold_pair(terms[i], terms[i + kCount / 8], 4); });
+}
+
 // A factor for each of the thread's two rows.
 struct RowFactors {
   float of_half[2] = {1.0f, 1.0f};
