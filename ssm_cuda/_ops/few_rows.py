@@ -47,6 +47,15 @@ def _is_small(weight: Tensor) -> bool:
     return weight.numel() * weight.element_size() <= _SMALL_WEIGHT_BYTES
 
 
+def _is_refusal(error: Exception) -> bool:
+    """Whether the arguments were refused before anything ran.
+
+    The dispatcher refuses sparse tensors and the like. The binding's refusals have its label, but
+    no type of their own, since newer versions of torch make every C++ exception a RuntimeError.
+    """
+    return isinstance(error, NotImplementedError) or str(error).startswith("linear: ")
+
+
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`F.linear`, on our kernel where that suits the call."""
     if (
@@ -62,6 +71,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
             with torch_internals.untracked():
                 y: Tensor = _kernel(x, weight, bias)
             return y
-        except (RuntimeError, ValueError):
-            pass  # torch takes more shapes and layouts, and has the usual errors for the rest.
+        except (RuntimeError, ValueError) as error:
+            if not _is_refusal(error):
+                raise library.typed(error) from None
+    # torch takes more shapes and layouts, and has the usual errors for the rest.
     return F.linear(x, weight, bias)

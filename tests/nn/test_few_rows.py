@@ -146,6 +146,22 @@ def test_bad_calls_get_the_error_of_torch():
         few_rows.linear(x, weight, bias.half())
 
 
+@pytest.mark.parametrize("kind", [RuntimeError, ValueError])
+def test_a_failure_of_the_kernel_is_raised(monkeypatch, kind):
+    def fail(*args):
+        raise kind("ssm_cuda: unspecified launch failure")
+
+    monkeypatch.setattr(few_rows, "_kernel", fail)
+    with pytest.raises(kind, match="unspecified launch failure"):
+        few_rows.linear(*dense_arguments())
+
+
+def test_a_result_that_does_not_fit_in_memory_is_not_tried_again():
+    x, weight, _ = dense_arguments()
+    with pytest.raises(torch.OutOfMemoryError, match="linear tried to allocate"):
+        few_rows.linear(x, weight[:1].expand(2**50, -1), None)
+
+
 @pytest.mark.parametrize("index", range(3))
 def test_each_argument_keeps_its_derivatives(index):
     args = dense_arguments()
