@@ -1,5 +1,6 @@
 """Runs of steps with deferred writes against one scan, and counters that are bad."""
 
+import functools
 import math
 import random
 
@@ -167,6 +168,86 @@ def test_a_bad_row_changes_nothing(device, name, values, rows, message):
     assert y[2:4].isnan().all() and y[5].isnan().any() == (2 in rows)
     slots = [[3, 1, 0][row] for row in rows]
     assert all(torch.equal(args[pool][slots], before[pool][slots]) for pool in before)
+
+
+NO_ROOM = "must lie inside the ring's 16 entries"
+NO_SLOT = "must be pad_index or among the 5 slots"
+SHARED_SLOT = "a slot that one row writes must be no other's"
+# Each has a form of the call, its bad arguments, the rows that they spoil, and the CPU's message.
+# A multiple of 2**32 would pass for zero in a kernel that narrowed it.
+BAD_OF_ROWS = [
+    *(
+        (form, {name: [3, value, 0]}, [1], f"{message} {NO_ROOM}")
+        for form, name, values, message in [
+            ("step", "positions", [16, -1, 2**32, 2**63 - 1, -(2**63)], "positions"),
+            ("flushed step", "positions", [16, -1], "positions"),
+            ("two tokens", "positions", [15], "positions"),
+            ("fold", "count", [17, -1, 2**32, 2**63 - 1], "start and count"),
+            ("fold", "start", [16, -1, 2**32, -(2**63)], "start and count"),
+        ]
+        for value in values
+    ),
+    *(
+        (form, {name: [3, slot, 0]}, [1], f"{name} {NO_SLOT}")
+        for form, name in [
+            ("step", "state_indices"),
+            ("fold", "state_indices"),
+            ("fold", "dst_indices"),
+        ]
+        for slot in (5, -2, 2**32 + 1)
+    ),
+    ("fold", {"count": [3, 17, 0], "dst_indices": [3, 2, 0]}, [1], f"start and count {NO_ROOM}"),
+    (
+        "fold",
+        {"state_indices": [3, 5, 0], "dst_indices": [3, 2, 0]},
+        [1],
+        f"state_indices {NO_SLOT}",
+    ),
+    ("step", {"state_indices": [3, 3, 0]}, [0, 1], SHARED_SLOT),
+    ("fold", {"state_indices": [3, 3, 0]}, [0, 1], SHARED_SLOT),
+    ("fold", {"dst_indices": [2, 2, 0]}, [0, 1], SHARED_SLOT),
+    ("fold", {"dst_indices": [1, 2, 0]}, [0, 1], SHARED_SLOT),
+]
+
+
+def call_inside_larger_pools(form, device, changes):
+    """Returns the call, and the memory of its pools, which has two more slots on each side."""
+    options = {"groups": 2, "slots": 9, "device": device}
+    if form == "fold":
+        function, args = ssm_cuda.fold_ring, _testing.fold_ring_arguments(3, 4, 24, 32, **options)
+        values = {"count": [3, 9, 16], "start": [3, 15, 0]}
+    else:
+        function, tokens = ssm_cuda.deferred_update, 2 if form == "two tokens" else None
+        args = _testing.deferred_update_arguments(3, 4, 24, 32, tokens=tokens, **options)
+        values = {"positions": [3, 9, 0]} | ({"flush": [True] * 3} if "flushed" in form else {})
+    values |= {"state_indices": [3, 1, 0]} | changes
+    memory = pools_of(args)
+    args |= {name: pool[2:-2] for name, pool in memory.items()}
+    args |= {name: torch.tensor(each, device=device) for name, each in values.items()}
+    return functools.partial(function, **args), memory
+
+
+@pytest.mark.sanitize
+@pytest.mark.every_case
+@pytest.mark.parametrize(("form", "bad", "rows", "message"), BAD_OF_ROWS)
+def test_a_bad_row_of_a_plain_step_or_a_fold_changes_nothing(device, form, bad, rows, message):
+    call, memory = call_inside_larger_pools(form, device, bad)
+    before = pools_of(memory)
+    if device == "cpu":
+        with pytest.raises(ValueError, match=f"{call.func.__name__}: {message}"):
+            call()
+        return assert_same_bits(memory, before)
+    # A GPU writes what it would if those rows were padding, and gives them NaN in place of zeros.
+    slots = [-1 if row in rows else slot for row, slot in enumerate([3, 1, 0])]
+    padded, expected = call_inside_larger_pools(form, device, bad | {"state_indices": slots})
+    y, expected_y = call(), padded()
+    assert_same_bits(memory, expected)
+    for name, pool in memory.items():
+        changed = (pool != before[name]).flatten(1).any(1).nonzero().flatten() - 2
+        assert set(changed.tolist()) <= set(slots) - {-1}, name
+    if form != "fold":
+        expected_y[rows] = torch.nan
+        torch.testing.assert_close(y, expected_y, rtol=0, atol=0, equal_nan=True)
 
 
 def test_a_row_has_the_same_bits_alone(each_kernel):
