@@ -8,8 +8,9 @@ import threading
 
 import pytest
 import torch
-from support import LAYOUTS, ROOT, each_dtype, in_layout, run_python
+from support import LAYOUTS, ROOT, assert_same_bits, each_dtype, in_layout, run_python
 from support.c_api import ARGS_OF, CONSTANTS, HEADER, INVALID_ARGUMENT, OK, STRUCTS, Call
+from support.plans import batch_invariance_on
 
 import ssm_cuda
 from ssm_cuda import _testing
@@ -317,6 +318,35 @@ def test_more_threads_than_processors(name, library):
     enough = call.workspace_bytes()
     call.context.threads = 2**31 - 1
     assert call.workspace_bytes() == enough and call.run(enough) == (OK, "")
+
+
+@pytest.mark.parametrize(
+    ("scan", "sizes"),
+    [("selective_scan", {"dim": 96}), ("chunk_scan", {"heads": 2, "head_dim": 64})],
+)
+def test_batch_invariant_context(scan, sizes, library, place):
+    """A GPU would otherwise split these rows, and at other steps alone than in the batch."""
+    name, length = f"{scan}_update", 8192
+    shape = {"length": length, "states": 16, **sizes}
+    assert _testing.cuda_plan(scan, batch=1, **shape).splits > 1
+    args = for_pool(getattr(_testing, f"{scan}_arguments")(3, **shape, device=place))
+
+    def of_rows(rows):
+        names = args.keys() & {*_testing.ACTIVATIONS, "state"}
+        return args | {key: args[key][rows].clone() for key in names}
+
+    def run(own):
+        y = torch.full_like(own["x"], torch.nan)
+        call = Call(library, name, own | {"y": y})
+        call.context.batch_invariant = 1
+        assert call.run(call.workspace_bytes()) == (OK, "")
+        return {"y": y, "state": own["state"]}
+
+    alone, for_torch = run(of_rows(slice(1, 2))), of_rows(slice(1, 2))
+    assert_same_bits(alone, {key: each[1:2] for key, each in run(of_rows(slice(3))).items()})
+    with batch_invariance_on(place):
+        y = getattr(ssm_cuda, name)(**for_torch)
+    assert_same_bits(alone, {"y": y, "state": for_torch["state"]})
 
 
 def test_structs_from_a_later_header(library):

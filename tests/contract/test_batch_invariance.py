@@ -179,7 +179,7 @@ def test_batched_scans(device, name, form, length):
 
 
 @each_dtype
-@pytest.mark.parametrize("state_shape", [(70, 16), (6, 40, 64), (3, 5, 7)])
+@pytest.mark.parametrize("state_shape", [(70, 16), (5120, 16), (6, 40, 64), (3, 5, 7)])
 @pytest.mark.parametrize("tokens", [None, 3])
 def test_batched_steps(device, dtype, state_shape, tokens):
     args = _testing.state_update_arguments(
@@ -189,6 +189,22 @@ def test_batched_steps(device, dtype, state_shape, tokens):
         lambda args: (ssm_cuda.state_update(**args), args["state"]),
         args,
         [*_testing.ACTIVATIONS, "state"],
+    )
+
+
+# Without the setting, Hopper would give a row of the first shape one kernel alone and three in the
+# batch. A row of the second would get a larger cluster alone.
+@each_dtype
+@pytest.mark.parametrize(("state_shape", "groups"), [((24, 64, 128), 1), ((6, 40, 64), 2)])
+@pytest.mark.parametrize("tokens", [None, 3])
+def test_batched_steps_of_a_mamba2_layer(device, dtype, state_shape, groups, tokens):
+    args = _testing.mamba2_step_arguments(
+        9, *state_shape, groups=groups, tokens=tokens, dtype=dtype, state_dtype=dtype, device=device
+    )
+    assert_batch_changes_no_bit(
+        lambda args: (ssm_cuda.mamba2_step(**args), args["conv_state"], args["state"]),
+        args,
+        [*_testing.ACTIVATIONS, "conv_state", "state"],
     )
 
 
