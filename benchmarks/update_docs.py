@@ -281,7 +281,7 @@ PARTS: dict[str, Callable[[], str]] = {
     "mamba3": lambda: table(MAMBA3, "peak MiB", "error"),
     "selective-scan": lambda: table(SELECTIVE, "peak MiB", "error"),
     "chunk-scan": lambda: table(CHUNK, "peak MiB", "error"),
-    "memory-bound": lambda: table(MEMORY_BOUND, "of roofline", "error"),
+    "memory-bound": lambda: _with_setup(MEMORY_BOUND, "of roofline", "error"),
     "host": host_cost,
     "cpu": lambda: _with_setup(ON_CPU, "error", unit="ms"),
     "mamba3-cpu-scans": lambda: _with_setup(MAMBA3_CPU_SCANS, "error", unit="ms"),
