@@ -44,38 +44,38 @@ def _unchanged(x: Tensor, group: Any) -> tuple[Tensor, Any]:
     return x.view_as(x), None
 
 
-class _WithAdjoint(torch.autograd.Function):
+class _WithBackward(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, group: Any, run: Collective, adjoint: Collective) -> Tensor:
-        ctx.backwards = group, adjoint, run
+    def forward(ctx: Any, x: Tensor, group: Any, run: Collective, backward: Collective) -> Tensor:
+        ctx.swapped = group, backward, run
         return run(x, group)[0]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return _with_adjoint(grad, *ctx.backwards), None, None, None
+        return _with_backward(grad, *ctx.swapped), None, None, None
 
 
-_with_adjoint: Callable[..., Tensor] = torch.compiler.disable(_WithAdjoint.apply)
+_with_backward: Callable[..., Tensor] = torch.compiler.disable(_WithBackward.apply)
 
 
 def all_gather(x: Tensor, group: Any) -> Tensor:
-    return _with_adjoint(x, group, all_gather_raw, reduce_scatter_raw)
+    return _with_backward(x, group, all_gather_raw, reduce_scatter_raw)
 
 
 def reduce_scatter(x: Tensor, group: Any) -> Tensor:
-    return _with_adjoint(x, group, reduce_scatter_raw, all_gather_raw)
+    return _with_backward(x, group, reduce_scatter_raw, all_gather_raw)
 
 
 def all_reduce(x: Tensor, group: Any) -> Tensor:
     """Every rank must then compute the same loss, whose gradient it takes as its own."""
-    return _with_adjoint(x, group, _sum_of_copies, _unchanged)
+    return _with_backward(x, group, _sum_of_copies, _unchanged)
 
 
 def whole_input(x: Tensor, group: Any, sequence_parallel: bool) -> Tensor:
     """The input of a rank's share of a layer. Its gradient is summed over the ranks."""
     if sequence_parallel:
         return all_gather(x, group)
-    return _with_adjoint(x, group, _unchanged, _sum_of_copies)
+    return _with_backward(x, group, _unchanged, _sum_of_copies)
 
 
 def summed_output(y: Tensor, group: Any, sequence_parallel: bool) -> Tensor:

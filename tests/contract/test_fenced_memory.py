@@ -1,6 +1,6 @@
 """Inputs that border on unmapped memory, where any access beside them faults.
 
-compute-sanitizer misses some of the copy engine's accesses, and PyTorch's allocator hides most.
+compute-sanitizer misses some of TMA's accesses, and PyTorch's allocator hides most.
 """
 
 import contextlib

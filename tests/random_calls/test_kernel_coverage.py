@@ -15,7 +15,7 @@ from support.recipes import WITH_KERNELS, random_call
 import ssm_cuda
 
 each_group_of_calls = pytest.mark.parametrize(("group", "dtype"), kernel_coverage.GROUPS_AND_TYPES)
-# initcheck does not see the copy engine write these, so it would report whoever reads them.
+# initcheck does not see TMA write these, so it would report whoever reads them.
 UNSEEN = (0, ("d", "x")) if UNDER_INITCHECK else ()
 
 

@@ -49,7 +49,7 @@ GROUP_TILES = (0, 1, 3)
 CONV_KERNELS = {"planned": 0, "thread_tiles": 1, "streaming": -1}
 
 
-# That tool of compute-sanitizer does not see what Hopper's copy engine writes.
+# That tool of compute-sanitizer does not see what TMA writes.
 UNDER_INITCHECK = os.environ.get("SSM_CUDA_TEST_INITCHECK") == "1"
 
 

@@ -54,7 +54,7 @@ def test_nothing_around_a_slice_is_read(place, start):
     assert_right(args)
 
 
-def test_sequences_that_start_inside_an_octet(place):
+def test_sequences_that_start_inside_a_vector_of_8_steps(place):
     args = arguments(1, 136, 3, 8, 8) | {"seq_idx": seq_idx_of(136, [5, 70], "cpu")[None]}
     assert_right(time_major(place(args)))
 
