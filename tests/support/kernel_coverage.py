@@ -43,8 +43,9 @@ def selective_scans(dtype):
             yield ssm_cuda.selective_scan, limited, {"selective_scan": plan}
         if states == 16:
             yield ssm_cuda.selective_scan, args | {"reverse": True}
-    for length in (299, 300):
-        args = _testing.selective_scan_arguments(2, 24, length, 2, dtype=dtype)
+    for length, states in itertools.product((299, 300), (1, 2)):
+        args = _testing.selective_scan_arguments(2, 24, length, states, dtype=dtype)
+        args |= {"z": None} if states == 1 else {}
         yield ssm_cuda.selective_scan, args, {"selective_scan": {"few_states_channels": 16}}
     args = _testing.selective_scan_arguments(1, 8, 40, dtype=dtype, state_rows=3)
     packed = args | {"cu_seqlens": torch.tensor([0, 9, 9, 40])}

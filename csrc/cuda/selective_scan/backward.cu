@@ -3,7 +3,8 @@
 // A block walks the tiles of 64 channels against the scan's order, and under stream-K goes on to
 // other channels without a pause. Its warpgroups have two roles. The consumer does only the reverse
 // walk, which has most of the arithmetic. The two producers do the parts that wait for memory or
-// for the exponential unit, and so fill the consumer's gaps.
+// for the exponential unit, and so fill the consumer's gaps. On Hopper a producer's thread has 152
+// registers and the consumer's 200. Elsewhere each has 168.
 //
 //   producers  store i + 2, stage i, quad starts of i | store i + 1, stage i - 1, ...
 //   consumer   gradients of tile i + 1                | gradients of tile i

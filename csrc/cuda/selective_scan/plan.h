@@ -29,7 +29,7 @@ inline constexpr int kMaxSplits = 128;
 // The scans of few_states/ have these limits and residencies.
 namespace few_states {
 
-inline constexpr int kMaxStates = 2;
+inline constexpr int kMaxStates = 4;
 inline constexpr int kMaxBlockChannels = 128;
 inline constexpr int kForwardResidency = 5;
 inline constexpr int kBackwardResidency = 3;

@@ -16,6 +16,10 @@ from ssm_cuda import _testing
 
 WINDOW = 256
 both_directions = pytest.mark.parametrize("reverse", [False, True], ids=["onward", "reverse"])
+# The last windows have every width of row group, and their rows move in quads or in single steps.
+each_length = pytest.mark.parametrize(
+    "length", [1, 4, 32, 49, 100, 196, WINDOW, WINDOW + 1, 2 * WINDOW + 16]
+)
 
 
 def with_block_channels(channels):
@@ -31,10 +35,31 @@ def device(cuda, request):
 @pytest.mark.sanitize
 @both_directions
 @pytest.mark.parametrize("states", [1, 2])
-@pytest.mark.parametrize("length", [1, 4, 32, 49, 100, 196, WINDOW, WINDOW + 1, 2 * WINDOW + 16])
+@each_length
 def test_lengths(device, reverse, states, length):
-    """The last windows have every width of team, and their rows move in quads or in elements."""
     assert_right(arguments(2, 38, length, states, 2, device=device) | {"reverse": reverse})
+
+
+@pytest.mark.sanitize
+@each_length
+def test_lengths_of_a_simple_call(device, length):
+    assert_right(arguments(2, 38, length, 1, 2, device=device) | {"z": None})
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda args: {"reverse": True},
+        lambda args: {"dt_limit": (0.01, 0.05)},
+        lambda args: {"dt_softplus": False, "dt": args["dt"].abs() / 8, "dt_bias": None},
+        lambda args: {"dt": args["dt"].half()},
+        lambda args: {"x": args["x"].half()},
+    ],
+    ids=["reverse", "dt_limit", "no softplus", "dt", "x"],
+)
+def test_a_call_that_is_nearly_simple(device, change):
+    args = arguments(2, 24, 49, 1, 4, device=device) | {"z": None}
+    assert_right(args | change(args))
 
 
 @each_dtype

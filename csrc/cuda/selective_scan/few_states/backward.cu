@@ -2,11 +2,11 @@
 // the algebra.
 //
 // The windows are taken from last to first. In a pass, each tile's four lanes recompute their
-// states from its checkpoint, and a scan over the whole team then passes the gradient back.
+// states from its checkpoint, and a scan over the whole row group then passes the gradient back.
 //
 // A lane has the same steps in every pass of a window, so it adds up its terms of dB and dC without
-// a shuffle. When all the passes are done, the block adds up its teams in a fixed order, and leaves
-// one partial sum for all its channels.
+// a shuffle. When all the passes are done, the block adds up its row groups in a fixed order, and
+// leaves one partial sum for all its channels.
 #include "cuda/selective_scan/few_states/slots.cuh"
 
 namespace ssm::cuda::selective_scan::few_states {
@@ -45,9 +45,10 @@ __device__ __forceinline__ void accumulate(Slots& sums, const float* left, const
 }
 
 // A Pass is a lane's work on its steps of one channel.
+template <typename V>
 struct Pass {
   const BackwardArgs& args;
-  const Team& team;
+  const RowGroup& row;
   Shared::Channel& channel;
   Shared::Warp& slots;
   const Shared::State* inputs;  // Their B and C start at the lane's steps.
@@ -55,22 +56,22 @@ struct Pass {
   FloatVector dt, dt_x, dy;
   FloatVector y = {}, grad_dt_x = {}, grad_exponent = {};  // These are sums over the states.
 
-  // The inputs and the slope of dt wait in `slots` until `finish`, which saves their registers.
+  // It starts with the inputs in dt, dt_x and dy. They and the slope of dt wait in `slots` until
+  // `finish`, which saves their registers.
   __device__ __forceinline__ void prepare() {
     FloatVector slope;
-    slots.dt.read(dt);
-    slots.x.read(dt_x);
-    slots.grad_y.read(dy);
+    slots.x.write(dt_x);
 #pragma unroll
     for (int i = 0; i < kVectorSize; ++i) dt[i] += channel.dt_bias;
-    transform_dt(args.dt_transform, dt, slope);
-    team.clear_padding(dt);
+    transform_dt(V::dt_transform(args), dt, slope);
+    row.clear_padding(dt);
     slots.dt.write(slope);
 #pragma unroll
     for (int i = 0; i < kVectorSize; ++i) dt_x[i] *= dt[i];
-    if (!args.z.data) return;
+    if (!V::is_gated(args)) return;
     FloatVector z;
     slots.z.read(z);
+    slots.grad_y.write(dy);
 #pragma unroll
     for (int i = 0; i < kVectorSize; ++i) dy[i] *= silu(z[i]);
   }
@@ -78,10 +79,10 @@ struct Pass {
   // The first lanes of a tile have the checkpoint of one state each.
   __device__ __forceinline__ void scan(float checkpoint) {
     static_assert(kMaxStates <= kTileLanes);
-    const LaneScan<kTileLevels, false> onward(team, dt);
-    const LaneScan<kTeamLevels, true> back(team, dt);
+    const LaneScan<kTileLevels, false> onward(row, dt);
+    const LaneScan<kRowLevels, true> back(row, dt);
 #pragma unroll 1
-    for (int s = 0; s < args.states; ++s) {
+    for (int s = 0; s < V::states(args); ++s) {
       const float scaled_A = channel.scaled_A[s];
       const float start = back.is_first() ? channel.carry[s] : 0.0f;
       FloatVector B, C, g;
@@ -109,7 +110,7 @@ struct Pass {
       }
       accumulate(sums[s].grad_bc[kB][0], g, dt_x);
       accumulate(sums[s].grad_bc[kC][0], walk.h + 1, dy);
-      grad_A = team.sum(grad_A);
+      grad_A = row.sum(grad_A);
       if (back.is_first()) {
         channel.carry[s] = passed;
         channel.grad_A[s] += grad_A;
@@ -128,14 +129,14 @@ struct Pass {
       grad_x[i] = fmaf(grad_dt_x[i], dt[i], D * dy[i]);
       grad_dt[i] *= fmaf(grad_dt_x[i], x[i], grad_exponent[i] * kLn2);
       grad_D = fmaf(dy[i], x[i], grad_D);
-      if (team.real_steps >> i & 1) grad_dt_bias += grad_dt[i];
+      if (row.real_steps >> i & 1) grad_dt_bias += grad_dt[i];
     }
     slots.x.write(grad_x);
     slots.dt.write(grad_dt);
-    const float sum = team.sum(fold_pair(grad_D, grad_dt_bias, 1), 2);
-    if (team.lane < 2) channel.grad_D_and_bias[team.lane] += sum;
+    const float sum = row.sum(fold_pair(grad_D, grad_dt_bias, 1), 2);
+    if (row.lane < 2) channel.grad_D_and_bias[row.lane] += sum;
 
-    if (!args.z.data && !args.y.to.data) return;
+    if (!V::is_gated(args) && !V::gives_y(args)) return;
 #pragma unroll
     for (int i = 0; i < kVectorSize; ++i) y[i] = fmaf(D, x[i], y[i]);
     if (args.z.data) {
@@ -153,7 +154,7 @@ struct Pass {
   }
 };
 
-// Adds up the teams' sums of dB and dC. A thread has one quad of one of the two.
+// Adds up the row groups' sums of dB and dC. A thread has one quad of one of the two.
 __device__ __forceinline__ void write_bc_sums(const BackwardArgs& args, const Window& window,
                                               Shared& shared) {
   constexpr int kQuads = kSlots / kQuad;
@@ -179,24 +180,25 @@ __device__ __forceinline__ void write_bc_sums(const BackwardArgs& args, const Wi
   }
 }
 
-template <int kPiece>
+template <typename V>
 __device__ __forceinline__ void scan_window(const Args<BackwardArgs>& args, const Block& block,
                                             const Window& window, Shared& shared) {
-  WindowLane<kPiece, Shared> lane(args, block, window, shared);
-  const Pieces<kPiece>& pieces = lane.pieces;
-  Shared::Warp& moved = lane.moved;
+  WindowLane<V, Shared> lane(args, block, window, shared);
+  const auto& stores = lane.stores;
+  Shared::Warp& stored = lane.stored;
   Shared::State* const sums = from_slot(shared.states, threadIdx.x * kVectorSize);
 
   Raw raw_grad_y = {};
   Vector<DType::kFloat32, 1> raw_checkpoint = {};
   const auto load = [&](int pass) {
     if (pass >= block.channels) return;
-    const auto place = pieces.place(block, pass);
+    const auto place = lane.loads.place(block, pass);
     lane.load_inputs(place);
-    pieces.load(raw_grad_y, shared.grad_y, args.grad_y.dtype, place);
-    const int state = lane.team.lane % kTileLanes;
-    raw_checkpoint.load(reinterpret_cast<const char*>(lane.checkpoints.at(args, pass, state)),
-                        state < args.states && lane.checkpoints.exist(pass));
+    lane.loads.load(raw_grad_y, shared.grad_y, V::output_type(args.grad_y), place);
+    const int state = lane.row.lane % kTileLanes;
+    raw_checkpoint.load(
+        reinterpret_cast<const char*>(lane.checkpoints.at(V::states(args), pass, state)),
+        state < V::states(args) && lane.checkpoints.exist(pass));
   };
   load(0);
   lane.stage_states(window);
@@ -209,32 +211,32 @@ __device__ __forceinline__ void scan_window(const Args<BackwardArgs>& args, cons
 
 #pragma unroll 1
   for (int pass = 0; pass < block.channels; pass += window.pass_channels()) {
-    lane.stage_inputs();
-    pieces.stage(moved.grad_y, raw_grad_y, args.grad_y.dtype);
+    Pass<V> own{args, lane.row, lane.channels[pass], lane.slots, lane.states, sums};
+    __syncwarp();  // The pass before has read the slots.
+    lane.take_inputs(own.dt_x, own.dt);
+    lane.loads.widen(own.dy, raw_grad_y, V::output_type(args.grad_y));
     const float checkpoint = raw_checkpoint[0];
     load(pass + window.pass_channels());
-    __syncwarp();
 
-    Pass own{args, lane.team, lane.channels[pass], lane.slots, lane.states, sums};
     own.prepare();
     own.scan(checkpoint);
     own.finish();
     __syncwarp();
-    const auto place = pieces.place(block, pass);
+    const auto place = stores.place(block, pass);
     const auto store = [&](const Output& output, char* const& start, const Slots& from) {
-      if (output.to.data) pieces.store(start, output.to.dtype, from, place);
+      if (output.to.data) stores.store(start, V::input_type(output.to), from, place);
     };
-    store(args.grad_x, shared.grad_x, moved.x);
-    store(args.grad_dt, shared.grad_dt, moved.dt);
-    store(args.grad_z, shared.grad_z, moved.z);
-    store(args.y, shared.y, moved.grad_y);
+    store(args.grad_x, shared.grad_x, stored.x);
+    store(args.grad_dt, shared.grad_dt, stored.dt);
+    if (V::is_gated(args)) store(args.grad_z, shared.grad_z, stored.z);
+    if (V::gives_y(args)) store(args.y, shared.y, stored.grad_y);
   }
   __syncthreads();
   write_bc_sums(args, window, shared);
 }
 
-template <int kPiece>
-__global__ void __launch_bounds__(kThreads, kBackwardResidency)
+template <typename V>
+__global__ void __launch_bounds__(kThreads, kBackwardResidency + V::kIsSimple)
     few_states_backward_kernel(const __grid_constant__ Args<BackwardArgs> args) {
   extern __shared__ float4 memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
@@ -252,7 +254,7 @@ __global__ void __launch_bounds__(kThreads, kBackwardResidency)
   own = {};
   own.load(args, block, args.grad_final_state);
   for (int first = (args.extras.end - 1) / kSlots * kSlots; first >= 0; first -= kSlots) {
-    scan_window<kPiece>(args, block, Window(args, first), shared);
+    scan_window<V>(args, block, Window(args, first), shared);
   }
 
   own.store_carry(args, block, args.grad_initial_state);
@@ -267,8 +269,8 @@ __global__ void __launch_bounds__(kThreads, kBackwardResidency)
 }  // namespace
 
 void scan_backward(const BackwardArgs& args, const Extras& extras, StreamHandle stream) {
-  launch_passes<Shared>(few_states_backward_kernel<kQuad>, few_states_backward_kernel<1>, args,
-                        extras, stream);
+  const auto kernel_of = [](auto variant) { return few_states_backward_kernel<decltype(variant)>; };
+  launch_variant<Shared>(kernel_of, args, extras, stream);
 }
 
 }  // namespace ssm::cuda::selective_scan::few_states

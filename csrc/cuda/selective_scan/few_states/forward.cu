@@ -11,8 +11,7 @@ struct Shared {
   using Channel = few_states::Channel;
 
   struct Warp {
-    Slots x;  // y takes its place.
-    Slots dt, z;
+    Slots y, z;
   };
 
   struct State {
@@ -26,68 +25,71 @@ struct Shared {
   State states[kMaxStates];
 };
 
-template <int kPiece>
+template <typename V>
 __device__ __forceinline__ void scan_window(const Args<ForwardArgs>& args, const Block& block,
                                             const Window& window, Shared& shared) {
-  WindowLane<kPiece, Shared> lane(args, block, window, shared);
-  const Team& team = lane.team;
+  WindowLane<V, Shared> lane(args, block, window, shared);
+  const RowGroup& row = lane.row;
   const auto load = [&](int pass) {
-    if (pass < block.channels) lane.load_inputs(lane.pieces.place(block, pass));
+    if (pass < block.channels) lane.load_inputs(lane.loads.place(block, pass));
   };
   load(0);
   lane.stage_states(window);
 
 #pragma unroll 1
   for (int pass = 0; pass < block.channels; pass += window.pass_channels()) {
-    lane.stage_inputs();
+    FloatVector dt, slope, dt_x, y;
+    lane.take_inputs(dt_x, dt);
     load(pass + window.pass_channels());
-    __syncwarp();
 
     Channel& channel = lane.channels[pass];
-    FloatVector dt, slope, dt_x, y;
-    lane.slots.dt.read(dt);
-    lane.slots.x.read(dt_x);
 #pragma unroll
     for (int i = 0; i < kVectorSize; ++i) dt[i] += channel.dt_bias;
-    transform_dt(args.dt_transform, dt, slope);
-    team.clear_padding(dt);
+    transform_dt(V::dt_transform(args), dt, slope);
+    row.clear_padding(dt);
 #pragma unroll
     for (int i = 0; i < kVectorSize; ++i) {
       y[i] = channel.D * dt_x[i];
       dt_x[i] *= dt[i];
     }
 
-    const LaneScan<kTeamLevels, false> scan(team, dt);
-    const bool saves = team.lane % kTileLanes == 0 && lane.checkpoints.exist(pass);
+    const LaneScan<kRowLevels, false> scan(row, dt);
+    const bool saves = row.lane % kTileLanes == 0 && lane.checkpoints.exist(pass);
 #pragma unroll 1
-    for (int s = 0; s < args.states; ++s) {
+    for (int s = 0; s < V::states(args); ++s) {
       FloatVector B, C;
       lane.states[s].bc[kB].read(B);
       lane.states[s].bc[kC].read(C);
       const float start = scan.is_first() ? channel.carry[s] : 0.0f;
       const Walk walk(scan, start, channel.scaled_A[s], dt, dt_x, B);
       if (scan.is_first()) channel.carry[s] = walk.leaving;
-      if (saves) __stwb(lane.checkpoints.at(args, pass, s), walk.h[0]);
+      if (saves) __stwb(lane.checkpoints.at(V::states(args), pass, s), walk.h[0]);
 #pragma unroll
       for (int i = 0; i < kVectorSize; ++i) y[i] = fmaf(C[i], walk.h[i + 1], y[i]);
     }
 
-    if (args.z.data) {
+    if (V::is_gated(args)) {
       FloatVector z;
       lane.slots.z.read(z);
 #pragma unroll
       for (int i = 0; i < kVectorSize; ++i) y[i] *= silu(z[i]);
     }
-    lane.slots.x.write(y);
+    __syncwarp();  // The pass before has read the slots.
+    lane.slots.y.write(y);
     __syncwarp();
-    lane.pieces.store(shared.y, args.y.to.dtype, lane.moved.x, lane.pieces.place(block, pass));
+    lane.stores.store(shared.y, V::output_type(args.y.to), lane.stored.y,
+                      lane.stores.place(block, pass));
   }
   __syncthreads();
 }
 
-// Single elements need more registers for their offsets.
-template <int kPiece>
-__global__ void __launch_bounds__(kThreads, kForwardResidency - (kPiece == 1))
+// A simple call needs fewer registers, and single steps need more for their offsets.
+template <typename V>
+constexpr int kResidency =
+    V::kIsSimple ? (V::kAccess == kQuad ? 8 : 6) : kForwardResidency - (V::kAccess == 1);
+
+template <typename V>
+__global__ void __launch_bounds__(kThreads, kResidency<V>)
     few_states_forward_kernel(const __grid_constant__ Args<ForwardArgs> args) {
   extern __shared__ float4 memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
@@ -100,7 +102,7 @@ __global__ void __launch_bounds__(kThreads, kForwardResidency - (kPiece == 1))
   __syncthreads();
   own.load(args, block, args.initial_state);
   for (int first = 0; first < args.extras.end; first += kSlots) {
-    scan_window<kPiece>(args, block, Window(args, first), shared);
+    scan_window<V>(args, block, Window(args, first), shared);
   }
   own.store_carry(args, block, args.final_state);
 }
@@ -108,8 +110,8 @@ __global__ void __launch_bounds__(kThreads, kForwardResidency - (kPiece == 1))
 }  // namespace
 
 void scan_forward(const ForwardArgs& args, const Extras& extras, StreamHandle stream) {
-  launch_passes<Shared>(few_states_forward_kernel<kQuad>, few_states_forward_kernel<1>, args,
-                        extras, stream);
+  const auto kernel_of = [](auto variant) { return few_states_forward_kernel<decltype(variant)>; };
+  launch_variant<Shared>(kernel_of, args, extras, stream);
 }
 
 }  // namespace ssm::cuda::selective_scan::few_states

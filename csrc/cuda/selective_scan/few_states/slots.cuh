@@ -1,16 +1,15 @@
-// Moves the activations of a pass between global memory and the lanes that scan them.
+// Keeps a warp's share of a pass in shared memory, and stores its results from there.
 //
-// In global memory neighbouring lanes have neighbouring pieces, so every access is coalesced,
-// whatever the type. A piece is a quad where the rows are aligned to that, and otherwise one
-// element. Each warp then regroups its own pieces into vectors through shared memory.
+// Stores that fill only part of a sector are slow. A warp therefore regroups its results, so that
+// neighbouring lanes store neighbouring quads, or neighbouring steps.
 #pragma once
 
-#include "cuda/selective_scan/few_states/window.cuh"
+#include "cuda/selective_scan/few_states/loads.cuh"
 
 namespace ssm::cuda::selective_scan::few_states {
 
-// Slots holds a float for each of a warp's slots. Its rows are padded, so that neither pieces nor
-// vectors meet a bank conflict. Slot 0 must be aligned to 16 bytes.
+// Slots holds a float for each of a warp's slots. Its rows are padded, so that neither a store's
+// nor a vector's reads meet a bank conflict. Slot 0 must be aligned to 16 bytes.
 struct Slots {
   static __host__ __device__ constexpr unsigned index(unsigned slot) {
     return slot + slot / kWarpSize * kQuad;
@@ -92,22 +91,20 @@ __device__ __forceinline__ void stage_bc(Slots (&to)[2], const ScanArgs& args, c
   }
 }
 
-// Each piece starts at the word that has its first element's number.
-using Raw = Vector<DType::kFloat32, kVectorSize>;
-
-template <int kPiece>
-class Pieces {
+// A lane stores kAccess steps in each of kCount rounds.
+template <int kAccess>
+class Stores {
  public:
-  static constexpr int kCount = kVectorSize / kPiece;
-  static constexpr int kRoundSlots = kWarpSize * kPiece;
+  static constexpr int kCount = kVectorSize / kAccess;
+  static constexpr int kRoundSlots = kWarpSize * kAccess;
 
   // A Place has what the tensors of one pass share.
   struct Place {
     int offset;       // It counts the elements from the block's first channel to the pass's.
-    unsigned exists;  // It has a bit for each piece that has real steps of a real channel.
+    unsigned exists;  // It has a bit for each round that has real steps of a real channel.
   };
 
-  __device__ __forceinline__ Pieces(const ScanArgs& args, const Extras& extras,
+  __device__ __forceinline__ Stores(const ScanArgs& args, const Extras& extras,
                                     const Window& window)
       : channel_stride_(extras.channel_stride), shift_(window.shift) {
     const int first = threadIdx.x / kWarpSize * kSlots + first_slot();
@@ -122,9 +119,9 @@ class Pieces {
     rounding_ = ptx::pinned(kRoundSlots - 1 - first);
   }
 
-  // The Slots that `stage` and `store` take start at this slot.
+  // The Slots that `store` takes start at this slot.
   static __device__ __forceinline__ unsigned first_slot() {
-    return threadIdx.x % kWarpSize * kPiece;
+    return threadIdx.x % kWarpSize * kAccess;
   }
 
   __device__ __forceinline__ Place place(const Block& block, int pass) const {
@@ -132,90 +129,43 @@ class Pieces {
     return {pass * channel_stride_, real_ & ((1u << min(slots / kRoundSlots, 8u)) - 1)};
   }
 
-  // What does not exist reads as zero. Nothing waits for the loads until `stage`.
-  __device__ __forceinline__ void load(Raw& raw, const char* start, DType dtype, Place at) const {
-    dtype == DType::kFloat32 ? load_as<DType::kFloat32>(raw, start, at)
-                             : load_as<DType::kBFloat16>(raw, start, at);
-  }
-
-  static __device__ __forceinline__ void stage(Slots& to, const Raw& raw, DType dtype) {
-    with_type(dtype, [&](auto piece) {
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) {
-        float values[kPiece];
-#pragma unroll
-        for (int k = 0; k < piece.kWords; ++k) piece.words[k] = raw.words[i * kPiece + k];
-#pragma unroll
-        for (int k = 0; k < kPiece; ++k) values[k] = piece[k];
-        to.write<kPiece>(values, i * kRoundSlots);
-      }
-    });
-  }
-
   __device__ __forceinline__ void store(char* start, DType dtype, const Slots& from,
                                         Place at) const {
-    float values[kCount][kPiece];
+    float values[kCount][kAccess];
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) from.read<kPiece>(values[i], i * kRoundSlots);
-    with_type(dtype, [&](auto piece) {
+    for (int i = 0; i < kCount; ++i) from.read<kAccess>(values[i], i * kRoundSlots);
+    with_fragment<kAccess>(dtype, [&](auto fragment) {
+      char* pass_start = ptx::opaque(start + int64_t{at.offset} * fragment.kElementBytes);
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
-        piece.store(address(start, at, i, piece.kElementBytes), values[i], at.exists >> i & 1);
+        char* to = pass_start + int64_t{offsets_[i]} * fragment.kElementBytes;
+        fragment.store(to, values[i], at.exists >> i & 1);
       }
     });
   }
 
  private:
-  // Calls body(piece), with a Vector of the type.
-  template <typename Body>
-  static __device__ __forceinline__ void with_type(DType dtype, Body body) {
-    if (dtype == DType::kBFloat16) {
-      body(Vector<DType::kBFloat16, kPiece>{});
-    } else if (dtype == DType::kFloat32) {
-      body(Vector<DType::kFloat32, kPiece>{});
-    } else {
-      body(Vector<DType::kFloat16, kPiece>{});
-    }
-  }
-
-  template <typename Byte>
-  __device__ __forceinline__ Byte* address(Byte* start, Place at, int piece, int bytes) const {
-    return ptx::opaque(start + int64_t{at.offset} * bytes) + int64_t{offsets_[piece]} * bytes;
-  }
-
-  template <DType kType>
-  __device__ __forceinline__ void load_as(Raw& raw, const char* start, Place at) const {
-    Vector<kType, kPiece> piece;
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      piece.load(address(start, at, i, piece.kElementBytes), at.exists >> i & 1);
-#pragma unroll
-      for (int k = 0; k < piece.kWords; ++k) raw.words[i * kPiece + k] = piece.words[k];
-    }
-  }
-
   int channel_stride_, shift_;
   int offsets_[kCount];  // They count elements from step 0 of the pass's first channel.
-  unsigned real_;        // It has a bit for each piece that is not padding.
-  int rounding_;         // It turns a number of the block's slots into one of the lane's pieces.
+  unsigned real_;        // It has a bit for each round that is not padding.
+  int rounding_;         // It turns a number of the block's slots into one of the lane's rounds.
 };
 
 // WindowLane is a lane's share of one window, in either pass. Shared has InputStarts, and arrays of
 // channels, of each warp's Slots and of each state's.
-template <int kPiece, typename Shared>
+template <typename V, typename Shared>
 struct WindowLane {
-  using Place = typename Pieces<kPiece>::Place;
-
   const ScanArgs& args;
   const Extras& extras;
   Shared& shared;
-  const Pieces<kPiece> pieces;
-  const Team team;
+  const Stores<V::kAccess> stores;
+  const RowGroup row;
+  const Loads<V> loads;
   const Checkpoints checkpoints;
-  // These start at the lane's first piece, at its vector, and at its steps of the window.
-  typename Shared::Warp &moved, &slots;
+  // These start at the lane's first store, at its vector, and at its steps of the window.
+  typename Shared::Warp &stored, &slots;
   const typename Shared::State* states;
-  typename Shared::Channel* channels;  // The first is the team's in the block's first pass.
+  typename Shared::Channel* channels;  // The first is the row group's in the block's first pass.
   Raw raw_x = {}, raw_dt = {}, raw_z = {};
 
   template <typename Base>
@@ -224,31 +174,36 @@ struct WindowLane {
       : args(args),
         extras(args.extras),
         shared(shared),
-        pieces(args, extras, window),
-        team(extras, window),
-        checkpoints(args, block, window, team),
-        moved(*from_slot(shared.warps + threadIdx.x / kWarpSize, pieces.first_slot())),
+        stores(args, extras, window),
+        row(extras, window),
+        loads(args, extras, window, row),
+        checkpoints(args, block, window, row),
+        stored(*from_slot(shared.warps + threadIdx.x / kWarpSize, stores.first_slot())),
         slots(*from_slot(shared.warps + threadIdx.x / kWarpSize,
                          threadIdx.x % kWarpSize * kVectorSize)),
-        states(from_slot(shared.states, team.lane * kVectorSize)),
-        channels(ptx::pinned_shared(shared.channels + team.channel)) {}
+        states(from_slot(shared.states, row.lane * kVectorSize)),
+        channels(ptx::pinned_shared(shared.channels + row.channel)) {}
 
-  __device__ __forceinline__ void load_inputs(Place place) {
-    pieces.load(raw_dt, shared.inputs.dt, args.dt.dtype, place);
-    pieces.load(raw_x, shared.inputs.x, args.x.dtype, place);
-    if (args.z.data) pieces.load(raw_z, shared.inputs.z, args.z.dtype, place);
+  __device__ __forceinline__ void load_inputs(typename Loads<V>::Place place) {
+    loads.load(raw_dt, shared.inputs.dt, V::input_type(args.dt), place);
+    loads.load(raw_x, shared.inputs.x, V::input_type(args.x), place);
+    if (V::is_gated(args)) loads.load(raw_z, shared.inputs.z, args.z.dtype, place);
   }
 
-  __device__ __forceinline__ void stage_inputs() const {
-    pieces.stage(moved.dt, raw_dt, args.dt.dtype);
-    pieces.stage(moved.x, raw_x, args.x.dtype);
-    if (args.z.data) pieces.stage(moved.z, raw_z, args.z.dtype);
+  // z waits in the lane's slots, which saves its registers.
+  __device__ __forceinline__ void take_inputs(FloatVector& x, FloatVector& dt) const {
+    loads.widen(dt, raw_dt, V::input_type(args.dt));
+    loads.widen(x, raw_x, V::input_type(args.x));
+    if (!V::is_gated(args)) return;
+    FloatVector z;
+    loads.widen(z, raw_z, args.z.dtype);
+    slots.z.write(z);
   }
 
   // The whole block calls it, and meets at its end.
   __device__ __forceinline__ void stage_states(const Window& window) const {
 #pragma unroll 1
-    for (int s = 0; s < args.states; ++s) {
+    for (int s = 0; s < V::states(args); ++s) {
       stage_bc(shared.states[s].bc, args, extras, shared.inputs, window, s);
     }
     __syncthreads();

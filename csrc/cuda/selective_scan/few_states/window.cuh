@@ -3,15 +3,15 @@
 //
 // A block has some channels of one group and one batch row, and takes time in windows of 256 steps.
 // It stages B and C of a window once, and then takes its channels in passes. In a pass a lane has
-// eight consecutive steps, and a team is the lanes that have one channel. That is a whole warp,
-// except in a short last window, where a warp has up to eight channels:
+// eight consecutive steps, and a row group is the lanes that have one channel. That is a whole
+// warp, except in a short last window, where a warp has up to eight channels:
 //
 //   window of 256 steps   |----------------------- channel 0 ----------------------|
 //   window of 64 steps    |- channel 0 -|- channel 1 -|- channel 2 -|- channel 3 -|
 //                         lane 0        lane 8        lane 16       lane 24
 //
-// For each state, a lane walks its steps from zero. A scan over the team then gives it the state
-// that really enters, and it walks them again. The state that leaves a window waits in shared
+// For each state, a lane walks its steps from zero. A scan over the row group then gives it the
+// state that really enters, and it walks them again. The state that leaves a window waits in shared
 // memory. A block has all the steps of its channels, so no block waits for another.
 //
 // Steps are numbered by position, as in sequences.cuh, and the checkpoints are those of the other
@@ -20,7 +20,7 @@
 
 #include "cuda/common/dt.cuh"
 #include "cuda/selective_scan/bc_tiles.cuh"
-#include "cuda/selective_scan/few_states/args.cuh"
+#include "cuda/selective_scan/few_states/variant.cuh"
 
 namespace ssm::cuda::selective_scan::few_states {
 
@@ -42,7 +42,7 @@ struct Window {
   }
 
   __device__ __forceinline__ int steps() const { return 1 << shift; }
-  __device__ __forceinline__ int team_lanes() const { return steps() / kVectorSize; }
+  __device__ __forceinline__ int row_lanes() const { return steps() / kVectorSize; }
   __device__ __forceinline__ int pass_channels() const { return kWarps * kSlots >> shift; }
 
   // These two take any slot of a pass.
@@ -50,13 +50,13 @@ struct Window {
   __device__ __forceinline__ int position(int slot) const { return first + (slot & (steps() - 1)); }
 };
 
-// A Team is a lane's place in a pass.
-struct Team {
+// A RowGroup is a lane's place in a pass.
+struct RowGroup {
   int lanes, channel, lane;
   unsigned real_steps;  // It has a bit for each of the lane's steps that is not padding.
 
-  __device__ __forceinline__ Team(const Extras& extras, const Window& window)
-      : lanes(window.team_lanes()),
+  __device__ __forceinline__ RowGroup(const Extras& extras, const Window& window)
+      : lanes(window.row_lanes()),
         channel(window.channel(threadIdx.x * kVectorSize)),
         lane(ptx::pinned(threadIdx.x & (lanes - 1))) {
     const auto below = [&](int position) {
@@ -82,8 +82,8 @@ struct Team {
   }
 };
 
-// A scan over a team has so many levels, and one over the lanes of a tile so many.
-inline constexpr int kTeamLevels = 5, kTileLevels = 2;
+// A scan over a row group has so many levels, and one over the lanes of a tile so many.
+inline constexpr int kRowLevels = 5, kTileLevels = 2;
 
 // A LaneScan passes a state through such a group of lanes, or with kFromEnd a state's gradient.
 // The decay across several lanes comes from their sum of dt, which all the states share.
@@ -94,9 +94,9 @@ struct LaneScan {
   int passed;              // So many lanes of the group come before this one.
   float dt_sums[kLevels];  // Each covers this lane and those that it has joined before that level.
 
-  __device__ __forceinline__ LaneScan(const Team& team, const FloatVector& dt)
-      : lanes(kLevels == kTileLevels ? kTileLanes : team.lanes),
-        passed((kFromEnd ? ~team.lane : team.lane) & (lanes - 1)) {
+  __device__ __forceinline__ LaneScan(const RowGroup& row, const FloatVector& dt)
+      : lanes(kLevels == kTileLevels ? kTileLanes : row.lanes),
+        passed((kFromEnd ? ~row.lane : row.lane) & (lanes - 1)) {
     dt_sums[0] = ((dt[0] + dt[1]) + (dt[2] + dt[3])) + ((dt[4] + dt[5]) + (dt[6] + dt[7]));
 #pragma unroll
     for (int level = 1; level < kLevels; ++level) {
@@ -185,37 +185,25 @@ static_assert(kMaxBlockChannels == kThreads);
 
 // A Checkpoints locates those of the tile that has a lane's steps.
 struct Checkpoints {
-  float* first;  // These are the checkpoints of the team's channel in the block's first pass.
-  int channels;  // The team's channel exists in the passes that start below this channel.
+  float* first;  // These are the checkpoints of the row group's channel in the block's first pass.
+  int channels;  // The row group's channel exists in the passes that start below this channel.
 
   __device__ __forceinline__ Checkpoints(const ScanArgs& args, const Block& block,
-                                         const Window& window, const Team& team) {
-    const int tile = window.first / kTileSteps + team.lane / kTileLanes;
+                                         const Window& window, const RowGroup& row) {
+    const int tile = window.first / kTileSteps + row.lane / kTileLanes;
     const auto address = reinterpret_cast<uint64_t>(
-        StateSlots<1>(args, block, team.channel, 0).checkpoint(args, block, tile));
+        StateSlots<1>(args, block, row.channel, 0).checkpoint(args, block, tile));
     const uint32_t low = ptx::pinned(address), high = ptx::pinned(address >> 32);
     first = reinterpret_cast<float*>(uint64_t{high} << 32 | low);
     channels =
-        ptx::pinned(args.checkpoints && tile < args.tiles ? block.channels - team.channel : 0);
+        ptx::pinned(args.checkpoints && tile < args.tiles ? block.channels - row.channel : 0);
   }
 
   __device__ __forceinline__ bool exist(int pass) const { return pass < channels; }
 
-  __device__ __forceinline__ float* at(const ScanArgs& args, int pass, int state) const {
-    return first + (pass * args.states + state);
+  __device__ __forceinline__ float* at(int states, int pass, int state) const {
+    return first + (pass * states + state);
   }
 };
-
-// Launches the kernel's form that suits the call. Its Shared ends with an array over the states, of
-// which only those that exist take memory.
-template <typename Shared, typename Base>
-void launch_passes(void (*by_quads)(Args<Base>), void (*by_elements)(Args<Base>), const Base& scan,
-                   const Extras& extras, StreamHandle stream) {
-  static_assert(sizeof(Shared) <= kBlockSharedBytes);
-  const int bytes = sizeof(Shared) - (kMaxStates - scan.states) * sizeof(typename Shared::State);
-  launch(extras.has_quads ? by_quads : by_elements,
-         {scan.blocks(extras.block_channels, 1), kThreads, bytes}, stream,
-         Args<Base>{scan, extras});
-}
 
 }  // namespace ssm::cuda::selective_scan::few_states
