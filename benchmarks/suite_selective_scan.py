@@ -181,6 +181,7 @@ def cases() -> Iterator[Case]:
     for stage in range(4):
         shape = (128, 384 << stage, 3136 >> 2 * stage, 1, 4)
         yield _case(f"scan-vmamba-{stage + 1}", shape, z=None, out_dtype=torch.float32)
+    yield _case("scan-vmamba-1-4-states", (128, 384, 3136, 4, 4), z=None, out_dtype=torch.float32)
     for layout in ("channel-last", "mixed"):
         for name, shape in models.items():
             yield _case(f"scan-{name}-{layout}", shape, layout=layout)

@@ -1,6 +1,7 @@
 """Measures time, memory and the hardware's limits. Times are in microseconds."""
 
 import functools
+import os
 import random
 import statistics
 import time
@@ -13,6 +14,9 @@ from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
 Call = Callable[[], object]
+
+# The profiler would otherwise stay attached, and add a quarter to the host's cost of a launch.
+os.environ.setdefault("TEARDOWN_CUPTI", "1")
 
 _EXPONENTIALS_PER_CLOCK = 16  # One multiprocessor computes this many.
 _FLUSH_BYTES = 256 * 2**20

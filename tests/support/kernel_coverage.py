@@ -43,6 +43,12 @@ def selective_scans(dtype):
             yield ssm_cuda.selective_scan, limited, {"selective_scan": plan}
         if states == 16:
             yield ssm_cuda.selective_scan, args | {"reverse": True}
+    for swapped in ("", "x z", "x z dt"):
+        args = _testing.selective_scan_arguments(2, 40, 72, 36, dtype=dtype)
+        yield (
+            ssm_cuda.selective_scan,
+            in_layout(args, "swapped", swapped.split()) if swapped else args,
+        )
     for length, states in itertools.product((299, 300), (1, 2)):
         args = _testing.selective_scan_arguments(2, 24, length, states, dtype=dtype)
         args |= {"z": None} if states == 1 else {}

@@ -6,12 +6,6 @@
 
 namespace ssm::cuda::selective_scan {
 
-// An Output is a result with x's shape. The state tiles before the last keep their running sum in
-// float32, and each state tile after the first adds that sum.
-struct Output {
-  TiledView to, addend;
-};
-
 // A summary says what one split of time does to a state. With them, the splits can run side by
 // side.
 struct Summaries {
@@ -29,6 +23,7 @@ struct ScanArgs {
   int short_tile, last_tile_steps;
   int splits, split_tiles;
   int states;  // This state tile has so many states.
+  bool first_state_tile, last_state_tile;
   int lane_states;
   bool reverse;
 
@@ -55,6 +50,7 @@ struct ScanArgs {
   __device__ __forceinline__ int steps_of(int tile) const {
     return tile == short_tile ? last_tile_steps : kTileSteps;
   }
+  __host__ __device__ bool has_state_tiles() const { return !first_state_tile || !last_state_tile; }
   __host__ __device__ int64_t group_blocks(int channels) const {
     return (group_channels + channels - 1) / channels;
   }
@@ -74,7 +70,8 @@ struct StreamKArgs {
 
 struct ForwardArgs : ScanArgs {
   StreamKArgs stream_k;
-  Output y;
+  TiledView y;
+  float* y_sums;  // See running_sum.cuh. It is null if there is one state tile.
   DeviceView<3> final_state, spares;
   Locations exits;
 };
@@ -88,13 +85,18 @@ struct PartialSums {
   float* dt_bias;  // It has D's shape, and is summed over the state tiles so far.
 };
 
+// See running_sum.cuh. Each is null if there is one state tile, or if no result needs it.
+struct RunningSums {
+  float *grad_x, *grad_dt, *y;
+};
+
 struct BackwardArgs : ScanArgs {
   TiledView grad_y;
   DeviceView<3> grad_final_state;
-  Output grad_x, grad_dt, grad_z, y;
+  TiledView grad_x, grad_dt, grad_z, y;
+  RunningSums sums;
   DeviceView<3> grad_initial_state;
   PartialSums partial;
-  bool first_state_tile;
   int stages;  // See Plan::backward_stages.
   StreamKArgs stream_k;
 };

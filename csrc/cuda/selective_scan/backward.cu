@@ -20,6 +20,7 @@
 #include "cuda/ptx/barrier.cuh"
 #include "cuda/ptx/wgmma.cuh"
 #include "cuda/selective_scan/backward_tile.cuh"
+#include "cuda/selective_scan/running_sum.cuh"
 
 namespace ssm::cuda::selective_scan {
 namespace {
@@ -110,7 +111,7 @@ struct Reader {
   const BackwardArgs& args;
   const Coords<V>& coords;
   Cursor at;
-  InputIterator<Io> dt, x, grad_y, z;
+  TileIterator<Io> dt, x, grad_y, z;
   BcLoader<V::kStates> bc;
   Raw raw_dt, raw_x, raw_grad_y, raw_z = {};
 
@@ -136,7 +137,7 @@ struct Reader {
   }
 
   __device__ __forceinline__ void fetch(int steps) {
-    const auto fetch_tensor = [&](InputIterator<Io>& iterator, Raw& raw) {
+    const auto fetch_tensor = [&](TileIterator<Io>& iterator, Raw& raw) {
       iterator.load(raw, steps);
       iterator.advance(kPreviousTile);
     };
@@ -175,7 +176,7 @@ struct Reader {
         values[i] *= gate[i];
       }
       keep(stage.gate_slope, slope);
-      if (args.y.to.data) keep(stage.gate, gate);
+      if (args.y.data) keep(stage.gate, gate);
     }
     coords.x.put(stage.dy, values);
   }
@@ -185,19 +186,14 @@ struct Reader {
 template <typename V>
 struct Writer {
   using Io = typename V::Io;
-  using Raw = typename Io::Raw;
+  using Sum = VectorSum<kBackwardChannels>;
 
   static constexpr int kLanes = bc_rows(V::kStates);
   static constexpr int kSums = kTileQuads * kLanes;
 
-  // These are the sums of the state tiles before.
-  struct Addends {
-    Raw grad_x, grad_dt, grad_z, y;
-  };
-
   const BackwardArgs& args;
   Cursor at;
-  OutputIterator<Io> grad_dt, grad_x, grad_z, y;
+  TileIterator<Io> grad_dt, grad_x, grad_z, y;
   float4* sums;  // The partial sums of dB and dC for the tile go here.
 
   __device__ __forceinline__ Writer(const BackwardArgs& args, const Cursor& start,
@@ -211,31 +207,50 @@ struct Writer {
     seek_sums();
   }
 
-  __device__ __forceinline__ void fetch(Addends& addends) const {
-    if (args.first_state_tile) return;
-    const int steps = at.steps(args);
-    grad_x.load_earlier(addends.grad_x, steps);
-    grad_dt.load_earlier(addends.grad_dt, steps);
-    grad_z.load_earlier(addends.grad_z, steps);
-    y.load_earlier(addends.y, steps);
-  }
-
   // Writes the tile, and moves on to the next.
-  __device__ __forceinline__ void write_tile(const Stage& stage, const Addends& addends) {
+  __device__ __forceinline__ void write_tile(Stage& stage) {
     const int steps = at.steps(args);
-    write(grad_x, steps, stage.x, addends.grad_x);
-    write(grad_dt, steps, stage.dt, addends.grad_dt);
-    write(grad_z, steps, stage.dy, addends.grad_z, &stage.gate_slope);
-    write(y, steps, stage.dy, addends.y, args.z.data ? &stage.gate : nullptr);
+    if (args.has_state_tiles()) add_running_sums(stage, steps);
+    if (args.last_state_tile) {
+      write(grad_x, steps, stage.x);
+      write(grad_dt, steps, stage.dt);
+      write(grad_z, steps, stage.dy, &stage.gate_slope);
+      write(y, steps, stage.dy, args.z.data ? &stage.gate : nullptr);
+    }
     write_bc_sums(stage);
     if (at.advance()) {
       at.seek(args, grad_x, grad_dt, grad_z, y);
       seek_sums();
     }
-    if (!args.first_state_tile) prefetch_addends(at.steps(args));
   }
 
  private:
+  // Adds the state tiles before to the stage's own results. dz and y share the sum before the gate.
+  __device__ __forceinline__ void add_running_sums(Stage& stage, int steps) const {
+    const Sum of_x(args, args.sums.grad_x, at.block(), at.tile);
+    const Sum of_dt(args, args.sums.grad_dt, at.block(), at.tile);
+    const Sum of_y(args, args.sums.y, at.block(), at.tile);
+    const bool has_x = args.sums.grad_x && grad_x.count(steps) > 0;
+    const bool has_dt = args.sums.grad_dt && grad_dt.count(steps) > 0;
+    const bool has_y = args.sums.y && y.count(steps) > 0;
+    const auto earlier_x = of_x.load(has_x), earlier_dt = of_dt.load(has_dt),
+               earlier_y = of_y.load(has_y);
+    const auto add = [&](const Sum& sum, const Sum::Earlier& earlier, bool exists,
+                         const VectorCoord& coord, Stage::Tile& tile) {
+      FloatVector values;
+      coord.get(values, tile);
+      sum.add(values, earlier, exists);
+      if (args.last_state_tile) coord.put(tile, values);
+    };
+    add(of_x, earlier_x, has_x, grad_x.coord, stage.x);
+    add(of_dt, earlier_dt, has_dt, grad_dt.coord, stage.dt);
+    add(of_y, earlier_y, has_y, y.coord, stage.dy);
+    const bool has_next = at.tile > at.first_tile;
+    of_x.prefetch(kPreviousTile, args.sums.grad_x && has_next);
+    of_dt.prefetch(kPreviousTile, args.sums.grad_dt && has_next);
+    of_y.prefetch(kPreviousTile, args.sums.y && has_next);
+  }
+
   __device__ __forceinline__ void seek_sums() {
     const int64_t blocks_before =
         at.block().tile_row(args, at.tile) * args.group_blocks(kBackwardChannels);
@@ -243,8 +258,8 @@ struct Writer {
   }
 
   // Stores the values of a shared tile, times `factors` if that is not null.
-  static __device__ __forceinline__ void write(OutputIterator<Io>& iterator, int steps,
-                                               const Stage::Tile& tile, const Raw& addend,
+  static __device__ __forceinline__ void write(TileIterator<Io>& iterator, int steps,
+                                               const Stage::Tile& tile,
                                                const Factors* factors = nullptr) {
     if (!iterator.present()) return;
     FloatVector values, by;
@@ -256,16 +271,8 @@ struct Writer {
         values[i] *= by[i];
       }
     }
-    iterator.add_earlier(values, addend);
     iterator.store(values, steps);
     iterator.advance(kPreviousTile);
-  }
-
-  __device__ __forceinline__ void prefetch_addends(int steps) const {
-    grad_x.prefetch_earlier(steps);
-    grad_dt.prefetch_earlier(steps);
-    grad_z.prefetch_earlier(steps);
-    y.prefetch_earlier(steps);
   }
 
   // Adds up the warps' sums of dB and dC.
@@ -307,11 +314,9 @@ __device__ __forceinline__ void produce(const BackwardArgs& args, Schedule& sche
     const int tile = reader.at.tile, steps = reader.at.steps(args);
     const Edges edges = args.boundaries.of_tile(reader.at.block().batch, tile, steps > 0);
     if (steps > 0) starts.load_checkpoint();
-    typename Writer<V>::Addends addends = {};
-    if (round >= args.stages) writer.fetch(addends);
     barriers[pipe.stage].done.wait(pipe.phase ^ 1);
     if (steps > 0 && warpgroup == 0) reader.bc.fetch(pipe.stage, kPreviousTile);
-    if (round >= args.stages) writer.write_tile(stage, addends);
+    if (round >= args.stages) writer.write_tile(stage);
     if (steps == 0) continue;
 
     reader.stage_inputs(stage, shared.params.dt_bias);

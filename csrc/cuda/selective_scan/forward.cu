@@ -18,6 +18,7 @@
 //   TileIo      adds D * x, applies the gate and stores y
 #include "cuda/selective_scan/bc_tiles.cuh"
 #include "cuda/selective_scan/iterators.cuh"
+#include "cuda/selective_scan/running_sum.cuh"
 
 namespace ssm::cuda::selective_scan {
 namespace {
@@ -174,8 +175,7 @@ struct TileIo {
   const ForwardArgs& args;
   Shared<V::kStates>& shared;
   Coords<V> coords;
-  InputIterator<Io> dt, x, z;
-  OutputIterator<Io> y;
+  TileIterator<Io> dt, x, z, y;
   typename Io::Raw raw_dt, raw_x, raw_z;
 
   __device__ __forceinline__ TileIo(const ForwardArgs& args, const Block& block,
@@ -198,7 +198,6 @@ struct TileIo {
   __device__ __forceinline__ void fetch_gate(int steps) {
     z.load(raw_z, z.present() ? steps : 0);
     z.advance(kNextTile);
-    y.prefetch_earlier(steps);
   }
 
   __device__ __forceinline__ void stage_inputs(int steps) {
@@ -215,17 +214,19 @@ struct TileIo {
     coords.dt.clear_from(dt.count(steps), shared.dt);
   }
 
-  __device__ __forceinline__ void write_output(int steps) {
+  __device__ __forceinline__ void write_output(int tile, int steps) {
     FloatVector out, input, D;
     coords.x.get(out, shared.dt_x);
     coords.x.get(input, shared.x);
     coords.x.per_row(D, shared.params.D);
 #pragma unroll
     for (int i = 0; i < kVectorSize; ++i) out[i] = fmaf(D[i], input[i], out[i]);
-    if (y.addend.present()) {
-      typename Io::Raw raw_sum = {};
-      y.load_earlier(raw_sum, steps);
-      y.add_earlier(out, raw_sum);
+    if (args.y_sums) {
+      const VectorSum<kForwardChannels> sum(args, args.y_sums, shared.block, ptx::opaque(tile));
+      sum.prefetch(kNextTile, tile + 1 < args.tiles);
+      const bool exists = y.count(steps) > 0;
+      sum.add(out, sum.load(exists), exists);
+      if (!args.last_state_tile) return;
     }
     if (z.present()) {
       FloatVector gate;
@@ -274,7 +275,7 @@ __global__ void __launch_bounds__(kThreads, kForwardResidency)
 
     recurrence.scan_tile(tile, steps, edges);
     V::kWarpsMoveOwnRows ? __syncwarp() : __syncthreads();
-    tile_io.write_output(steps);
+    tile_io.write_output(tile, steps);
     steps = next_steps;
     edges = next_edges;
   }

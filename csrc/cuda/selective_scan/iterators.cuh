@@ -37,14 +37,14 @@ struct Coords {
 // In these functions `steps` is the length of the current tile. Vectors outside it, or outside the
 // block's channels, are skipped.
 template <typename Io>
-struct InputIterator {
+struct TileIterator {
   const TiledView& tensor;
   VectorCoord coord;
   int channels;
   char* at;
 
-  __device__ __forceinline__ InputIterator(const ScanArgs& args, const TiledView& tensor,
-                                           const Block& block, const VectorCoord& coord, int tile)
+  __device__ __forceinline__ TileIterator(const ScanArgs& args, const TiledView& tensor,
+                                          const Block& block, const VectorCoord& coord, int tile)
       : tensor(tensor), coord(coord) {
     seek(args, block, tile);
   }
@@ -74,63 +74,8 @@ struct InputIterator {
     Io::widen(out, raw, tensor, count(steps), coord.flip);
   }
 
-  // Vectors that are not contiguous are interleaved with those of other threads, so one element
-  // from each thread reaches every cache line.
-  __device__ __forceinline__ void prefetch(int steps) const {
-    const int element = Io::kPacked ? 0 : (coord.along_time ? coord.row : coord.step) % kVectorSize;
-    if (element < count(steps)) {
-      ptx::prefetch_l2(at + element * tensor.step());
-    }
-  }
-};
-
-template <typename Io>
-struct OutputIterator : InputIterator<Io> {
-  InputIterator<Io> addend;  // It is float32, so only GenericIo ever has one.
-
-  __device__ __forceinline__ OutputIterator(const ScanArgs& args, const Output& output,
-                                            const Block& block, const VectorCoord& coord, int tile)
-      : InputIterator<Io>(args, output.to, block, coord, tile),
-        addend(args, output.addend, block, coord, tile) {}
-
-  __device__ __forceinline__ void seek(const ScanArgs& args, const Block& block, int tile) {
-    InputIterator<Io>::seek(args, block, tile);
-    if constexpr (!Io::kPacked) addend.seek(args, block, tile);
-  }
-
-  __device__ __forceinline__ void advance(int direction) {
-    InputIterator<Io>::advance(direction);
-    if constexpr (!Io::kPacked) addend.advance(direction);
-  }
-
-  // A kernel calls this a tile's work before `load_earlier`.
-  __device__ __forceinline__ void prefetch_earlier(int steps) const {
-    if (!Io::kPacked && addend.present()) addend.prefetch(steps);
-  }
-
-  // Loads the sum of the state tiles before. Earlier launches wrote it, and this thread alone
-  // overwrites these elements of it.
-  __device__ __forceinline__ void load_earlier(typename Io::Raw& raw, int steps) const {
-    if (Io::kPacked || !addend.present()) return;
-    Io::load(raw, addend.at, addend_format(), addend.count(steps));
-  }
-
-  __device__ __forceinline__ void add_earlier(FloatVector& values,
-                                              const typename Io::Raw& raw) const {
-    if (Io::kPacked || !addend.present()) return;
-    FloatVector sum;
-    Io::widen(sum, raw, addend_format(), kVectorSize, this->coord.flip);
-#pragma unroll
-    for (int i = 0; i < kVectorSize; ++i) values[i] += sum[i];
-  }
-
   __device__ __forceinline__ void store(FloatVector& values, int steps) const {
-    Io::store(this->at, values, this->tensor, this->count(steps), this->coord.flip);
-  }
-
- private:
-  __device__ __forceinline__ VectorFormat addend_format() const {
-    return {addend.tensor.step(), DType::kFloat32, addend.tensor.aligned};
+    Io::store(at, values, tensor, count(steps), coord.flip);
   }
 };
 
@@ -147,7 +92,7 @@ __device__ __forceinline__ void ChannelParams<kChannels>::load(const ScanArgs& a
 // Computes dt as the scan uses it, and its derivative.
 template <typename Io>
 __device__ __forceinline__ void prepare_dt(FloatVector& dt, FloatVector& slope,
-                                           const InputIterator<Io>& iterator,
+                                           const TileIterator<Io>& iterator,
                                            const typename Io::Raw& raw, int steps,
                                            const DtTransform& transform, const float* dt_bias) {
   FloatVector bias;

@@ -27,28 +27,13 @@ struct StateTile {
   }
 };
 
-// An AccumulatedOutput is a result with x's shape, and the float32 sum over state tiles that leads
-// to it.
-struct AccumulatedOutput {
-  TensorView result, sum;
-
-  AccumulatedOutput(const TensorView& view, const Shape& s, const Plan& plan, Workspace& workspace)
-      : result(view) {
-    if (!view.present() || plan.state_tiles == 1) return;
-    const bool time_inside = view.stride[2] <= view.stride[1];
-    sum = view;
-    sum.data = workspace.take<float>(s.batch * s.dim * s.length);
-    sum.dtype = DType::kFloat32;
-    sum.stride[0] = s.dim * s.length;
-    sum.stride[1] = time_inside ? s.length : 1;
-    sum.stride[2] = time_inside ? 1 : s.dim;
-  }
-
-  Output of(const StateTile& state_tile, Layout& layout, VectorOrder order) const {
-    return {layout.add(state_tile.last ? result : sum, order),
-            layout.add(state_tile.first ? TensorView{} : sum, order)};
-  }
-};
+// Takes the memory for a result's running sums.
+float* take_sums(bool is_wanted, const Shape& s, const Plan& plan, int block_channels,
+                 Workspace& workspace) {
+  if (!is_wanted || plan.state_tiles == 1) return nullptr;
+  return workspace.take<float>(channel_blocks(s, block_channels) * s.tiles() * block_channels *
+                               kTileSteps);
+}
 
 struct ScanBuffers {
   Boundaries boundaries;
@@ -83,10 +68,11 @@ struct ScanBuffers {
 };
 
 struct ForwardBuffers : ScanBuffers {
-  AccumulatedOutput y;
+  float* y_sums;
 
   ForwardBuffers(const ForwardParams& p, const Plan& plan, Workspace& workspace)
-      : ScanBuffers(p, plan, workspace), y(p.y, p.shape, plan, workspace) {
+      : ScanBuffers(p, plan, workspace),
+        y_sums(take_sums(p.y.present(), p.shape, plan, kForwardChannels, workspace)) {
     share_tiles(p.shape, plan, kForwardChannels, /*passed_quads=*/1, workspace);
   }
 };
@@ -107,16 +93,18 @@ struct UpdateBuffers : ForwardBuffers {
 };
 
 struct BackwardBuffers : ScanBuffers {
-  AccumulatedOutput grad_x, grad_dt, grad_z, y;
+  RunningSums sums;
   PartialSums partial{};
 
   BackwardBuffers(const BackwardParams& p, const Plan& plan, Workspace& workspace)
-      : ScanBuffers(p, plan, workspace),
-        grad_x(p.grad.x, p.shape, plan, workspace),
-        grad_dt(p.grad.dt, p.shape, plan, workspace),
-        grad_z(p.grad.z, p.shape, plan, workspace),
-        y(p.y, p.shape, plan, workspace) {
+      : ScanBuffers(p, plan, workspace) {
     const Shape& s = p.shape;
+    const auto take = [&](bool is_wanted) {
+      return take_sums(is_wanted, s, plan, kBackwardChannels, workspace);
+    };
+    sums.grad_x = take(p.grad.x.present());
+    sums.grad_dt = take(p.grad.dt.present());
+    sums.y = take(p.grad.z.present() || p.y.present());
     const int few_channels = plan.few_states_channels;
     if (p.grad.B.present() || p.grad.C.present()) {
       const int64_t blocks = channel_blocks(s, few_channels ? few_channels : kBackwardChannels);
@@ -148,6 +136,8 @@ ScanArgs scan_args(const Shape& s, const Inputs& in, const float* checkpoints, c
   args.splits = plan.splits;
   args.split_tiles = plan.split_tiles;
   args.states = state_tile.states;
+  args.first_state_tile = state_tile.first;
+  args.last_state_tile = state_tile.last;
   args.lane_states = plan.lane_states;
   args.reverse = in.reverse;
 
@@ -194,10 +184,15 @@ auto with_activations(const BackwardParams& p, Body body) {
   return body(Views{&p.in.x, &p.in.dt, &p.in.z, &p.grad_y, &p.grad.x, &p.grad.dt, &p.grad.z, &p.y});
 }
 
+// Adds what decides on the scans for few states.
 template <typename Params>
-bool has_plain_rows(const Params& p) {
-  return with_activations(
-      p, [&](Views views) { return few_states::have_plain_rows(p.shape, p.in.sequences, views); });
+Workload with_rows(Workload work, const Params& p) {
+  return with_activations(p, [&](Views views) {
+    work.plain_rows = few_states::have_plain_rows(p.shape, p.in.sequences, views);
+    work.packed_io =
+        p.in.x.dtype != DType::kFloat32 && have_whole_vectors(views) && have_one_type(views);
+    return work;
+  });
 }
 
 template <typename Params>
@@ -215,9 +210,9 @@ Layout layout_of(const ForwardParams& p) {
 
 bool fits_pipelined_scan(const ForwardParams& p) {
   const Layout layout = layout_of(p);
-  const bool one_wide_state_tile =
-      p.shape.states > kLanesPerChannel && p.shape.states <= kStateTileSize;
-  return (layout.packed() || layout.flipped()) && one_wide_state_tile && !p.in.dt_transform.clamp &&
+  const bool fits_states =
+      p.shape.states > kLanesPerChannel && (p.shape.states <= kStateTileSize || !p.in.reverse);
+  return (layout.packed() || layout.flipped()) && fits_states && !p.in.dt_transform.clamp &&
          p.shape.length <= INT_MAX / 2;
 }
 
@@ -231,7 +226,8 @@ void scan_state_tiles(const ForwardParams& p, const Plan& plan, const ForwardBuf
     ForwardArgs args{scan_args(s, p.in, p.checkpoints, plan, buffers, state_tile, layout)};
     if (!state_tile.last) args.z = {};  // The gate applies to the whole sum.
     args.stream_k = buffers.stream_k;
-    args.y = buffers.y.of(state_tile, layout, args.order);
+    args.y = layout.add(p.y, args.order);
+    args.y_sums = buffers.y_sums;
     args.final_state = DeviceView<3>(state_tile.of(p.final_state, 2));
     args.spares = DeviceView<3>(state_tile.of(spares, 2));
     args.entries = routes.entries;
@@ -265,10 +261,7 @@ Workload workload(const ForwardParams& p) {
 }  // namespace
 
 Plan plan(const ForwardParams& p, const Device& device, const Overrides& overrides) {
-  Workload work = workload(p);
-  work.packed_io = layout_of(p).packed();
-  work.plain_rows = has_plain_rows(p);
-  return plan_workload(work, device, overrides);
+  return plan_workload(with_rows(workload(p), p), device, overrides);
 }
 
 // The scans for few states know nothing of pools.
@@ -280,9 +273,8 @@ Plan plan(const BackwardParams& p, const Device& device, const Overrides& overri
   Workload work{p.shape};
   work.result_type = p.in.x.dtype;
   work.backward = true;
-  work.plain_rows = has_plain_rows(p);
   work.only_summary = p.only_summary();
-  return plan_workload(work, device, overrides);
+  return plan_workload(with_rows(work, p), device, overrides);
 }
 
 int64_t workspace_bytes(const ForwardParams& params, const Plan& plan) {
@@ -335,13 +327,13 @@ void run(const BackwardParams& p, const Plan& plan, void* memory, StreamHandle s
     BackwardArgs args{scan_args(s, p.in, p.checkpoints, plan, buffers, state_tile, layout)};
     args.grad_y = layout.add(p.grad_y, args.order);
     args.grad_final_state = DeviceView<3>(state_tile.of(p.grad_final_state, 2));
-    args.grad_x = buffers.grad_x.of(state_tile, layout, args.order);
-    args.grad_dt = buffers.grad_dt.of(state_tile, layout, args.dt_order);
-    args.grad_z = buffers.grad_z.of(state_tile, layout, args.order);
-    args.y = buffers.y.of(state_tile, layout, args.order);
+    args.grad_x = layout.add(p.grad.x, args.order);
+    args.grad_dt = layout.add(p.grad.dt, args.dt_order);
+    args.grad_z = layout.add(p.grad.z, args.order);
+    args.y = layout.add(p.y, args.order);
     args.grad_initial_state = DeviceView<3>(state_tile.of(p.grad.initial_state, 2));
+    args.sums = buffers.sums;
     args.partial = buffers.partial;
-    args.first_state_tile = state_tile.first;
     args.stages = plan.backward_stages;
     args.stream_k = buffers.stream_k;
     args.packed = layout.packed();

@@ -1,5 +1,5 @@
 // The scan of forward.cu for its commonest case, and the summaries of its splits. That case has
-// aligned 16-bit activations and five to sixteen states, without a limit on dt.
+// aligned 16-bit activations and five or more states, without a limit on dt.
 //
 // cp.async copies the tiles to shared memory as they are, and ldmatrix hands each lane its own
 // elements, whichever axis is contiguous. A warp therefore does all the work of its eight channels
@@ -16,7 +16,8 @@
 // and every warp has finished with this one.
 //
 // With `reverse`, the copies put a tile's vectors in scan order, and the first tile starts with its
-// padding. That form needs dt in the order of x, and takes its summaries from summary.cu.
+// padding. That form needs dt in the order of x and one state tile, and takes its summaries from
+// summary.cu.
 //
 // The tensor cores could take both products, but they gain nothing. They save a tenth of the
 // cycles, and an H100 lowers its clock by as much for any kernel that uses them.
@@ -76,7 +77,7 @@ class StageLoader {
     dt_ = start(args.dt, kDtAlongTime, tile);
     x_ = start(args.x, kAlongTime, tile);
     z_ = start(args.z, kAlongTime, tile - 1);
-    y_ = start(args.y.to, kAlongTime, tile - 1);
+    y_ = start(args.y, kAlongTime, tile - 1);
     first_step_ = step(kAlongTime);
     dt_first_step_ = kAlongTime == kDtAlongTime ? first_step_ : step(kDtAlongTime);
     const int vector = threadIdx.x / kBVectors * Stage::kQuadVectors + threadIdx.x % kBVectors;
@@ -132,7 +133,7 @@ class StageLoader {
 
   __device__ __forceinline__ void store(uint4 done, int steps) {
     if (kReadout) ptx::store_if(reinterpret_cast<uint4*>(y_), done, first_step_ < steps);
-    y_ += args_.y.to.stride[kTileAxis];
+    y_ += args_.y.stride[kTileAxis];
   }
 
   const ForwardArgs& args_;
@@ -151,7 +152,8 @@ __device__ __forceinline__ void fetch_edges(Stage& stage, const Edges* edges) {
   ptx::copy_async<sizeof(Edges)>(&stage.edges, edges);
 }
 
-template <typename Io, bool kReadout, bool kAlongTime, bool kDtAlongTime, bool kReverse>
+template <typename Io, bool kReadout, bool kAlongTime, bool kDtAlongTime, bool kReverse,
+          typename Sum>
 __device__ __forceinline__ void scan_tile_range(const ForwardArgs& args, const Block& block,
                                                 Shared& shared) {
   const StreamKScheduler<ForwardArgs> scheduler{args, shared.ticket};
@@ -175,7 +177,7 @@ __device__ __forceinline__ void scan_tile_range(const ForwardArgs& args, const B
   loader.next_stage();
   __syncthreads();
 
-  Warp<Elementwise<Io, kAlongTime, kDtAlongTime, kReverse>, kReadout> warp(
+  Warp<Elementwise<Io, kAlongTime, kDtAlongTime, kReverse>, kReadout, Sum> warp(
       args, shared.block, shared.warp_buffers[threadIdx.x / kWarpSize]);
   auto& recurrence = warp.recurrence;
   if constexpr (kReadout) {
@@ -191,6 +193,7 @@ __device__ __forceinline__ void scan_tile_range(const ForwardArgs& args, const B
 
   float dt_sum = 0.0f;
   int done_steps = 0;
+  const bool writes_y = std::is_same_v<Sum, NoSum> || args.last_state_tile;
   while (steps > 0) {
     const auto tile = [&] { return shared.block.end_tile - 1 - (steps - 1) / kTileSteps; };
     Edges edges{};
@@ -204,14 +207,16 @@ __device__ __forceinline__ void scan_tile_range(const ForwardArgs& args, const B
       if (kReadout) checkpoints.save_vector(recurrence.h);
       dt_sum += warp.prepared_dt_sum;
       warp.prepared_dt_sum = 0.0f;
+      warp.sum.prefetch(1, steps > kTileSteps);
       scan();
+      warp.sum.next_tile();
       ptx::wait_for_copies();
       __syncthreads();
       Stage* const done = stage;
       stage = other;
       other = done;
       loader.next_stage();
-      done_steps = steps;
+      done_steps = writes_y ? steps : 0;
       steps -= kTileSteps;
     };
     if (padding > 0 || steps < kTileSteps || (edges.starts | edges.ends) != 0) {
@@ -247,7 +252,8 @@ __device__ __forceinline__ void scan_tile_range(const ForwardArgs& args, const B
   }
 }
 
-template <typename Io, bool kReadout, bool kAlongTime, bool kDtAlongTime, bool kReverse>
+template <typename Io, bool kReadout, bool kAlongTime, bool kDtAlongTime, bool kReverse,
+          typename Sum = NoSum>
 __global__ void __launch_bounds__(kThreads, kReadout ? kPipelinedResidency : kForwardResidency)
     pipelined_kernel(const __grid_constant__ ForwardArgs args) {
   __shared__ Shared shared;
@@ -255,7 +261,7 @@ __global__ void __launch_bounds__(kThreads, kReadout ? kPipelinedResidency : kFo
   if constexpr (kReadout) scheduler.take_ticket_number();
   for (int channel_block = scheduler.last_channel_block();; --channel_block) {
     if (threadIdx.x == 0) shared.channel_block = channel_block;
-    scan_tile_range<Io, kReadout, kAlongTime, kDtAlongTime, kReverse>(
+    scan_tile_range<Io, kReadout, kAlongTime, kDtAlongTime, kReverse, Sum>(
         args, scheduler.tile_range(channel_block), shared);
     channel_block = shared.channel_block;
     if (!kReadout || !scheduler.has_block_before(channel_block)) return;
@@ -265,13 +271,16 @@ __global__ void __launch_bounds__(kThreads, kReadout ? kPipelinedResidency : kFo
 
 template <typename Io, bool kAlongTime, bool kDtAlongTime, bool kReverse = false>
 void summarize_and_scan(const ForwardArgs& args, StreamHandle stream) {
+  auto scan = pipelined_kernel<Io, true, kAlongTime, kDtAlongTime, kReverse>;
   if constexpr (kReverse) {
     summarize_splits(args, stream);
   } else {
     launch(pipelined_kernel<Io, false, kAlongTime, kDtAlongTime, false>,
            {args.blocks(kForwardChannels, args.splits - 1), kThreads}, stream, args);
+    if (args.has_state_tiles())
+      scan = pipelined_kernel<Io, true, kAlongTime, kDtAlongTime, false, PairSum>;
   }
-  launch(pipelined_kernel<Io, true, kAlongTime, kDtAlongTime, kReverse>,
+  launch(scan,
          {args.stream_k.blocks ? args.stream_k.blocks : args.blocks(kForwardChannels, args.splits),
           kThreads},
          stream, args);

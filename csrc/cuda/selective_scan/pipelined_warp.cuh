@@ -14,6 +14,7 @@
 #include "cuda/common/dt.cuh"
 #include "cuda/ptx/matrix.cuh"
 #include "cuda/selective_scan/bc_tiles.cuh"
+#include "cuda/selective_scan/running_sum.cuh"
 
 namespace ssm::cuda::selective_scan::pipelined {
 
@@ -138,6 +139,20 @@ struct Recurrence {
   }
 };
 
+// A lane's pair of each span is its share of a tile's running sum. A scan with one state tile has
+// NoSum in its place.
+using PairSum = RunningSum<kForwardChannels, 2>;
+
+struct NoSum {
+  struct Part {};
+
+  __device__ __forceinline__ NoSum(const ScanArgs&, float*, const Block&, int) {}
+  __device__ __forceinline__ void next_tile() {}
+  __device__ __forceinline__ void prefetch(int, bool) const {}
+  __device__ __forceinline__ Part load(int) const { return {}; }
+  __device__ __forceinline__ void add(float*, Part, int) const {}
+};
+
 // The flags here choose between results and not between paths. A branch would cut the tile's work
 // into basic blocks that the compiler cannot interleave.
 template <typename Io, bool kAlongTime, bool kDtAlongTime, bool kReverse>
@@ -202,16 +217,19 @@ struct Elementwise {
 
   // Returns y for the span whose terms were written last. It adds them in the order of forward.cu,
   // because the length of a batch can decide between the two kernels.
-  __device__ __forceinline__ uint32_t finish(float2 x, float2 gates) const {
+  template <typename Sum>
+  __device__ __forceinline__ uint32_t finish(float2 x, float2 gates, const Sum& sum,
+                                             typename Sum::Part earlier, int span) const {
     const float4 low = own[WarpBuffer::kTerms];
     const float4 high = own[WarpBuffer::kTerms + WarpBuffer::kHalfStride];
-    float2 y{fmaf(D, x.x, (low.x + high.x) + (low.z + high.z)),
-             fmaf(D, x.y, (low.y + high.y) + (low.w + high.w))};
+    float y[] = {fmaf(D, x.x, (low.x + high.x) + (low.z + high.z)),
+                 fmaf(D, x.y, (low.y + high.y) + (low.w + high.w))};
+    sum.add(y, earlier, span);
     if (args.z.data) {
-      y.x *= gates.x;
-      y.y *= gates.y;
+      y[0] *= gates.x;
+      y[1] *= gates.y;
     }
-    return kFlips ? narrow_pair<Io::kType>(y.y, y.x) : narrow_pair<Io::kType>(y.x, y.y);
+    return narrow_pair<Io::kType>(y[kFlips], y[!kFlips]);
   }
 
  private:
@@ -223,15 +241,18 @@ struct Elementwise {
 
 // A Warp scans a tile, prepares the next one and finishes y, all three interleaved. Even a warp
 // that has a scheduler to itself then keeps the exponential unit busy.
-template <typename Elementwise, bool kReadout>
+template <typename Elementwise, bool kReadout, typename Sum>
 struct Warp {
   Elementwise elementwise;
   Recurrence<kReadout> recurrence;
+  Sum sum;
   float2 x[kTileSpans];  // These are the lane's own pairs of x in the prepared tile.
   float prepared_dt_sum = 0.0f;
 
   __device__ __forceinline__ Warp(const ForwardArgs& args, const Block& block, WarpBuffer& buffer)
-      : elementwise(args, block, buffer), recurrence(args, block, buffer) {}
+      : elementwise(args, block, buffer),
+        recurrence(args, block, buffer),
+        sum(args, args.y_sums, block, block.first_tile) {}
 
   __device__ __forceinline__ void prepare_first_tile(const Stage& stage) {
 #pragma unroll
@@ -251,6 +272,7 @@ struct Warp {
       const int first = span * kSpanPairs;
       float2 sums[kSpanPairs], gates;
       typename Elementwise::Prepared prepared;
+      const auto earlier = sum.load(span);
 #pragma unroll
       for (int pair = 0; pair < kSpanPairs; ++pair) {
         const auto values = pair == 0 ? ahead : recurrence.read(stage, first + pair);
@@ -270,7 +292,7 @@ struct Warp {
       keep(span, span, prepared);
       if (kReadout && span > 0) elementwise.coord.write(stage.z, span - 1, y);
       __syncwarp();
-      if (kReadout) y = elementwise.finish(own_x, gates);
+      if (kReadout) y = elementwise.finish(own_x, gates, sum, earlier, span);
     }
     __syncwarp();
     if (kReadout) elementwise.coord.write(stage.z, kTileSpans - 1, y);
@@ -285,6 +307,7 @@ struct Warp {
       const int count = min(steps - span * kSpan, kSpan);
       const int skipped = padding > 0 ? max(padding - span * kSpan, 0) : 0;
       const uint8_t in_span = (edges.starts | edges.ends) >> span * kSpan;
+      const auto earlier = sum.load(span);
       const auto prepared = elementwise.prepare(stage, span);
       if (skipped == 0 && count == kSpan && in_span == 0) {
 #pragma unroll 2
@@ -298,7 +321,8 @@ struct Warp {
       __syncwarp();
       uint32_t z[1];
       elementwise.coord.read(z, stage.z, span);
-      const uint32_t y = kReadout ? elementwise.finish(x[0], elementwise.gates(z[0])) : 0;
+      const uint32_t y =
+          kReadout ? elementwise.finish(x[0], elementwise.gates(z[0]), sum, earlier, span) : 0;
       __syncwarp();
       if (kReadout) elementwise.coord.write(stage.z, span, y);
 

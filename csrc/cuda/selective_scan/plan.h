@@ -257,7 +257,7 @@ struct Workload {
   bool backward;
   bool only_summary;
   bool pipelined;  // Whether the pipelined forward kernel runs, which alone has stream-K.
-  bool packed_io;  // Whether the forward pass's activations are whole vectors of a 16-bit type.
+  bool packed_io;  // Whether the activations are whole vectors of one 16-bit type.
   // Whether the sequences are not packed, and all the activations have contiguous steps and the
   // same distance between channels.
   bool plain_rows;
@@ -281,8 +281,9 @@ inline int few_states_channels(const Workload& work, const Device& device,
   if (overrides.few_states_channels != 0 || overrides.splits > 0 || overrides.stream_k_blocks > 0) {
     return std::clamp<int64_t>(overrides.few_states_channels, 0, few_states::kMaxBlockChannels);
   }
-  // With a second state, a forward pass gains little on forward.cu with PackedIo.
-  if (work.packed_io && shape.states > 1) return 0;
+  // These scans take longer with each state, and the others do not. With PackedIo those catch up
+  // two states sooner.
+  if (shape.states > (work.backward ? 4 : 3) - (work.packed_io ? 2 : 0)) return 0;
   // These scans never split time.
   if (channel_blocks(shape, kMinChannels) < device.multiprocessors ||
       shape.length > kDriftGain * accurate_steps(work.result_type)) {

@@ -34,7 +34,7 @@ struct TileLoader {
   const SummaryArgs& args;
   Shared<V::kStates>& shared;
   Coords<V> coords;
-  InputIterator<Io> dt, source, z;
+  TileIterator<Io> dt, source, z;
   typename Io::Raw raw_dt, raw_source, raw_z;
 
   __device__ __forceinline__ TileLoader(const SummaryArgs& args, const Block& block,

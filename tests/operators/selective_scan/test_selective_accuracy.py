@@ -14,7 +14,7 @@ both_directions = pytest.mark.parametrize("reverse", [False, True], ids=["onward
 @pytest.mark.sanitize
 @each_dtype
 @both_directions
-@pytest.mark.parametrize("states", [3, 16])
+@pytest.mark.parametrize("states", [3, 16, 36])
 @pytest.mark.parametrize("swapped", ["", "x z dt B C", "x z B C", "dt"])
 def test_every_kernel(each_plan, dtype, reverse, states, swapped):
     """Whole and partial tiles and blocks, in sizes that allow 16-byte accesses."""
@@ -89,7 +89,7 @@ def test_out_dtype(device, dtype, out_dtype):
 @pytest.mark.sanitize
 @both_directions
 @pytest.mark.parametrize(
-    ("dtype", "states"), [(torch.float32, 20), (torch.bfloat16, 4), (torch.bfloat16, 16)]
+    ("dtype", "states"), [(torch.float32, 20), *((torch.bfloat16, n) for n in (4, 16, 40))]
 )
 def test_seq_idx(each_plan, reverse, dtype, states):
     length = 5 * TILE + 8

@@ -1,4 +1,4 @@
-"""The GPU's scans for one or two states. These shapes are small, so the tests force them."""
+"""The GPU's scans for one to four states. These shapes are small, so the tests force them."""
 
 import math
 
@@ -34,7 +34,7 @@ def device(cuda, request):
 
 @pytest.mark.sanitize
 @both_directions
-@pytest.mark.parametrize("states", [1, 2])
+@pytest.mark.parametrize("states", [1, 2, 3, 4])
 @each_length
 def test_lengths(device, reverse, states, length):
     assert_right(arguments(2, 38, length, states, 2, device=device) | {"reverse": reverse})
@@ -76,7 +76,7 @@ def test_random_calls(device, seeds):
         draw = Draw(seed)
         groups = draw.randint(1, 3)
         shape = draw.randint(1, 3), groups * draw.size(40, 1), draw.size(700, 1)
-        args = with_any_dt(draw, arguments(*shape, draw.randint(1, 2), groups, **draw.options()))
+        args = with_any_dt(draw, arguments(*shape, draw.randint(1, 4), groups, **draw.options()))
         args = draw.retyped(draw.some_of(args, "D", "z", "initial_state"))
         args = {k: v.to(device) if torch.is_tensor(v) else v for k, v in args.items()}
         args |= {name: draw.placed(args[name], device) for name in "ABC"}

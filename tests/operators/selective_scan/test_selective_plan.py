@@ -83,7 +83,9 @@ def test_few_states_have_blocks_that_divide_a_group_evenly(backward, dim, length
 @pytest.mark.parametrize(
     "change",
     [
-        {"states": 3},
+        {"states": 4},
+        {"states": 5, "backward": True},
+        {"states": 3, "backward": True, "packed_io": True},
         {"plain_rows": False},
         {"batch_invariant": True},
         {"states": 2, "packed_io": True},

@@ -76,7 +76,7 @@ struct Pass {
     for (int i = 0; i < kVectorSize; ++i) dy[i] *= silu(z[i]);
   }
 
-  // The first lanes of a tile have the checkpoint of one state each.
+  // Each of a tile's lanes has the checkpoint of one state.
   __device__ __forceinline__ void scan(float checkpoint) {
     static_assert(kMaxStates <= kTileLanes);
     const LaneScan<kTileLevels, false> onward(row, dt);
@@ -223,8 +223,8 @@ __device__ __forceinline__ void scan_window(const Args<BackwardArgs>& args, cons
     own.finish();
     __syncwarp();
     const auto place = stores.place(block, pass);
-    const auto store = [&](const Output& output, char* const& start, const Slots& from) {
-      if (output.to.data) stores.store(start, V::input_type(output.to), from, place);
+    const auto store = [&](const TiledView& output, char* const& start, const Slots& from) {
+      if (output.data) stores.store(start, V::input_type(output), from, place);
     };
     store(args.grad_x, shared.grad_x, stored.x);
     store(args.grad_dt, shared.grad_dt, stored.dt);
@@ -244,10 +244,10 @@ __global__ void __launch_bounds__(kThreads, kBackwardResidency + V::kIsSimple)
   if (threadIdx.x == 0) {
     shared.inputs.find(args, args.extras, block);
     shared.grad_y = block_start(args.grad_y, block);
-    shared.grad_x = block_start(args.grad_x.to, block);
-    shared.grad_dt = block_start(args.grad_dt.to, block);
-    shared.grad_z = block_start(args.grad_z.to, block);
-    shared.y = block_start(args.y.to, block);
+    shared.grad_x = block_start(args.grad_x, block);
+    shared.grad_dt = block_start(args.grad_dt, block);
+    shared.grad_z = block_start(args.grad_z, block);
+    shared.y = block_start(args.y, block);
   }
   __syncthreads();
   Shared::Channel& own = shared.channels[threadIdx.x];

@@ -77,7 +77,7 @@ __device__ __forceinline__ void scan_window(const Args<ForwardArgs>& args, const
     __syncwarp();  // The pass before has read the slots.
     lane.slots.y.write(y);
     __syncwarp();
-    lane.stores.store(shared.y, V::output_type(args.y.to), lane.stored.y,
+    lane.stores.store(shared.y, V::output_type(args.y), lane.stored.y,
                       lane.stores.place(block, pass));
   }
   __syncthreads();
@@ -97,7 +97,7 @@ __global__ void __launch_bounds__(kThreads, kResidency<V>)
   Channel& own = shared.channels[threadIdx.x];
   if (threadIdx.x == 0) {
     shared.inputs.find(args, args.extras, block);
-    shared.y = block_start(args.y.to, block);
+    shared.y = block_start(args.y, block);
   }
   __syncthreads();
   own.load(args, block, args.initial_state);

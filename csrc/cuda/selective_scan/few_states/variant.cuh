@@ -23,7 +23,7 @@ struct Variant {
     return !kIsSimple && args.z.data;
   }
   static __device__ __forceinline__ bool gives_y(const BackwardArgs& args) {
-    return !kIsSimple && args.y.to.data;
+    return !kIsSimple && args.y.data;
   }
   static __device__ __forceinline__ bool is_reversed(const ScanArgs& args) {
     return !kIsSimple && kAccess == 1 && args.reverse;
@@ -55,11 +55,10 @@ inline bool is_simple(const ScanArgs& args, std::initializer_list<const TiledVie
          (is_like_x(&output) || output.dtype == DType::kFloat32);
 }
 
-inline bool is_simple(const ForwardArgs& args) { return is_simple(args, {&args.dt}, args.y.to); }
+inline bool is_simple(const ForwardArgs& args) { return is_simple(args, {&args.dt}, args.y); }
 
 inline bool is_simple(const BackwardArgs& args) {
-  return !args.y.to.data &&
-         is_simple(args, {&args.dt, &args.grad_x.to, &args.grad_dt.to}, args.grad_y);
+  return !args.y.data && is_simple(args, {&args.dt, &args.grad_x, &args.grad_dt}, args.grad_y);
 }
 
 // Launches kernel_of(variant) for the Variant that suits the call. Shared ends with an array over

@@ -1,4 +1,4 @@
-// The scans for one or two states, with time contiguous. They are bound by memory, so they put
+// The scans for one to four states, with time contiguous. They are bound by memory, so they put
 // lanes along time, where the other kernels put them along the states.
 //
 // A block has some channels of one group and one batch row, and takes time in windows of 256 steps.
