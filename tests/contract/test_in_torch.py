@@ -23,13 +23,46 @@ from torch.utils.checkpoint import checkpoint
 import ssm_cuda
 
 
+def full_name(schema):
+    return schema.name, schema.overload_name
+
+
+def extends(schema, old):
+    """Whether it is `old`, with at most some further arguments that have defaults."""
+    (arguments, results), (old_arguments, old_results) = (
+        str(each).split(") -> ") for each in (schema, old)
+    )
+    added = schema.arguments[len(old.arguments) :]
+    is_kept = f"{arguments},".startswith(f"{old_arguments},") and results == old_results
+    return is_kept and all(argument.has_default_value() for argument in added)
+
+
 def test_the_registry_has_every_public_schema():
     texts = {text for operator in OPERATORS.values() for text in operator.schemas}
     texts.add("gamma_matrix(SymInt hidden) -> Tensor")  # It takes no tensor, so it has no entry.
     released = [torch._C.parse_schema(f"ssm_cuda::{text}") for text in texts]
-    schemas = [overload._schema for overload in public_overloads()]
-    assert sorted(map(str, schemas)) == sorted(map(str, released))
-    assert sorted(schemas, key=str) == sorted(released, key=str)
+    schemas = {full_name(op._schema): op._schema for op in public_overloads()}
+    assert sorted(schemas) == sorted(map(full_name, released))
+    assert [str(old) for old in released if not extends(schemas[full_name(old)], old)] == []
+
+
+@pytest.mark.parametrize(
+    ("text", "is_allowed"),
+    [
+        ("f(Tensor(a!) x, int n=1, bool added=False) -> Tensor", True),
+        ("f(Tensor(a!) x, int n=1, *, bool added) -> Tensor", False),
+        ("f(Tensor(a!) x, bool added=False, int n=1) -> Tensor", False),
+        ("f(Tensor(a!) x, int n=2) -> Tensor", False),
+        ("f(Tensor(a!) x, SymInt n=1) -> Tensor", False),
+        ("f(Tensor(a!) y, int n=1) -> Tensor", False),
+        ("f(Tensor x, int n=1) -> Tensor", False),
+        ("f(Tensor(a!) x) -> Tensor", False),
+        ("f(Tensor(a!) x, int n=1) -> (Tensor, Tensor)", False),
+    ],
+)
+def test_the_only_change_allowed_is_a_last_argument_with_a_default(text, is_allowed):
+    old = torch._C.parse_schema("f(Tensor(a!) x, int n=1) -> Tensor")
+    assert extends(torch._C.parse_schema(text), old) == is_allowed
 
 
 def test_the_registry_has_every_operator_that_a_backend_can_replace():

@@ -153,7 +153,7 @@ class Operator:
         samples: Small calls, which every test of the contract gets. The first is in float32.
         function: By default, that of `ssm_cuda` with this name.
         registered_name: Its name in `torch.ops.ssm_cuda` and for backends, if that is another.
-        schemas: Those of its public overloads, which never change. It has none if it is torch's.
+        schemas: Those of its public overloads, as released. It has none if it is torch's.
         recipe: Takes a `Draw`, and gives the arguments of a random call.
         input: The argument that gives the output its type.
         outputs: The names of the results.
