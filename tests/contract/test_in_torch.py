@@ -34,7 +34,8 @@ def extends(schema, old):
     )
     added = schema.arguments[len(old.arguments) :]
     is_kept = f"{arguments},".startswith(f"{old_arguments},") and results == old_results
-    return is_kept and all(argument.has_default_value() for argument in added)
+    has_defaults = all(argument.has_default_value() for argument in added)
+    return is_kept and has_defaults and schema.is_backward_compatible_with(old)
 
 
 def test_the_registry_has_every_public_schema():
