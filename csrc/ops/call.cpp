@@ -249,9 +249,9 @@ Tensor Call::empty_like(const Tensor& tensor, std::optional<ScalarType> dtype) c
 // The stable ABI has a subtraction with a factor, and no addition.
 Tensor Call::sum(const Tensor& a, const Tensor& b) const {
   AtenTensorHandle handle;
-  if (aoti_torch_aten_subtract_Tensor(a.get(), b.get(), -1.0, &handle) != AOTI_TORCH_SUCCESS) {
-    out_of_memory(a.numel());
-  }
+  const AOTITorchError status = aoti_torch_aten_subtract_Tensor(a.get(), b.get(), -1.0, &handle);
+  if (status != AOTI_TORCH_SUCCESS) empty_like(a);  // It throws if memory is the cause.
+  TORCH_ERROR_CODE_CHECK(status);
   return Tensor(handle);
 }
 

@@ -2,7 +2,8 @@
 //
 // The backward pass computes the convolution and dt again, which is cheap, and its kernels write
 // the input of the output projection again as they go. So the forward pass saves only one large
-// tensor beside its arguments: Mamba's checkpoints, or Mamba-2's scan result.
+// tensor beside its arguments: Mamba's checkpoints, or Mamba-2's scan result. BiMamba saves the
+// checkpoints of both its directions, and their scans' sum.
 #pragma once
 
 #include "ops/mixer_mamba1.h"

@@ -29,7 +29,7 @@ inline constexpr Names kReverseNames{"conv_weight_b", "conv_bias_b", "A_b",     
                                      "made_A_b",      "D_b",         "dt_bias_b",    "x_weight_b",
                                      "dt_weight_b",   "selected_b",  "checkpoints_b"};
 
-// What both models have.
+// What every model has.
 struct Mixer {
   int64_t batch, length;
   int64_t dim;       // The scan's channels.

@@ -94,9 +94,9 @@ class BiMamba(Mamba):
     def _fused_scan(self) -> FusedMixer:
         return BIMAMBA
 
-    def _fused_parameters(self) -> tuple[Any, ...] | None:  # type: ignore[override]
-        forward, backward = super()._fused_parameters(FORWARD), super()._fused_parameters(_BACKWARD)
-        return forward and backward and forward + backward
+    def _fused_parameters(self) -> tuple[Any, ...] | None:
+        forward, backward = self._parameters_of(FORWARD), self._parameters_of(_BACKWARD)
+        return None if forward is None or backward is None else forward + backward
 
     def _fused_output(self, out_proj: nn.Module | None) -> tuple[Any, Any]:
         """Halving the weight spares training two passes over the activations."""

@@ -193,7 +193,10 @@ class Mamba(ConvMixer):
     def _conv_channels(self) -> int:
         return self.d_inner
 
-    def _fused_parameters(self, names: Direction = FORWARD) -> tuple[Any, ...] | None:
+    def _fused_parameters(self) -> tuple[Any, ...] | None:
+        return self._parameters_of(FORWARD)
+
+    def _parameters_of(self, names: Direction) -> tuple[Any, ...] | None:
         conv1d, x_proj, dt_proj, A_log, D = attributes(self, *names)
         are_plain = is_plain(x_proj, nn.Linear) and is_plain(dt_proj, nn.Linear)
         if not (self.use_fast_path and are_plain and is_depthwise(conv1d)):

@@ -257,7 +257,7 @@ struct Workload {
   bool backward;
   bool only_summary;
   bool pipelined;  // Whether the pipelined forward kernel runs, which alone has stream-K.
-  bool packed_io;  // Whether the activations are whole vectors of one 16-bit type.
+  bool packed_io;  // Whether the other kernels could move contiguous steps with PackedIo.
   // Whether the sequences are not packed, and all the activations have contiguous steps and the
   // same distance between channels.
   bool plain_rows;
@@ -281,9 +281,9 @@ inline int few_states_channels(const Workload& work, const Device& device,
   if (overrides.few_states_channels != 0 || overrides.splits > 0 || overrides.stream_k_blocks > 0) {
     return std::clamp<int64_t>(overrides.few_states_channels, 0, few_states::kMaxBlockChannels);
   }
-  // These scans take longer with each state, and the others do not. With PackedIo those catch up
-  // two states sooner.
-  if (shape.states > (work.backward ? 4 : 3) - (work.packed_io ? 2 : 0)) return 0;
+  // These scans take longer with each state, and the others do not.
+  const int gaining_states = work.packed_io ? (work.backward ? 2 : 1) : (work.backward ? 4 : 3);
+  if (shape.states > gaining_states) return 0;
   // These scans never split time.
   if (channel_blocks(shape, kMinChannels) < device.multiprocessors ||
       shape.length > kDriftGain * accurate_steps(work.result_type)) {

@@ -3,7 +3,8 @@
 // Every launch but the last leaves its running sum in float32, and every launch but the first adds
 // the one before. All these launches divide the work alike, so a thread reads back only what a
 // thread in its place wrote. The sums are therefore in the order of the threads, and their accesses
-// are coalesced whatever the result's own layout.
+// are coalesced whatever the result's own layout. They are padded to whole tiles and channel
+// blocks.
 #pragma once
 
 #include "cuda/selective_scan/block.cuh"

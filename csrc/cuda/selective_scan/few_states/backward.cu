@@ -139,7 +139,7 @@ struct Pass {
     if (!V::is_gated(args) && !V::gives_y(args)) return;
 #pragma unroll
     for (int i = 0; i < kVectorSize; ++i) y[i] = fmaf(D, x[i], y[i]);
-    if (args.z.data) {
+    if (V::is_gated(args)) {
       FloatVector z, grad_z;
       slots.z.read(z);
       slots.grad_y.read(grad_z);
@@ -203,7 +203,7 @@ __device__ __forceinline__ void scan_window(const Args<BackwardArgs>& args, cons
   load(0);
   lane.stage_states(window);
 #pragma unroll 1
-  for (int s = 0; s < args.states; ++s) {
+  for (int s = 0; s < V::states(args); ++s) {
     const FloatVector zeros = {};
     sums[s].grad_bc[kB][0].write(zeros);
     sums[s].grad_bc[kC][0].write(zeros);

@@ -51,6 +51,7 @@ class Loads {
 
   // What does not exist reads as zero. Nothing waits for the loads until `widen`.
   __device__ __forceinline__ void load(Raw& raw, const char* start, DType dtype, Place at) const {
+    // Only bits move, so one form serves both 16-bit types.
     dtype == DType::kFloat32 ? load_as<DType::kFloat32>(raw, start, at)
                              : load_as<DType::kBFloat16>(raw, start, at);
   }

@@ -12,7 +12,7 @@ namespace ssm::cuda::selective_scan::few_states {
 // An access to global memory moves kAccessSteps steps: a quad where the rows are aligned to that,
 // and otherwise one. If kType is a type, the variant is for simple calls whose x has it.
 template <int kAccessSteps, DType kType = DType::kOther>
-struct Variant {
+struct CallVariant {
   static constexpr int kAccess = kAccessSteps;
   static constexpr bool kIsSimple = kType != DType::kOther;
 
@@ -61,8 +61,8 @@ inline bool is_simple(const BackwardArgs& args) {
   return !args.y.data && is_simple(args, {&args.dt, &args.grad_x, &args.grad_dt}, args.grad_y);
 }
 
-// Launches kernel_of(variant) for the Variant that suits the call. Shared ends with an array over
-// the states, of which only those that exist take memory.
+// Launches kernel_of(variant) for the CallVariant that suits the call. Shared ends with an array
+// over the states, of which only those that exist take memory.
 template <typename Shared, typename Base, typename KernelOf>
 void launch_variant(KernelOf kernel_of, const Base& scan, const Extras& extras,
                     StreamHandle stream) {
@@ -70,7 +70,8 @@ void launch_variant(KernelOf kernel_of, const Base& scan, const Extras& extras,
   const int bytes = sizeof(Shared) - (kMaxStates - scan.states) * sizeof(typename Shared::State);
   const auto launch_for = [&](auto type) {
     constexpr DType kType = decltype(type)::value;
-    launch(extras.has_quads ? kernel_of(Variant<kQuad, kType>{}) : kernel_of(Variant<1, kType>{}),
+    launch(extras.has_quads ? kernel_of(CallVariant<kQuad, kType>{})
+                            : kernel_of(CallVariant<1, kType>{}),
            {scan.blocks(extras.block_channels, 1), kThreads, bytes}, stream,
            Args<Base>{scan, extras});
   };
