@@ -3,6 +3,7 @@
 
 #include "cuda/chunk_scan/forward/block.cuh"
 #include "cuda/chunk_scan/forward/non_finite.cuh"
+#include "cuda/chunk_scan/forward/state_scaling.cuh"
 
 namespace ssm::cuda::chunk_scan {
 
@@ -89,22 +90,17 @@ class ForwardConsumer {
   __device__ __forceinline__ void scan_chunk(const Stage& in, const Chunk& chunk,
                                              const PipelineState& pipe, int position,
                                              Epilogue epilogue) {
-    // First y = (S C^T) from_start + D x^T. While the product runs, x is inspected. It is loaded
+    // First y = (S C^T) from_start + D x^T. x is inspected on the way, and is loaded
     // again afterwards, because there are no registers to keep it or its weighted values.
-    Accumulator y;
-    bool suspect = false;
-    RowScaling update_scaling;
-    // In float16 the decay joins the factors that scale the state for its update.
     const float decay = Recurrence::chunk_decay(in.steps, chunk);
-    const RowScaling y_scaling = read_state(y, in, kNeedsScale<T> ? 1.0f : decay, [&] {
-      if constexpr (!kUpdatesState) return;
-      const Fragment<T> x = load_x(in);
-      suspect = may_be_non_finite(x);
-      update_scaling = amax_row_scaling<T>(weigh(x, in.steps, chunk.steps(), false));
-      if (kNeedsScale<T>) state_ *= inverse_ * update_scaling.scale * decay;
+    const UpdateScaling update = scale_state(in, decay);
+    Accumulator y;
+    bool suspect = !update.x_is_finite;
+    read_state(y, in, kUpdatesState ? inverse_ * decay * update.scale : RowFactors{}, [&] {
+      if constexpr (kUpdatesState && !kNeedsScale<T>) suspect = may_be_non_finite(load_x(in));
     });
     if (__builtin_expect(suspect, false)) take_out_non_finite_x(in, y);
-    y *= y_scaling.inverse * inverse_;
+    y *= inverse_;
     // No producer warp may miss a phase.
     if (!kUpdatesState) pipe.barriers().ready.wait(pipe.phase);
     const Fragment<T> x = load_x(in);
@@ -112,16 +108,16 @@ class ForwardConsumer {
 
     // Then y += x^T M^T, and S += (x^T weight) B.
     if constexpr (kUpdatesState) {
-      Fragment<T> weighted(weigh(x, in.steps, chunk.steps(), false), update_scaling.scale);
+      Fragment<T> weighted(weigh(x, in.steps, chunk.steps(), false), update.scale);
       pipe.barriers().ready.wait(pipe.phase);  // The producer has written M.
       const int slot = block_.scores_slot(position, index_);
       scale_columns(y, slot, &Scaling::scale);
       start_products(y, x, weighted, in, Block::scores(slot));
-      scale_columns(y, slot, &Scaling::inverse);
       // Mamba-3 has no second consumer to work during this wait, so the epilogue runs first.
       if (Recurrence::kBuildsTiles) epilogue(y);
       state_.wait();
-      if (kNeedsScale<T>) inverse_ = update_scaling.inverse;
+      scale_columns(y, slot, &Scaling::inverse);
+      if (kNeedsScale<T>) inverse_ = inverse_of_scale(update.scale);
     }
     if (!Recurrence::kBuildsTiles) epilogue(y);
   }
@@ -224,21 +220,31 @@ class ForwardConsumer {
     initial_state(chunk).load(state_.tile);
   }
 
-  // Computes y = S C^T, and returns the scaling that it has. While the products run, the state
-  // decays and `meanwhile` is called. Beside S and y, the registers hold only one operand at a
-  // time.
+  // In float16, this makes the state fit to be an operand, and finds the scale of its update.
+  __device__ __forceinline__ UpdateScaling scale_state(const Stage& in, float decay) {
+    if constexpr (kNeedsScale<T>) {
+      const float2 amax = keep_in_range(state_.tile, inverse_);
+      const RowFactors rest = inverse_ * decay;
+      if constexpr (kUpdatesState) {
+        return update_scaling(load_x(in), in.steps,
+                              {amax.x * rest.of_half[0], amax.y * rest.of_half[1]});
+      }
+    }
+    return {};
+  }
+
+  // Computes y = S C^T. While the products run, the state is multiplied by `factors` and
+  // `meanwhile` is called. Beside S and y, the registers hold only one operand at a time.
   template <typename Meanwhile>
-  __device__ __forceinline__ RowScaling read_state(Accumulator& y, const Stage& in, float decay,
-                                                   Meanwhile meanwhile) {
-    const RowScaling scaling = amax_row_scaling<T>(state_.tile, kAnyShift);
+  __device__ __forceinline__ void read_state(Accumulator& y, const Stage& in,
+                                             const RowFactors& factors, Meanwhile meanwhile) {
     unrolled<kTilesN>([&](int k) {
-      Operand<T> operand(state_.tile[k], scaling.scale);
+      Operand<T> operand(state_.tile[k]);
       Mma::multiply(y, operand, in.C[k].t(), k > 0);
-      state_.tile[k] *= decay;
+      state_.tile[k] *= factors;
       if (k == kTilesN - 1) meanwhile();
       Mma::wait(y);  // The operand's registers are free again.
     });
-    return scaling;
   }
 
   // In float16 each row of M has its own scale, and those rows are the columns of y^T.

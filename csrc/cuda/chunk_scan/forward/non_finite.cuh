@@ -8,6 +8,7 @@
 namespace ssm::cuda::chunk_scan {
 
 // Returns true if the warp has a value that is not finite, and rarely also for very large values.
+// In float16 the search for x's amax answers that (state_scaling.cuh).
 template <typename T>
 __device__ __forceinline__ bool may_be_non_finite(const tiles::Fragment<T>& x) {
   using namespace tiles;
@@ -18,13 +19,12 @@ __device__ __forceinline__ bool may_be_non_finite(const tiles::Fragment<T>& x) {
     found = zero != 0.0f;
   } else {
     // In bfloat16's range, one product can look at two pairs of values.
-    constexpr int kPairs = kNeedsScale<T> ? 1 : 2;
-    using Pair = std::conditional_t<std::is_same_v<T, __half>, __half2, __nv_bfloat162>;
+    static_assert(std::is_same_v<T, __nv_bfloat16>);
+    using Pair = __nv_bfloat162;
     const auto pair = [](uint32_t word) { return reinterpret_cast<const Pair&>(word); };
     Pair sum = pair(0);
-    unrolled<kThreadValues / 2 / kPairs>([&](int i) {
-      sum = __hfma2(pair(x.words[kPairs * i]), pair(kPairs == 2 ? x.words[2 * i + 1] : 0), sum);
-    });
+    unrolled<kThreadValues / 4>(
+        [&](int i) { sum = __hfma2(pair(x.words[2 * i]), pair(x.words[2 * i + 1]), sum); });
     const Pair zero = __hmul2(sum, pair(0));
     found = (reinterpret_cast<const uint32_t&>(zero) & 0x7fff7fffu) != 0;
   }

@@ -19,17 +19,25 @@ struct Scaling {
 };
 
 // A scale is a power of two between these. They keep the accumulators, which are scaled too, within
-// float32. Where a product adds to nothing, its operand may be brought down from any size.
-inline constexpr int kMinShift = -64, kMaxShift = 40, kAnyShift = -114;
+// float32.
+inline constexpr int kMinShift = -64, kMaxShift = 40;
 
-// Returns the scaling for values whose magnitude is at most `amax`.
-__device__ __forceinline__ Scaling amax_scaling(float amax, int min_shift = kMinShift) {
+// This is one below float16's largest exponent, so that rounding cannot overflow.
+inline constexpr int kTopExponent = 14;
+
+// Returns the scaling that gives `amax` the exponent `target`.
+__device__ __forceinline__ Scaling amax_scaling(float amax, int target = kTopExponent,
+                                                int min_shift = kMinShift) {
   constexpr int kBias = 127;
-  // This is one below float16's largest exponent, so that rounding cannot overflow.
-  constexpr int kTopExponent = 14;
   const int exponent = (__float_as_int(amax) >> 23) - kBias;
-  const int shift = max(min_shift, min(kTopExponent - exponent, kMaxShift));
+  const int shift = max(min_shift, min(target - exponent, kMaxShift));
   return {__int_as_float((kBias + shift) << 23), __int_as_float((kBias - shift) << 23)};
+}
+
+// Returns a scaling that leaves the values room to grow. It brings them down from any size.
+__device__ __forceinline__ Scaling scaling_with_headroom(float amax) {
+  constexpr int kTarget = 8, kInfinity = 128;
+  return amax_scaling(amax, kTarget, kTarget - kInfinity);
 }
 
 __device__ __forceinline__ float inverse_of_scale(float power_of_two) {
@@ -47,32 +55,60 @@ __device__ __forceinline__ float2 row_amax(const Accumulator (&values)[kTiles]) 
   return {amax[0], amax[1]};
 }
 
+// Returns the maximum of each magnitude over the four lanes that share two rows. Only the upper
+// halves are kept, which have the exponents.
+__device__ __forceinline__ float2 max_across_rows(float2 own) {
+  uint32_t both = __byte_perm(__float_as_uint(own.x), __float_as_uint(own.y), 0x7632);
+  unrolled<2>([&](int i) {
+    const uint32_t other = __shfl_xor_sync(kAllLanes, both, 1 << i);
+    const __nv_bfloat162 larger = __hmax2(reinterpret_cast<const __nv_bfloat162&>(both),
+                                          reinterpret_cast<const __nv_bfloat162&>(other));
+    both = reinterpret_cast<const uint32_t&>(larger);
+  });
+  return {unpack_pair<__nv_bfloat16>(both, 0), unpack_pair<__nv_bfloat16>(both, 1)};
+}
+
+// For values that are usually in range as they are. A row whose amax is not is scaled in place, and
+// its `inverse` is updated. Returns each row's amax after that, or zero for one with an infinity.
+// Whole warps must call it.
+template <int kTiles>
+__device__ __forceinline__ float2 keep_in_range(Accumulator (&values)[kTiles],
+                                                RowFactors& inverse) {
+  // In such a row, the spacing of float16's subnormals is at most 2^-20 of the amax.
+  constexpr float kLowest = 0.0625f, kLimit = 2 << kTopExponent;
+  const auto is_outside = [](float amax) { return amax >= kLimit || (amax < kLowest && amax > 0); };
+  const float2 found = max_across_rows(row_amax(values));
+  float amax[] = {found.x, found.y};
+  if (__builtin_expect(__any_sync(kAllLanes, is_outside(amax[0]) || is_outside(amax[1])), false)) {
+    RowFactors scale;
+    unrolled<2>([&](int half) {
+      if (!isfinite(amax[half])) amax[half] = 0.0f;
+      const Scaling row = is_outside(amax[half]) ? scaling_with_headroom(amax[half]) : Scaling{};
+      scale.of_half[half] = row.scale;
+      inverse.of_half[half] *= row.inverse;
+      amax[half] *= row.scale;
+    });
+    unrolled<kTiles>([&](int k) { values[k] *= scale; });
+  }
+  return {amax[0], amax[1]};
+}
+
+__device__ __forceinline__ RowFactors inverse_of_scale(const RowFactors& rows) {
+  return {{inverse_of_scale(rows.of_half[0]), inverse_of_scale(rows.of_half[1])}};
+}
+
 struct RowScaling {
   RowFactors scale, inverse;
 };
 
-// Returns a scaling for each row of tiles that lie side by side. Whole warps must call it.
-template <typename T, int kTiles>
-__device__ __forceinline__ RowScaling amax_row_scaling(const Accumulator (&values)[kTiles],
-                                                       int min_shift = kMinShift) {
-  if constexpr (!kNeedsScale<T>) return {};
-  const float2 own = row_amax(values);
-  RowScaling rows;
-  unrolled<2>([&](int half) {
-    float amax = half ? own.y : own.x;
-    amax = fmaxf(amax, __shfl_xor_sync(kAllLanes, amax, 1));
-    amax = fmaxf(amax, __shfl_xor_sync(kAllLanes, amax, 2));
-    const Scaling scaling = amax_scaling(amax, min_shift);
-    rows.scale.of_half[half] = scaling.scale;
-    rows.inverse.of_half[half] = scaling.inverse;
-  });
-  return rows;
-}
-
+// Returns a scaling for each row. Whole warps must call it.
 template <typename T>
 __device__ __forceinline__ RowScaling amax_row_scaling(const Accumulator& values) {
+  if constexpr (!kNeedsScale<T>) return {};
   const Accumulator one[] = {values};
-  return amax_row_scaling<T>(one);
+  const float2 amax = max_across_rows(row_amax(one));
+  const Scaling first = amax_scaling(amax.x), second = amax_scaling(amax.y);
+  return {{{first.scale, second.scale}}, {{first.inverse, second.inverse}}};
 }
 
 // The scalings of a tile's rows in shared memory, for a warpgroup that has those rows as its
