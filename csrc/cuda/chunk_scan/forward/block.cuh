@@ -11,6 +11,10 @@ struct ForwardBlock : ScanBlock {
   using TensorTile = typename Mma::TensorTile;
   using TensorOperand = typename Mma::TensorOperand;
 
+  // In float16 M is multiplied by 2 to this power, which brings its usual values into the middle of
+  // the range. Only a row that is still outside gets a scale of its own.
+  static constexpr int kScoresShift = kNeedsScale<T> ? 8 : 0;
+
   // A stage as one head tile sees it. y overwrites x. Mamba-3's dy follows z.
   struct Stage {
     TensorOperand B, C;

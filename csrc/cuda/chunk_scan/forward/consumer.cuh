@@ -16,12 +16,16 @@ class ForwardConsumer {
   static constexpr bool kUpdatesState = Recurrence::kUpdatesState;
   static_assert(kUpdatesState || !kRecomputesPrefix);
 
+  // Until x^T M^T has been added, y has the scale of M.
+  static constexpr float kYScale = kUpdatesState ? 1 << Block::kScoresShift : 1;
+
  public:
   __device__ __forceinline__ ForwardConsumer(const Block& block, int index)
       : block_(block), args_(block.args), index_(index) {
     unrolled<2>([&](int half) {
       const int channel = head_tile().channel + own_row(half);
-      D_[half] = channel < args_.channels ? args_.D.load(head_tile().head, channel) : 0.0f;
+      D_[half] =
+          channel < args_.channels ? args_.D.load(head_tile().head, channel) * kYScale : 0.0f;
     });
   }
 
@@ -96,11 +100,11 @@ class ForwardConsumer {
     const UpdateScaling update = scale_state(in, decay);
     Accumulator y;
     bool suspect = !update.x_is_finite;
-    read_state(y, in, kUpdatesState ? inverse_ * decay * update.scale : RowFactors{}, [&] {
+    read_state(y, in, pipe, kUpdatesState ? inverse_ * decay * update.scale : RowFactors{}, [&] {
       if constexpr (kUpdatesState && !kNeedsScale<T>) suspect = may_be_non_finite(load_x(in));
     });
     if (__builtin_expect(suspect, false)) take_out_non_finite_x(in, y);
-    y *= inverse_;
+    y *= inverse_ * kYScale;
     // No producer warp may miss a phase.
     if (!kUpdatesState) pipe.barriers().ready.wait(pipe.phase);
     const Fragment<T> x = load_x(in);
@@ -109,14 +113,18 @@ class ForwardConsumer {
     // Then y += x^T M^T, and S += (x^T weight) B.
     if constexpr (kUpdatesState) {
       Fragment<T> weighted(weigh(x, in.steps, chunk.steps(), false), update.scale);
+      // In float16 this product comes first, or its unrounded operand would be kept over a branch.
+      if (kNeedsScale<T>) state_.start_adding(weighted, in.B);
       pipe.barriers().ready.wait(pipe.phase);  // The producer has written M.
       const int slot = block_.scores_slot(position, index_);
-      scale_columns(y, slot, &Scaling::scale);
+      const bool has_row_scales = kNeedsScale<T> && block_.scores_scaling(slot).has_any();
+      if (__builtin_expect(has_row_scales, false)) scale_columns(y, slot, &Scaling::scale);
       start_products(y, x, weighted, in, Block::scores(slot));
       // Mamba-3 has no second consumer to work during this wait, so the epilogue runs first.
       if (Recurrence::kBuildsTiles) epilogue(y);
       state_.wait();
-      scale_columns(y, slot, &Scaling::inverse);
+      if (__builtin_expect(has_row_scales, false)) scale_columns(y, slot, &Scaling::inverse);
+      y *= 1.0f / kYScale;
       if (kNeedsScale<T>) inverse_ = inverse_of_scale(update.scale);
     }
     if (!Recurrence::kBuildsTiles) epilogue(y);
@@ -223,6 +231,8 @@ class ForwardConsumer {
   // In float16, this makes the state fit to be an operand, and finds the scale of its update.
   __device__ __forceinline__ UpdateScaling scale_state(const Stage& in, float decay) {
     if constexpr (kNeedsScale<T>) {
+      // Otherwise the compiler keeps a second copy of the state, as the integers that are compared.
+      unrolled<kTilesN>([&](int k) { ptx::fence_operand(state_.tile[k].v); });
       const float2 amax = keep_in_range(state_.tile, inverse_);
       const RowFactors rest = inverse_ * decay;
       if constexpr (kUpdatesState) {
@@ -237,26 +247,32 @@ class ForwardConsumer {
   // `meanwhile` is called. Beside S and y, the registers hold only one operand at a time.
   template <typename Meanwhile>
   __device__ __forceinline__ void read_state(Accumulator& y, const Stage& in,
-                                             const RowFactors& factors, Meanwhile meanwhile) {
+                                             const PipelineState& pipe, const RowFactors& factors,
+                                             Meanwhile meanwhile) {
     unrolled<kTilesN>([&](int k) {
+      if (kNeedsScale<T> && Mma::kWgmma && k > 0) {
+        // This wait returns at once. Without its branch, ptxas rounds all the tiles while the scale
+        // is being found, runs out of registers, and serializes every wgmma of the kernel.
+        pipe.barriers().full.wait(pipe.phase);
+        ptx::fence_operand(state_.tile[k].v);
+      }
       Operand<T> operand(state_.tile[k]);
       Mma::multiply(y, operand, in.C[k].t(), k > 0);
-      state_.tile[k] *= factors;
+      if (!kNeedsScale<T>) state_.tile[k] *= factors;
+      if (kNeedsScale<T> && k == kTilesN - 1) state_ *= factors;  // These take longer to find.
       if (k == kTilesN - 1) meanwhile();
       Mma::wait(y);  // The operand's registers are free again.
     });
   }
 
-  // In float16 each row of M has its own scale, and those rows are the columns of y^T.
+  // In float16 a row of M may have a scale of its own, and those rows are the columns of y^T.
   __device__ __forceinline__ void scale_columns(Accumulator& y, int slot,
                                                 float Scaling::* factor) const {
-    if constexpr (kNeedsScale<T>) {
-      const SharedRowScaling& rows = block_.scores_scaling(slot);
-      unrolled<kThreadValues>([&](int i) { y[i] *= rows.of_column(i).*factor; });
-    }
+    const SharedRowScaling& rows = block_.scores_scaling(slot);
+    unrolled<kThreadValues>([&](int i) { y[i] *= rows.of_column(i).*factor; });
   }
 
-  // Starts the products for y and for the state, and returns when the first is complete.
+  // Starts the products that remain, and returns when the one for y is complete.
   __device__ __forceinline__ void start_products(Accumulator& y, const Fragment<T>& x,
                                                  Fragment<T>& weighted, const Stage& in,
                                                  Tile<T> scores) {
@@ -265,8 +281,8 @@ class ForwardConsumer {
     } else {
       Mma::multiply(y, x, scores.t(), true);
     }
-    state_.start_adding(weighted, in.B);
-    Mma::template wait<1>(y);
+    if (!kNeedsScale<T>) state_.start_adding(weighted, in.B);
+    Mma::template wait<kNeedsScale<T> ? 0 : 1>(y);
     // Wait until no warp's wgmma reads x from shared memory, where y is about to replace it.
     if constexpr (Mma::kWgmma) sync_warpgroup();
   }

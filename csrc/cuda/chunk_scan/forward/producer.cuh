@@ -191,7 +191,8 @@ class ForwardProducer {
   template <typename Warp>
   __device__ __forceinline__ void write_scores(Warp, int slot, const Accumulator& cb,
                                                const Step* steps) const {
-    const Step later[] = {steps[own_row(0)], steps[own_row(1)]};
+    Step later[] = {steps[own_row(0)], steps[own_row(1)]};
+    if (kNeedsScale<T>) unrolled<2>([&](int half) { later[half].cumsum += Block::kScoresShift; });
     // The thread's first row sees the columns that lie less than this after its first one.
     const int reach = kSharesCode ? ptx::pinned(own_row(0) - first_column() + 1) : 0;
     Accumulator scores;
@@ -213,9 +214,11 @@ class ForwardProducer {
         if (is_within[i % 2]) scores[i] = cb[i] * now[half_of(i)];
       });
     }
-    const RowScaling scaling = amax_row_scaling<T>(scores);
-    Mma::store(Block::scores(slot), Operand<T>(scores, scaling.scale));
-    if constexpr (kNeedsScale<T>) block.scores_scaling(slot).store(scaling);
+    if constexpr (kNeedsScale<T>) {
+      constexpr int kUpToDiagonal = (Warp::value + 1) * kThreadValues / kWarpgroupWarps;
+      block.scores_scaling(slot).store(keep_in_range<kUpToDiagonal>(scores));
+    }
+    Mma::store(Block::scores(slot), Operand<T>(scores));
   }
 };
 

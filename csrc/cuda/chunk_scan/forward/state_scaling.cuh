@@ -15,7 +15,7 @@ struct UpdateScaling {
 
 // Returns the largest magnitude among the thread's values in each of its two rows, or a NaN.
 __device__ __forceinline__ float2 row_amax_or_nan(const Fragment<__half>& x) {
-  const auto pair = [&](int i) { return __habs2(reinterpret_cast<const __half2&>(x.words[i])); };
+  const auto pair = [&](int i) { return __habs2(pair_of<__half2>(x.words[i])); };
   __half2 amax[] = {pair(0), pair(1)};
   unrolled<kThreadValues / 2 - 2>(
       [&](int i) { amax[i % 2] = __hmax2_nan(amax[i % 2], pair(i + 2)); });

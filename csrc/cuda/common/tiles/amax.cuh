@@ -44,53 +44,78 @@ __device__ __forceinline__ float inverse_of_scale(float power_of_two) {
   return __uint_as_float(0x7f000000u - __float_as_uint(power_of_two));
 }
 
-// Returns the largest magnitude among the thread's values in each of its two rows.
-template <int kTiles>
-__device__ __forceinline__ float2 row_amax(const Accumulator (&values)[kTiles]) {
-  float amax[2] = {};
-  unrolled<kTiles * kThreadValues>([&](int i) {
-    float& of_row = amax[half_of(i % kThreadValues)];
-    of_row = fmaxf(of_row, fabsf(values[i / kThreadValues][i % kThreadValues]));
-  });
-  return {amax[0], amax[1]};
+// These two view the same bits as a pair of 16-bit values and as a word.
+template <typename Pair>
+__device__ __forceinline__ Pair pair_of(uint32_t word) {
+  return reinterpret_cast<const Pair&>(word);
 }
 
-// Returns the maximum of each magnitude over the four lanes that share two rows. Only the upper
-// halves are kept, which have the exponents.
+template <typename Pair>
+__device__ __forceinline__ uint32_t word_of(Pair pair) {
+  return reinterpret_cast<const uint32_t&>(pair);
+}
+
+// Returns the largest magnitude among the thread's values in each of its two rows, cut off after
+// the upper half of its bits. Those halves are compared as float16, which has the same order and of
+// which Hopper compares three at once. Magnitudes above 2^121 then look like NaNs, and are ignored.
+// Of each tile it takes the first kValues.
+template <int kValues = kThreadValues, int kTiles>
+__device__ __forceinline__ float2 row_amax(const Accumulator (&values)[kTiles]) {
+  uint32_t amax[2] = {};
+  unrolled<kTiles * kValues>([&](int i) {
+    const uint32_t bits = __float_as_uint(values[i / kValues][i % kValues]);
+    uint32_t& of_row = amax[half_of(i % kValues)];
+    of_row = word_of(__hmax2(pair_of<__half2>(of_row), __habs2(pair_of<__half2>(bits))));
+  });
+  return {unpack_pair<__nv_bfloat16>(amax[0], 1), unpack_pair<__nv_bfloat16>(amax[1], 1)};
+}
+
+// Returns the maximum of each magnitude over the four lanes that share two rows, cut off as above.
 __device__ __forceinline__ float2 max_across_rows(float2 own) {
+  using Pair = __nv_bfloat162;
   uint32_t both = __byte_perm(__float_as_uint(own.x), __float_as_uint(own.y), 0x7632);
   unrolled<2>([&](int i) {
     const uint32_t other = __shfl_xor_sync(kAllLanes, both, 1 << i);
-    const __nv_bfloat162 larger = __hmax2(reinterpret_cast<const __nv_bfloat162&>(both),
-                                          reinterpret_cast<const __nv_bfloat162&>(other));
-    both = reinterpret_cast<const uint32_t&>(larger);
+    both = word_of(__hmax2(pair_of<Pair>(both), pair_of<Pair>(other)));
   });
   return {unpack_pair<__nv_bfloat16>(both, 0), unpack_pair<__nv_bfloat16>(both, 1)};
 }
 
 // For values that are usually in range as they are. A row whose amax is not is scaled in place, and
-// its `inverse` is updated. Returns each row's amax after that, or zero for one with an infinity.
-// Whole warps must call it.
-template <int kTiles>
+// its `inverse` is updated. Returns each row's amax after that. Whole warps must call it.
+template <int kValues = kThreadValues, int kTiles>
 __device__ __forceinline__ float2 keep_in_range(Accumulator (&values)[kTiles],
                                                 RowFactors& inverse) {
   // In such a row, the spacing of float16's subnormals is at most 2^-20 of the amax.
   constexpr float kLowest = 0.0625f, kLimit = 2 << kTopExponent;
-  const auto is_outside = [](float amax) { return amax >= kLimit || (amax < kLowest && amax > 0); };
-  const float2 found = max_across_rows(row_amax(values));
+  const auto is_outside = [](float amax) {
+    return (amax >= kLimit) | ((amax < kLowest) & (amax > 0));
+  };
+  const float2 found = max_across_rows(row_amax<kValues>(values));
   float amax[] = {found.x, found.y};
-  if (__builtin_expect(__any_sync(kAllLanes, is_outside(amax[0]) || is_outside(amax[1])), false)) {
+  if (__builtin_expect(__any_sync(kAllLanes, is_outside(amax[0]) | is_outside(amax[1])), false)) {
     RowFactors scale;
     unrolled<2>([&](int half) {
-      if (!isfinite(amax[half])) amax[half] = 0.0f;
       const Scaling row = is_outside(amax[half]) ? scaling_with_headroom(amax[half]) : Scaling{};
       scale.of_half[half] = row.scale;
       inverse.of_half[half] *= row.inverse;
       amax[half] *= row.scale;
     });
-    unrolled<kTiles>([&](int k) { values[k] *= scale; });
+    unrolled<kTiles * kValues>(
+        [&](int i) { values[i / kValues][i % kValues] *= scale.of_half[half_of(i % kValues)]; });
   }
   return {amax[0], amax[1]};
+}
+
+// Does the same for one tile that has its true size, and returns the inverses. A thread's
+// values after the first kValues must be zero.
+template <int kValues>
+__device__ __forceinline__ RowFactors keep_in_range(Accumulator& values) {
+  Accumulator one[] = {values};
+  RowFactors inverse;
+  keep_in_range<kValues>(one, inverse);
+  values = one[0];
+  return inverse;
 }
 
 __device__ __forceinline__ RowFactors inverse_of_scale(const RowFactors& rows) {
@@ -116,10 +141,17 @@ __device__ __forceinline__ RowScaling amax_row_scaling(const Accumulator& values
 struct SharedRowScaling {
   uint16_t upper_halves[kTileSize];
 
-  __device__ __forceinline__ void store(const RowScaling& rows) {
+  __device__ __forceinline__ void store(const RowFactors& inverses) {
     const int half = lane() % 4;
-    const float inverse = half ? rows.inverse.of_half[1] : rows.inverse.of_half[0];
+    const float inverse = half ? inverses.of_half[1] : inverses.of_half[0];
     if (half < 2) upper_halves[own_row(half)] = __float_as_uint(inverse) >> 16;
+  }
+
+  // Returns whether any row has a scale other than 1. Whole warps must call it.
+  __device__ __forceinline__ bool has_any() const {
+    constexpr uint32_t kTwoOnes = 0x3f803f80;
+    return __any_sync(kAllLanes,
+                      reinterpret_cast<const uint32_t*>(upper_halves)[lane()] != kTwoOnes);
   }
 
   // Returns the scaling of the column that holds the thread's value i.
