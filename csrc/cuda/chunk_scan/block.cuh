@@ -212,17 +212,26 @@ struct State {
   }
 
   // Takes the state across a whole chunk, for a caller that has no other work to overlap with it.
+  // In float16 the state stays scaled, and `inverse` gives it its true size, before and after.
   __device__ __forceinline__ void advance(float decay, const Accumulator& weighted,
-                                          typename Mma::TensorOperand bc) {
+                                          typename Mma::TensorOperand bc, RowFactors& inverse) {
     const RowScaling scaling = amax_row_scaling<T>(weighted);
     Operand<T> operand(weighted, scaling.scale);
     if constexpr (kIsFloat<T>) {
       update(decay, operand, bc, [] {});
     } else {
-      *this *= scaling.scale * decay;
+      *this *= inverse * scaling.scale * decay;
       start_adding(operand, bc);
       wait();
-      *this *= scaling.inverse;
+      if (kNeedsScale<T>) inverse = scaling.inverse;
+    }
+  }
+
+  // Gives a scaled state its true size.
+  __device__ __forceinline__ void unscale(RowFactors& inverse) {
+    if constexpr (kNeedsScale<T>) {
+      *this *= inverse;
+      inverse = {};
     }
   }
 };

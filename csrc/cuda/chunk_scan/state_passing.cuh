@@ -149,6 +149,7 @@ class StatePassingBlock {
     const bool reverse = range.reverse;
     TileAmax<T> amax(block_barriers(args).amax[index]);
     State<Mma, kTilesN> state;
+    RowFactors inverse;
     direction.splits
         .at(range.batch, args.summary ? Boundaries::kNoRow : split * args.parts, own_tile())
         .load(state.tile);
@@ -166,7 +167,7 @@ class StatePassingBlock {
             .load(state.tile);
         restarts = true;
       }
-      if (!args.summary) save_checkpoint(state, chunk, own_tile(), amax);
+      if (!args.summary) save_checkpoint(state, inverse, chunk, own_tile(), amax);
 
       const bool is_scaled = reverse && args.has_gate_scales<T>();
       const float gate_scale =
@@ -177,10 +178,11 @@ class StatePassingBlock {
       Accumulator weighted = weigh(load_stored(in.activation.t(), direction.activation.dtype),
                                    in.steps, chunk.steps(), reverse);
       if (is_scaled) weighted *= gate_scale;
-      state.advance(decay, weighted, in.bc);
+      state.advance(decay, weighted, in.bc, inverse);
       pipe.barriers().empty.arrive();
       if (args.summary) split_decay = fmin(split_decay, kMaxDecay) * decay;
 
+      if (kNeedsScale<T> && chunk.closes(reverse)) state.unscale(inverse);
       if (!args.summary && direction.exit.view.data && chunk.closes(reverse)) {
         direction.exit.at(range.batch, args.chunks.exit_row(chunk, reverse), own_tile())
             .store(state.tile);
@@ -188,6 +190,7 @@ class StatePassingBlock {
     }
 
     if (!args.summary) return;
+    state.unscale(inverse);
     const HeadTile tile = own_tile();
     direction.splits.at(range.batch, split, tile).store(state.tile);
     if (threadIdx.x % kWarpgroupThreads == 0) {
@@ -198,8 +201,8 @@ class StatePassingBlock {
   }
 
   __device__ __forceinline__ void save_checkpoint(const State<Mma, kTilesN>& state,
-                                                  const Chunk& chunk, const HeadTile& tile,
-                                                  TileAmax<T>& amax) const {
+                                                  const RowFactors& inverse, const Chunk& chunk,
+                                                  const HeadTile& tile, TileAmax<T>& amax) const {
     const Checkpoints& checkpoints = direction.checkpoints;
     if (!checkpoints.data) return;
     Scaling scaling;
@@ -207,7 +210,7 @@ class StatePassingBlock {
       float* const to =
           checkpoints.find_scale(args.chunks, range.batch, chunk, range.reverse, tile);
       if (!to) return;
-      scaling = amax.scaling(state.tile);
+      scaling = amax.scaling(state.tile, inverse);
       if (threadIdx.x % kWarpgroupThreads == 0) *to = scaling.inverse;
     }
     if (!checkpoints.opens_interval(chunk, range.reverse)) return;
@@ -215,7 +218,8 @@ class StatePassingBlock {
     if (first == Checkpoints::kZero) return;
     const CheckpointTile<T> to{checkpoints.data + (first + tile.local) * checkpoints.bytes};
     unrolled<kTilesN>([&](int k) {
-      to[k].store(Operand<T>(state.tile[k], scaling.scale), checkpoints.width - k * kTileStates);
+      to[k].store(Operand<T>(state.tile[k], inverse * scaling.scale),
+                  checkpoints.width - k * kTileStates);
     });
   }
 };

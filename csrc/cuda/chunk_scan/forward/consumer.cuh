@@ -78,10 +78,7 @@ class ForwardConsumer {
       }
       barriers.empty.arrive();
 
-      if (kNeedsScale<T> && chunk.closes(false)) {
-        state_ *= inverse_;
-        inverse_ = {};
-      }
+      if (kNeedsScale<T> && chunk.closes(false)) state_.unscale(inverse_);
       if (chunk.closes(false) && args_.final.exists()) {
         args_.final.of<Recurrence>(block_.batch, args_.chunks.exit_row(chunk, false), head_tile())
             .store(state_.tile);
@@ -191,7 +188,7 @@ class ForwardConsumer {
       const Stage in = block_.stage(pipe, index_);
       pipe.barriers().full.wait(pipe.phase);  // x, B and the steps have landed.
       state_.advance(in.steps[kChunkSteps - 1].from_start,
-                     weigh(load_x(in), in.steps, kChunkSteps, false), in.B);
+                     weigh(load_x(in), in.steps, kChunkSteps, false), in.B, inverse_);
       // There is no M, but without this wait a producer warp could miss a phase of `empty`.
       pipe.barriers().ready.wait(pipe.phase);
       pipe.barriers().empty.arrive();

@@ -175,13 +175,15 @@ class TileAmax {
  public:
   __device__ __forceinline__ explicit TileAmax(AmaxSlots& slots) : slots_(slots) {}
 
-  // The whole warpgroup must call it.
+  // Returns the scaling for the values times `factors`. The whole warpgroup must call it.
   template <int kTiles>
-  __device__ __forceinline__ Scaling scaling(const Accumulator (&values)[kTiles]) {
+  __device__ __forceinline__ Scaling scaling(const Accumulator (&values)[kTiles],
+                                             const RowFactors& factors = {}) {
     if constexpr (!kNeedsScale<T>) return {};
     const float2 own = row_amax(values);
     uint32_t* slots = slots_.amax[set_ ^= 1];
-    const uint32_t bits = __reduce_max_sync(kAllLanes, __float_as_uint(fmaxf(own.x, own.y)));
+    const float larger = fmaxf(own.x * factors.of_half[0], own.y * factors.of_half[1]);
+    const uint32_t bits = __reduce_max_sync(kAllLanes, __float_as_uint(larger));
     if (lane() == 0) slots[warp_in_warpgroup()] = bits;
     sync_warpgroup();  // Every warp has written its slot.
     return amax_scaling(__uint_as_float(max(max(slots[0], slots[1]), max(slots[2], slots[3]))));
