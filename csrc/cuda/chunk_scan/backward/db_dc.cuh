@@ -24,10 +24,11 @@ class DbDcWarpgroup {
       const Partner partner = block.partner_of(chunk);
       Accumulator sum[2];
       unrolled<2>([&](int i) { sum[i].clear(); });
+      CarryScales carry_scales;
       for (int head_tile = 0; head_tile < block.head_tiles; ++head_tile, pipe.advance()) {
         const Stage in = block.stage(pipe);
         StageBarriers& barriers = pipe.barriers();
-        const CarryScales scales = carry_scales(block, chunk, partner, head_tile);
+        const auto scales = carry_scales.next(block, chunk, partner, head_tile);
         barriers.full.wait(pipe.phase);  // The checkpoints and the operands have landed.
         if constexpr (kIsFloat<T>) {
           unrolled<2 / kTilesN>([&](int i) { block.split_in_place(in, number + i); });
@@ -73,28 +74,45 @@ class DbDcWarpgroup {
     int tile_n;
   };
 
-  // In float16 these give their true size to the checkpoint, to the carried state, and to the
-  // partner's activation.
-  struct CarryScales {
-    float before = 1.0f, after = 1.0f, activation = 1.0f;
-  };
+  // In float16 the checkpoint, the partner's activation and the carried state each have a scale.
+  // Finding them is slow, so each lane does it for one of the next 32 head tiles.
+  class CarryScales {
+   public:
+    struct Factors {
+      float before = 1.0f;  // Brings the checkpoint to the scale of the activation.
+      float after = 1.0f;   // Brings their sum to the scale of the carried state.
+    };
 
-  static __device__ __forceinline__ CarryScales carry_scales(const Block& block, const Chunk& chunk,
-                                                             const Partner& partner, int index) {
-    CarryScales scales;
-    if (!kNeedsScale<T> || !partner.exists) return scales;
-    const HeadTile tile = block.head_tile(index);
-    scales.before = block.state_scale(partner.chunk, partner.carries, tile);
-    scales.after = block.state_scale(chunk, partner.carries, tile);
-    if (partner.carries == kReverse) {
-      scales.activation = block.args.template gate_scale<T>(block.batch, tile.head, partner.chunk);
+    // Whole warps must call it, for each head tile in turn.
+    __device__ __forceinline__ Factors next(const Block& block, const Chunk& chunk,
+                                            const Partner& partner, int index) {
+      if (!kNeedsScale<T> || !partner.exists) return {};
+      if (index % kWarpSize == 0) fetch(block, chunk, partner, index + lane());
+      const uint32_t pair = __shfl_sync(kAllLanes, own_, index % kWarpSize);
+      return {unpack_pair<__nv_bfloat16>(pair, 0), unpack_pair<__nv_bfloat16>(pair, 1)};
     }
-    return scales;
-  }
+
+   private:
+    __device__ __forceinline__ void fetch(const Block& block, const Chunk& chunk,
+                                          const Partner& partner, int index) {
+      const HeadTile tile = block.head_tile(min(index, block.head_tiles - 1));
+      const float before = block.state_scale(partner.chunk, partner.carries, tile);
+      const float after = block.state_scale(chunk, partner.carries, tile);
+      const float activation =
+          partner.carries == kReverse
+              ? block.args.template gate_scale<T>(block.batch, tile.head, partner.chunk)
+              : 1.0f;
+      own_ = pack_pair<__nv_bfloat16>(before * inverse_of_scale(activation),
+                                      activation * inverse_of_scale(after));
+    }
+
+    uint32_t own_ = 0;  // bfloat16 holds a power of two exactly.
+  };
 
   // Takes tile k of S or dS across the partner, in place, and returns it before it is rounded.
   static __device__ __forceinline__ Accumulator carry(const Stage& in, const Partner& partner,
-                                                      int k, const CarryScales& scales) {
+                                                      int k,
+                                                      const typename CarryScales::Factors& scales) {
     const Accumulator weighted = weigh(in.partner_activation().t().load(), in.partner_steps,
                                        partner.chunk.steps(), partner.carries);
     const RowScaling rows = amax_row_scaling<T>(weighted);
@@ -102,11 +120,11 @@ class DbDcWarpgroup {
     const CheckpointTile<T> tile = in.state(partner.carries)[k];
     Accumulator state = tile.load().widen();
     const float decay = Recurrence::chunk_decay(in.partner_steps, partner.chunk);
-    state *= rows.scale * (scales.before * inverse_of_scale(scales.activation)) * decay;
+    state *= rows.scale * scales.before * decay;
     Mma::multiply(state, operand, Block::bc(BackwardLayout::kPartner)[k], true);
     Mma::wait(state);
     if constexpr (kNeedsScale<T>) {
-      state *= rows.inverse * (scales.activation * inverse_of_scale(scales.after));
+      state *= rows.inverse * scales.after;
       // The scale is that of the exact state. If that has cancelled, what remains of the
       // checkpoint's rounding may be out of range.
       Fragment<T> rounded;
