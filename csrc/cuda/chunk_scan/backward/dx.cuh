@@ -46,7 +46,7 @@ class DxWarpgroup {
         barriers.ready.wait(pipe.phase);  // dS is that of this chunk, and D has been fetched.
         Accumulator grad_x;
         if constexpr (Recurrence::kUpdatesState) {
-          grad_x = grad_x_through_state(in, operand, scaling, gate_scale);
+          grad_x = grad_x_through_state(in, operand, scaling);
         } else {
           grad_x.clear();
         }
@@ -79,10 +79,10 @@ class DxWarpgroup {
 
     // Takes the thread's terms of its 16 columns and two rows.
     __device__ __forceinline__ void add_up(float (&of_columns)[kThreadValues / 2],
-                                           const float (&of_rows)[2], float scale) {
+                                           const float (&of_rows)[2], float row_scale) {
       sum_columns(of_columns);
-      columns = make_float2(of_columns[0] * scale, of_columns[1] * scale);
-      row = sum_rows(of_rows) * scale;
+      columns = make_float2(of_columns[0], of_columns[1]);
+      row = sum_rows(of_rows) * row_scale;
     }
 
     __device__ __forceinline__ void store(ScoreSums& to, float diagonal) const {
@@ -104,7 +104,8 @@ class DxWarpgroup {
     return cb;
   }
 
-  // Returns M^T. On the way it fills `sums`, and adds this head tile's term to dCB^T.
+  // Returns M^T times the factor that gives dy its true size. On the way it fills `sums`, and adds
+  // this head tile's term to dCB^T.
   static __device__ __forceinline__ Accumulator compute_scores(const Stage& in,
                                                                const Accumulator& cb,
                                                                float gate_scale,
@@ -121,12 +122,13 @@ class DxWarpgroup {
       const int column = place_in_row(i);
       const float unmasked = in.steps[column_of(i)].template decay_from<T>(earlier[half]);
       const float decay = above_diagonal(i) < 0 ? 0.0f : unmasked;
-      const float score = cb[i] * (decay * earlier[half].dt);
+      const float weight = decay * (earlier[half].dt * gate_scale);
+      const float score = cb[i] * weight;
       if (above_diagonal(i) > 0) {
         rows[half] = fmaf(values[i], cb[i] * decay, rows[half]);
         columns[column] = fmaf(values[i], score, columns[column]);
       }
-      grad_cb[i] = fmaf(values[i], decay * (earlier[half].dt * gate_scale), grad_cb[i]);
+      grad_cb[i] = fmaf(values[i], weight, grad_cb[i]);
       values[i] = score;
     });
     sums.add_up(columns, rows, gate_scale);
@@ -138,22 +140,20 @@ class DxWarpgroup {
   // both share one accumulator.
   static __device__ __forceinline__ Accumulator grad_x_through_state(const Stage& in,
                                                                      Operand<T>& scores,
-                                                                     const RowScaling& scaling,
-                                                                     float gate_scale) {
+                                                                     const RowScaling& scaling) {
     Accumulator sum;
     unrolled<kTilesN>(
         [&](int k) { Mma::multiply(sum, in.bc(kForward)[k], in.state(kReverse)[k].t(), k > 0); });
     float weight[2];
     unrolled<2>([&](int half) {
       weight[half] = in.steps[own_row(half)].template weight<T>(false) * in.state_scale(kReverse) *
-                     scaling.scale.of_half[half] * inverse_of_scale(gate_scale);
+                     scaling.scale.of_half[half];
     });
     Mma::wait(sum);
     unrolled<kThreadValues>([&](int i) { sum[i] *= weight[half_of(i)]; });
     Mma::multiply(sum, scores, in.activation(kReverse), true);
     Mma::wait(sum);
-    sum *= RowFactors{
-        {scaling.inverse.of_half[0] * gate_scale, scaling.inverse.of_half[1] * gate_scale}};
+    sum *= scaling.inverse;
     return sum;
   }
 

@@ -101,7 +101,7 @@ class DxRole : DxWarpgroup<Mamba3, Mma, kTilesN> {
     Mma::fence_async_proxy();
     block_barriers(args).grad_cb_ready.arrive();
 
-    Accumulator grad_v = Base::grad_x_through_state(in, scores, {}, 1.0f);
+    Accumulator grad_v = Base::grad_x_through_state(in, scores, {});
     Base::add_D_term(grad_v, in);
     barriers.read.arrive();
     if (args.sums.data) {
