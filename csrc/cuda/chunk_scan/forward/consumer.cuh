@@ -228,8 +228,6 @@ class ForwardConsumer {
   // In float16, this makes the state fit to be an operand, and finds the scale of its update.
   __device__ __forceinline__ UpdateScaling scale_state(const Stage& in, float decay) {
     if constexpr (kNeedsScale<T>) {
-      // Otherwise the compiler keeps a second copy of the state, as the integers that are compared.
-      unrolled<kTilesN>([&](int k) { ptx::fence_operand(state_.tile[k].v); });
       const float2 amax = keep_in_range(state_.tile, inverse_);
       const RowFactors rest = inverse_ * decay;
       if constexpr (kUpdatesState) {

@@ -7,6 +7,7 @@
 #pragma once
 
 #include "cuda/common/tiles/tile.cuh"
+#include "cuda/ptx/wgmma.cuh"
 
 namespace ssm::cuda::tiles {
 
@@ -63,7 +64,10 @@ template <int kValues = kThreadValues, int kTiles>
 __device__ __forceinline__ float2 row_amax(const Accumulator (&values)[kTiles]) {
   uint32_t amax[2] = {};
   unrolled<kTiles * kValues>([&](int i) {
-    const uint32_t bits = __float_as_uint(values[i / kValues][i % kValues]);
+    // Without the fence, the compiler keeps a second copy of the values as integers.
+    float value[] = {values[i / kValues][i % kValues]};
+    ptx::fence_operand(value);
+    const uint32_t bits = __float_as_uint(value[0]);
     uint32_t& of_row = amax[half_of(i % kValues)];
     of_row = word_of(__hmax2(pair_of<__half2>(of_row), __habs2(pair_of<__half2>(bits))));
   });
