@@ -26,6 +26,14 @@ def assert_right(name, args, incoming):
     assert {k: pair for k, pair in errors.items() if k != "dx" and not pair[0] <= pair[1]} == {}
 
 
+def assert_forward_right(args):
+    results = ssm_cuda.chunk_scan(**args, return_final_state=True)
+    wide = {name: tensor.double() for name, tensor in args.items()}
+    exact = ssm_cuda.reference.chunk_scan(**wide, return_final_state=True)
+    for result, expected in zip(results, exact, strict=True):
+        assert (result - expected).norm() <= _testing.BOUNDS[torch.float16][0] * expected.norm()
+
+
 @each_scale
 @pytest.mark.parametrize("form", ["plain", "packed", "time contiguous", "D for each channel"])
 def test_chunk_scan(each_chunk_plan, gate, dy, x, form):
@@ -48,6 +56,29 @@ def test_chunk_scan_with_gates_of_every_size(device):
     sizes = 2.0 ** (torch.arange(300, device=device)[:, None] // 50 + torch.arange(6).to(device))
     args["z"] = (args["z"] * sizes[..., None] / 32).half()
     assert_matches_float64(ssm_cuda.chunk_scan, ssm_cuda.reference.chunk_scan, args)
+
+
+@pytest.mark.parametrize(
+    ("x", "dt", "B", "C"),
+    [(1e-2, 1e-2, 3e3, 1e-3), (30, 1e-2, 1e-3, 3e3), (3e3, 1e-8, 30, 30), (1e-3, 1, 100, 100)],
+    ids=["large B", "small B", "tiny scores", "huge scores"],
+)
+def test_chunk_scan_with_factors_of_any_size(device, x, dt, B, C):
+    """The state and the scores then leave the range for which their usual scales are chosen."""
+    args = _testing.chunk_scan_arguments(2, 200, 4, 24, 72, dtype=torch.float16, device=device)
+    args = {name: args[name] * size for name, size in {"x": x, "B": B, "C": C}.items()} | {
+        "dt": dt * args["dt"].float().abs(),
+        "A": torch.full((4,), -0.02 / dt, device=device),
+    }
+    assert_forward_right(args)
+
+
+def test_chunk_scan_of_an_input_that_has_nearly_decayed(device):
+    """The largest x times the largest weight is 2^45 times what reaches the final state."""
+    args = _testing.chunk_scan_arguments(2, 64, 4, 24, 72, dtype=torch.float16, device=device)
+    args["x"][:, 1:] = 0
+    decay = {"dt": torch.ones_like(args["dt"]), "A": torch.full((4,), -0.5, device=device)}
+    assert_forward_right({name: args[name] for name in "xBC"} | decay)
 
 
 @each_scale
