@@ -3,6 +3,7 @@
 
 #include "cuda/chunk_scan/forward/block.cuh"
 #include "cuda/chunk_scan/forward/non_finite.cuh"
+#include "cuda/chunk_scan/forward/state_scaling.cuh"
 
 namespace ssm::cuda::chunk_scan {
 
@@ -15,12 +16,16 @@ class ForwardConsumer {
   static constexpr bool kUpdatesState = Recurrence::kUpdatesState;
   static_assert(kUpdatesState || !kRecomputesPrefix);
 
+  // Until x^T M^T has been added, y has the scale of M.
+  static constexpr float kYScale = kUpdatesState ? 1 << Block::kScoresShift : 1;
+
  public:
   __device__ __forceinline__ ForwardConsumer(const Block& block, int index)
       : block_(block), args_(block.args), index_(index) {
     unrolled<2>([&](int half) {
       const int channel = head_tile().channel + own_row(half);
-      D_[half] = channel < args_.channels ? args_.D.load(head_tile().head, channel) : 0.0f;
+      D_[half] =
+          channel < args_.channels ? args_.D.load(head_tile().head, channel) * kYScale : 0.0f;
     });
   }
 
@@ -73,10 +78,7 @@ class ForwardConsumer {
       }
       barriers.empty.arrive();
 
-      if (kNeedsScale<T> && chunk.closes(false)) {
-        state_ *= inverse_;
-        inverse_ = {};
-      }
+      if (kNeedsScale<T> && chunk.closes(false)) state_.unscale(inverse_);
       if (chunk.closes(false) && args_.final.exists()) {
         args_.final.of<Recurrence>(block_.batch, args_.chunks.exit_row(chunk, false), head_tile())
             .store(state_.tile);
@@ -89,22 +91,17 @@ class ForwardConsumer {
   __device__ __forceinline__ void scan_chunk(const Stage& in, const Chunk& chunk,
                                              const PipelineState& pipe, int position,
                                              Epilogue epilogue) {
-    // First y = (S C^T) from_start + D x^T. While the product runs, x is inspected. It is loaded
+    // First y = (S C^T) from_start + D x^T. x is inspected on the way, and is loaded
     // again afterwards, because there are no registers to keep it or its weighted values.
-    Accumulator y;
-    bool suspect = false;
-    RowScaling update_scaling;
-    // In float16 the decay joins the factors that scale the state for its update.
     const float decay = Recurrence::chunk_decay(in.steps, chunk);
-    const RowScaling y_scaling = read_state(y, in, kNeedsScale<T> ? 1.0f : decay, [&] {
-      if constexpr (!kUpdatesState) return;
-      const Fragment<T> x = load_x(in);
-      suspect = may_be_non_finite(x);
-      update_scaling = amax_row_scaling<T>(weigh(x, in.steps, chunk.steps(), false));
-      if (kNeedsScale<T>) state_ *= inverse_ * update_scaling.scale * decay;
+    const UpdateScaling update = scale_state(in, decay);
+    Accumulator y;
+    bool suspect = !update.x_is_finite;
+    read_state(y, in, pipe, kUpdatesState ? inverse_ * decay * update.scale : RowFactors{}, [&] {
+      if constexpr (kUpdatesState && !kNeedsScale<T>) suspect = may_be_non_finite(load_x(in));
     });
     if (__builtin_expect(suspect, false)) take_out_non_finite_x(in, y);
-    y *= y_scaling.inverse * inverse_;
+    y *= inverse_ * kYScale;
     // No producer warp may miss a phase.
     if (!kUpdatesState) pipe.barriers().ready.wait(pipe.phase);
     const Fragment<T> x = load_x(in);
@@ -112,16 +109,20 @@ class ForwardConsumer {
 
     // Then y += x^T M^T, and S += (x^T weight) B.
     if constexpr (kUpdatesState) {
-      Fragment<T> weighted(weigh(x, in.steps, chunk.steps(), false), update_scaling.scale);
+      Fragment<T> weighted(weigh(x, in.steps, chunk.steps(), false), update.scale);
+      // In float16 this product comes first, or its unrounded operand would be kept over a branch.
+      if (kNeedsScale<T>) state_.start_adding(weighted, in.B);
       pipe.barriers().ready.wait(pipe.phase);  // The producer has written M.
       const int slot = block_.scores_slot(position, index_);
-      scale_columns(y, slot, &Scaling::scale);
+      const bool has_row_scales = kNeedsScale<T> && block_.scores_scaling(slot).has_any();
+      if (__builtin_expect(has_row_scales, false)) scale_columns(y, slot, &Scaling::scale);
       start_products(y, x, weighted, in, Block::scores(slot));
-      scale_columns(y, slot, &Scaling::inverse);
       // Mamba-3 has no second consumer to work during this wait, so the epilogue runs first.
       if (Recurrence::kBuildsTiles) epilogue(y);
       state_.wait();
-      if (kNeedsScale<T>) inverse_ = update_scaling.inverse;
+      if (__builtin_expect(has_row_scales, false)) scale_columns(y, slot, &Scaling::inverse);
+      y *= 1.0f / kYScale;
+      if (kNeedsScale<T>) inverse_ = inverse_of_scale(update.scale);
     }
     if (!Recurrence::kBuildsTiles) epilogue(y);
   }
@@ -187,7 +188,7 @@ class ForwardConsumer {
       const Stage in = block_.stage(pipe, index_);
       pipe.barriers().full.wait(pipe.phase);  // x, B and the steps have landed.
       state_.advance(in.steps[kChunkSteps - 1].from_start,
-                     weigh(load_x(in), in.steps, kChunkSteps, false), in.B);
+                     weigh(load_x(in), in.steps, kChunkSteps, false), in.B, inverse_);
       // There is no M, but without this wait a producer warp could miss a phase of `empty`.
       pipe.barriers().ready.wait(pipe.phase);
       pipe.barriers().empty.arrive();
@@ -224,33 +225,49 @@ class ForwardConsumer {
     initial_state(chunk).load(state_.tile);
   }
 
-  // Computes y = S C^T, and returns the scaling that it has. While the products run, the state
-  // decays and `meanwhile` is called. Beside S and y, the registers hold only one operand at a
-  // time.
+  // In float16, this makes the state fit to be an operand, and finds the scale of its update.
+  __device__ __forceinline__ UpdateScaling scale_state(const Stage& in, float decay) {
+    if constexpr (kNeedsScale<T>) {
+      const float2 amax = keep_in_range(state_.tile, inverse_);
+      const RowFactors rest = inverse_ * decay;
+      if constexpr (kUpdatesState) {
+        return update_scaling(load_x(in), in.steps,
+                              {amax.x * rest.of_half[0], amax.y * rest.of_half[1]});
+      }
+    }
+    return {};
+  }
+
+  // Computes y = S C^T. While the products run, the state is multiplied by `factors` and
+  // `meanwhile` is called. Beside S and y, the registers hold only one operand at a time.
   template <typename Meanwhile>
-  __device__ __forceinline__ RowScaling read_state(Accumulator& y, const Stage& in, float decay,
-                                                   Meanwhile meanwhile) {
-    const RowScaling scaling = amax_row_scaling<T>(state_.tile, kAnyShift);
+  __device__ __forceinline__ void read_state(Accumulator& y, const Stage& in,
+                                             const PipelineState& pipe, const RowFactors& factors,
+                                             Meanwhile meanwhile) {
     unrolled<kTilesN>([&](int k) {
-      Operand<T> operand(state_.tile[k], scaling.scale);
+      if (kNeedsScale<T> && Mma::kWgmma && k > 0) {
+        // This wait returns at once. Without its branch, ptxas rounds all the tiles while the scale
+        // is being found, runs out of registers, and serializes every wgmma of the kernel.
+        pipe.barriers().full.wait(pipe.phase);
+        ptx::fence_operand(state_.tile[k].v);
+      }
+      Operand<T> operand(state_.tile[k]);
       Mma::multiply(y, operand, in.C[k].t(), k > 0);
-      state_.tile[k] *= decay;
+      if (!kNeedsScale<T>) state_.tile[k] *= factors;
+      if (kNeedsScale<T> && k == kTilesN - 1) state_ *= factors;  // These take longer to find.
       if (k == kTilesN - 1) meanwhile();
       Mma::wait(y);  // The operand's registers are free again.
     });
-    return scaling;
   }
 
-  // In float16 each row of M has its own scale, and those rows are the columns of y^T.
+  // In float16 a row of M may have a scale of its own, and those rows are the columns of y^T.
   __device__ __forceinline__ void scale_columns(Accumulator& y, int slot,
                                                 float Scaling::* factor) const {
-    if constexpr (kNeedsScale<T>) {
-      const SharedRowScaling& rows = block_.scores_scaling(slot);
-      unrolled<kThreadValues>([&](int i) { y[i] *= rows.of_column(i).*factor; });
-    }
+    const SharedRowScaling& rows = block_.scores_scaling(slot);
+    unrolled<kThreadValues>([&](int i) { y[i] *= rows.of_column(i).*factor; });
   }
 
-  // Starts the products for y and for the state, and returns when the first is complete.
+  // Starts the products that remain, and returns when the one for y is complete.
   __device__ __forceinline__ void start_products(Accumulator& y, const Fragment<T>& x,
                                                  Fragment<T>& weighted, const Stage& in,
                                                  Tile<T> scores) {
@@ -259,8 +276,8 @@ class ForwardConsumer {
     } else {
       Mma::multiply(y, x, scores.t(), true);
     }
-    state_.start_adding(weighted, in.B);
-    Mma::template wait<1>(y);
+    if (!kNeedsScale<T>) state_.start_adding(weighted, in.B);
+    Mma::template wait<kNeedsScale<T> ? 0 : 1>(y);
     // Wait until no warp's wgmma reads x from shared memory, where y is about to replace it.
     if constexpr (Mma::kWgmma) sync_warpgroup();
   }
