@@ -84,9 +84,11 @@ class StatePassingBlock {
     } else if (role <= where.head_tiles) {
       block.consume(role - 1);
     } else if constexpr (Recurrence::kBuildsTiles) {
-      mamba3::build_state_passing<Mma, kTilesN>(
-          args, range, where.group, args.head_tiles.at(where.group, where.head_block, 0),
-          [&](const PipelineState& pipe) { return block.stage(pipe, 0); });
+      const HeadTile tile = args.head_tiles.at(where.group, where.head_block, 0);
+      const auto stage = [&](const PipelineState& pipe) { return block.stage(pipe, 0); };
+      mamba3::with_builder_jobs<Mma>([&](auto jobs) {
+        mamba3::build_state_passing<Mma, kTilesN>(jobs, args, range, where.group, tile, stage);
+      });
     }
   }
 

@@ -194,6 +194,15 @@ def test_only_differences_of_phase_reach_the_output(each_chunk_plan):
     assert _testing.relative_error(y, exact) <= _testing.BOUNDS[args["x"].dtype].output
 
 
+def test_small_turns_show_on_top_of_a_large_phase(each_chunk_plan):
+    """y is minus the sine of the turn since the first token. A 16-bit phase near pi loses it."""
+    x, turn = [1, *[0] * 7], 5e-4
+    args = one_head(x, [1, 0], [0, 1], rate=turn / math.pi, initial_phase=[[[math.pi]]])
+    args = each_chunk_plan(args)
+    y = scan(**args)["y"].flatten().double().cpu()
+    torch.testing.assert_close(y, -turn * torch.arange(len(x)).double(), rtol=2e-2, atol=5e-6)
+
+
 def test_phases_come_out_between_zero_and_two_pi(each_kernel):
     args = arguments(2, 70, 3, 4, 64, own_rates=True, device=each_kernel)
     args |= {"dt_bias": args["dt_bias"] + 5, "initial_phase": 9 - 3 * args["initial_phase"]}

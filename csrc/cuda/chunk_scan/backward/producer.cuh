@@ -87,16 +87,18 @@ class BackwardProducer {
       mixer.build_input(in.copied(kForward), x);
       mixer.build_output_gradient(in.copied(kReverse), grad_y, z);
     }
-    const mamba3::Phases<T, kTilesN> phases(at);
+    const mamba3::Turner<Mma, kTilesN, 2> turner(at, kForward);
+    const mamba3::PerPair phases = turner.phases.load(chunk_);
+    turner.phases.prefetch(chunk_, args_.chunks.length);  // These are the next head's.
     fetch_scalars(pipe, at.tile);
     pipe.barriers().full.wait(pipe.phase);
     if constexpr (kIsFloat<T>) {
       unrolled<2>([&](int direction) { block_.split_in_place(in, direction); });
     }
     if (!at.mamba3.is_mimo()) {
-      mamba3::build_turned<Mma, kTilesN, 2>(in.bc(kForward), phases, at, kForward);
+      turner.build(in.bc(kForward), chunk_, phases);
     } else {
-      Mma::fence_async_proxy();  // build_turned ends with one of its own.
+      Mma::fence_async_proxy();  // The turner ends with one of its own.
     }
   }
 

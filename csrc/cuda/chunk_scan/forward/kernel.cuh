@@ -94,7 +94,7 @@ __global__ void __launch_bounds__(kForwardThreads<Mma, kTilesN>, 1)
       if constexpr (Mma::kWgmma) ptx::alloc_registers<kConsumerRegisters>();
       if (role <= block.head_tiles) Consumer(block, role - 1).run();
     } else if constexpr (Recurrence::kBuildsTiles) {
-      mamba3::build_forward(block);
+      mamba3::with_builder_jobs<Mma>([&](auto jobs) { mamba3::build_forward(jobs, block); });
     }
   }
 }

@@ -63,13 +63,8 @@ struct alignas(8) RowWeights {
   float dt;   // It is zero in all but a token's first row.
 };
 
-// The type in which kernels with operands of type T get their phases. A phase is at most half a
-// revolution, and float16 keeps three more bits of it than bfloat16 would.
-template <typename T>
-using Phase = std::conditional_t<tiles::kIsFloat<T>, float, __half>;
-
 struct PhaseTable {
-  void* of_tokens = nullptr;  // (batch, H, tokens, width), as Phase.
+  float* of_tokens = nullptr;  // (batch, H, tokens, width). Only these are in radians.
   // (batch, H, slots, width): the phases at which the chunks start, unless they open a sequence. A
   // chunk's slot is its position over 64. As with Checkpoints, no two share one.
   float* of_chunks = nullptr;

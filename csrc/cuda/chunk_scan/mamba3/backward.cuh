@@ -85,9 +85,10 @@ class DxRole : DxWarpgroup<Mamba3, Mma, kTilesN> {
     StageBarriers& barriers = pipe.barriers();
     const float now[] = {at.row_weights(0).now, at.row_weights(1).now};
     if (at.mamba3.is_mimo()) {
-      const Phases<T, kTilesN> phases(at);
+      const Turner<Mma, kTilesN, 2> turner(at, kForward);
+      const PerPair phases = turner.phases.load(at.chunk);
       barriers.full.wait(pipe.phase);  // B and C have landed.
-      build_turned<Mma, kTilesN, 2>(in.bc(kForward), phases, at, kForward);
+      turner.build(in.bc(kForward), at.chunk, phases);
     }
     barriers.ready.arrive();
     barriers.ready.wait(pipe.phase);  // The whole stage is built.
@@ -188,9 +189,8 @@ class DbDcRole : DbDcWarpgroup<Mamba3, Mma, kTilesN> {
   }
 
  private:
-  // These last for one head tile. Only a tile that turns uses the first three.
+  // These last for one head tile. Only a tile that turns uses the first two.
   struct Terms {
-    Phases<T, 1> phases;
     PerPair grad_phases;
     float leaving;  // The warp's share of S' x dS, for one of the thread's pairs.
     Fragment<T> of_biases;
@@ -236,7 +236,6 @@ class DbDcRole : DbDcWarpgroup<Mamba3, Mma, kTilesN> {
     const Stage in = block_.stage(pipe);
     StageBarriers& barriers = pipe.barriers();
     Terms terms{};
-    terms.phases = Phases<T, 1>(at, k_);
     barriers.full.wait(pipe.phase);  // S, dS and the steps have landed.
     pair_states(terms, in, at.chunk);
     barriers.ready.wait(pipe.phase);  // k, q, v and do are written.
@@ -245,6 +244,8 @@ class DbDcRole : DbDcWarpgroup<Mamba3, Mma, kTilesN> {
 #pragma unroll 1
     for (int side = kReverse; side >= kForward; --side) {
       Accumulator grad = state_term(in, side);
+      // Each side loads them again, since there are no registers to keep them.
+      const PerPair phases = HeadPhases(at).load(at.chunk, k_);
       if (side == kReverse) {
         Mma::fence_async_proxy();
         block_barriers(block_.args).grad_cb_free.arrive();
@@ -253,7 +254,7 @@ class DbDcRole : DbDcWarpgroup<Mamba3, Mma, kTilesN> {
         barriers.read.arrive();
         if (turns_) terms.leaving += cross_of_warp(in.bc(kForward)[k_].load(), grad);
       }
-      finish_side(grad, terms, in, side);
+      finish_side(grad, terms, in, side, phases);
     }
 
     barriers.read.wait(pipe.phase);  // No product reads k or dS any more.
@@ -310,7 +311,7 @@ class DbDcRole : DbDcWarpgroup<Mamba3, Mma, kTilesN> {
   // The terms of a token with itself cancel between the two sides' phases, and with a fast decay
   // their rounding would show in float32. That type therefore adds them afterwards.
   __device__ __forceinline__ void finish_side(Accumulator& grad, Terms& terms, const Stage& in,
-                                              int side) {
+                                              int side, const PerPair& phases) {
     if constexpr (kIsFloat<T>) {
       add_part_of_cb_term(grad, in, side, /*within_tokens=*/false);
     } else {
@@ -323,7 +324,7 @@ class DbDcRole : DbDcWarpgroup<Mamba3, Mma, kTilesN> {
       });
     }
     if constexpr (kIsFloat<T>) add_part_of_cb_term(grad, in, side, /*within_tokens=*/true);
-    if (turns_) turn<1>(&grad, terms.phases, -1.0f);
+    if (turns_) turn<1>(&grad, phases, -1.0f);
     with_constant<2>(side, [&](auto own) {
       constexpr int kSide = decltype(own)::value;
       put_terms(terms.of_biases, kSide, grad);

@@ -6,8 +6,8 @@
 // builder, or without wgmma the same one, makes the activations' tiles, and in the forward kernel
 // it turns o into y. The other roles wait for `built`, and go on as if all had been copied.
 //
-//   turning  load the phases of i + 1 | full(i): B, C into k, q      -> built(i)
-//   mixing   empty(i - n): store y(i - n) | build v of chunk i      -> built(i)
+//   turning  load the phases of i | full(i): B, C into k, q     -> built(i)
+//   mixing   empty(i - n): store y(i - n) | build v of chunk i  -> built(i)
 #pragma once
 
 #include "cuda/chunk_scan/forward/block.cuh"
@@ -19,17 +19,33 @@ namespace ssm::cuda::chunk_scan::mamba3 {
 // The builders follow the producer and the one consumer.
 inline constexpr int kFirstBuilder = 2;
 
+// A builder prefetches the phases so many rows ahead, or it would wait for DRAM in every chunk.
+inline constexpr int kPhasesAhead = 2 * kChunkSteps;
+
 __device__ __forceinline__ int builders() { return blockDim.x / kWarpgroupThreads - kFirstBuilder; }
 
+// A builder that has both jobs mixes only for MIMO.
+template <bool kHasTurning, bool kMayMix>
 struct BuilderJobs {
-  bool turns, mixes;
+  static constexpr bool kTurns = kHasTurning;
 
-  __device__ __forceinline__ explicit BuilderJobs(const Args& mamba3) {
-    const int own = warpgroup() - kFirstBuilder;
-    turns = own == 0;
-    mixes = mamba3.is_mimo() && own == builders() - 1;
+  static __device__ __forceinline__ bool mixes(const Args& mamba3) {
+    return kMayMix && (!kTurns || mamba3.is_mimo());
   }
 };
+
+// Calls body(the warpgroup's jobs). With wgmma each job has a loop of its own, where the other one
+// takes none of its registers.
+template <typename Mma, typename Body>
+__device__ __forceinline__ void with_builder_jobs(Body body) {
+  if constexpr (!Mma::kWgmma) {
+    body(BuilderJobs<true, true>{});
+  } else if (warpgroup() == kFirstBuilder) {
+    body(BuilderJobs<true, false>{});
+  } else {
+    body(BuilderJobs<false, true>{});
+  }
+}
 
 // Finishes a MIMO chunk whose o the consumer leaves in a tile. wait() returns when it is there.
 template <typename Mma, typename Wait>
@@ -53,28 +69,27 @@ __device__ __forceinline__ void finish_output(typename Mma::TensorTile o, const 
   sync_warpgroup();  // The terms have been read, so the next v may replace them.
 }
 
-template <typename Mma, int kTilesN>
-__device__ __forceinline__ void build_forward(const ForwardBlock<Mma, kTilesN, false>& block) {
+template <typename Jobs, typename Mma, int kTilesN>
+__device__ __forceinline__ void build_forward(Jobs,
+                                              const ForwardBlock<Mma, kTilesN, false>& block) {
   const ForwardArgs& args = block.args;
   const ChunkRange& range = block.range;
-  const BuilderJobs jobs(args.mamba3);
+  const bool mixes = Jobs::mixes(args.mamba3);
   const Mixing& mixing = args.mamba3.mixing;
-  const bool has_output = jobs.mixes && (mixing.y.data || mixing.grad_y_weight);
+  const bool has_output = mixes && (mixing.y.data || mixing.grad_y_weight);
   const int stages = args.pipeline.stages;
 
   HeadChunk fresh = head_chunk_of(block, block.head_tile(0), {});
-  HeadChunk old = fresh, next = fresh;
+  HeadChunk old = fresh;
   if (range.begin == range.end) return;
-  range.move_on(next.chunk, args.chunks, range.begin);
-  Phases<typename Mma::Element, kTilesN> upcoming(next);
+  const Turner<Mma, kTilesN, 2> turner(fresh, kForward);
   PipelineState pipe(args);
 #pragma unroll 1
   for (int i = range.begin; i < range.end + (has_output ? stages : 0); ++i, pipe.advance()) {
     const auto to = block.stage(pipe, 0);
     const bool builds = i < range.end;
-    fresh.chunk = next.chunk;
-    if (i + 1 < range.end) range.move_on(next.chunk, args.chunks, i + 1);
-    if (jobs.mixes) {
+    if (builds) range.move_on(fresh.chunk, args.chunks, i);
+    if (mixes) {
       const auto x = Mixer<Mma>(fresh, kChunkSteps).load_x();
       // In the first lap this returns at once.
       const auto wait = [&] { pipe.barriers().empty.wait(pipe.phase ^ 1); };
@@ -88,34 +103,32 @@ __device__ __forceinline__ void build_forward(const ForwardBlock<Mma, kTilesN, f
       Mma::fence_async_proxy();
     }
     if (!builds) continue;
-    if (jobs.turns) {
-      const auto phases = upcoming;
-      upcoming = Phases<typename Mma::Element, kTilesN>(next);
+    if constexpr (Jobs::kTurns) {
+      const PerPair phases = turner.phases.load(fresh.chunk);
+      turner.phases.prefetch(fresh.chunk, kPhasesAhead);
       pipe.barriers().full.wait(pipe.phase);  // B and C have landed.
-      build_turned<Mma, kTilesN, 2>(to.B, phases, fresh, kForward);
+      turner.build(to.B, fresh.chunk, phases);
     }
     pipe.barriers().built().arrive();
   }
 }
 
 // Builds k and v forward in time, or q and do in reverse. stage(pipe) gives the two places.
-template <typename Mma, int kTilesN, typename FindStage>
-__device__ __forceinline__ void build_state_passing(const StatePassingArgs& args,
+template <typename Mma, int kTilesN, typename Jobs, typename FindStage>
+__device__ __forceinline__ void build_state_passing(Jobs, const StatePassingArgs& args,
                                                     const ChunkRange& range, int group,
                                                     const HeadTile& tile, FindStage stage) {
-  const BuilderJobs jobs(args.mamba3);
-  if (range.begin == range.end) return;
-  using T = typename Mma::Element;
-  HeadChunk next{args, args.mamba3, range.batch, group, tile, range.at(args.chunks, range.begin)};
-  Phases<T, kTilesN> upcoming(next);
+  const bool mixes = Jobs::mixes(args.mamba3);
+  const int sense = range.reverse ? -1 : 1;
+  HeadChunk at{args, args.mamba3, range.batch, group, tile, {}};
+  const Turner<Mma, kTilesN, 1> turner(at, range.reverse ? kReverse : kForward);
   PipelineState pipe(args);
 #pragma unroll 1
   for (int i = range.begin; i < range.end; ++i, pipe.advance()) {
-    const HeadChunk at = next;
-    if (i + 1 < range.end) next.chunk = range.at(args.chunks, i + 1);
+    at.chunk = range.at(args.chunks, i);
     const auto to = stage(pipe);
-    if (jobs.mixes) {
-      const Mixer<Mma> mixer(at, range.reverse ? -kChunkSteps : kChunkSteps);
+    if (mixes) {
+      const Mixer<Mma> mixer(at, sense * kChunkSteps);
       // In the first lap this returns at once.
       const auto wait = [&] { pipe.barriers().empty.wait(pipe.phase ^ 1); };
       if (range.reverse) {
@@ -128,11 +141,11 @@ __device__ __forceinline__ void build_state_passing(const StatePassingArgs& args
         mixer.build_input(to.activation, x);
       }
     }
-    if (jobs.turns) {
-      const auto phases = upcoming;
-      upcoming = Phases<T, kTilesN>(next);
+    if constexpr (Jobs::kTurns) {
+      const PerPair phases = turner.phases.load(at.chunk);
+      turner.phases.prefetch(at.chunk, sense * kPhasesAhead);
       pipe.barriers().full.wait(pipe.phase);  // B or C has landed.
-      build_turned<Mma, kTilesN, 1>(to.bc, phases, at, range.reverse ? kReverse : kForward);
+      turner.build(to.bc, at.chunk, phases);
     }
     pipe.barriers().built().arrive();
   }

@@ -84,8 +84,7 @@ void Operands::pack_phases(Workspace& workspace) {
   table.width = round_up(s.pairs, kTilePairs);
   table.slots = (s.length << context.args.rank_shift) / kChunkSteps + 1;
   table.speed_heads = in.rate.stride[2] == 0 ? std::min<int64_t>(s.heads, 1) : s.heads;
-  table.of_tokens = workspace.take<char>(s.batch * s.heads * s.length * table.width *
-                                         element_bytes(context.type));
+  table.of_tokens = workspace.take<float>(s.batch * s.heads * s.length * table.width);
   table.of_chunks = workspace.take<float>(s.batch * s.heads * table.slots * table.width);
   context.last_phases = workspace.take<float>(s.state_rows * s.heads * table.width);
   const TensorView speeds{

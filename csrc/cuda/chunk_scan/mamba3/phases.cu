@@ -98,6 +98,7 @@ __global__ void __launch_bounds__(kScanWarps* kWarpSize)
 
 // Eight threads share a tile's pairs, and each takes its own of one head through a chunk.
 constexpr int kOwnPairs = 4, kTileThreads = kTilePairs / kOwnPairs;
+using OwnPairs = Vector<DType::kFloat32, kOwnPairs>;
 
 // The advances of one head's chunk, for a thread's pairs.
 struct Advances {
@@ -134,9 +135,9 @@ struct Advances {
   }
 };
 
-// With a Stored of void, this leaves the sum of each chunk's advances where the phase after the
-// chunk belongs, and scan_phases_kernel completes those. Otherwise it writes every token's phases.
-template <typename Stored>
+// With kOnlySums, this leaves the sum of each chunk's advances where the phase after the chunk
+// belongs, and scan_phases_kernel completes those. Otherwise it writes every token's phases.
+template <bool kOnlySums>
 __global__ void __launch_bounds__(kHeads* kTileThreads)
     advance_phases_kernel(const __grid_constant__ PhaseArgs args) {
   const PhaseTable& table = args.phases;
@@ -161,14 +162,13 @@ __global__ void __launch_bounds__(kHeads* kTileThreads)
       advances.tokens = chunk.steps() >> shift;
       advances.rank_shift = shift;
       float phases[kOwnPairs] = {};
-      if constexpr (std::is_void_v<Stored>) {
+      if constexpr (kOnlySums) {
         advances.add_to(phases, [](int, const float (&)[kOwnPairs]) {});
         const int exit = chunks.exit_row(chunk, false);
         float* const to = chunk.closes(false) ? args.last_phases + args.of_state(batch_head, exit)
                                               : slot + table.width;
-        Vector<DType::kFloat32, kOwnPairs>::store(
-            reinterpret_cast<char*>(to + pair), phases,
-            !chunk.closes(false) || exit != Boundaries::kNoRow);
+        OwnPairs::store(reinterpret_cast<char*>(to + pair), phases,
+                        !chunk.closes(false) || exit != Boundaries::kNoRow);
       } else {
         const int entry = chunks.entry_row(chunk, false);
         if (!chunk.opens(false) || (table.initial && entry != Boundaries::kNoRow)) {
@@ -176,12 +176,12 @@ __global__ void __launch_bounds__(kHeads* kTileThreads)
               chunk.opens(false) ? table.initial + args.of_state(batch_head, entry) : slot;
           tiles::unrolled<kOwnPairs>([&](int j) { phases[j] = start[pair + j]; });
         }
-        constexpr DType kType = tiles::kIsFloat<Stored> ? DType::kFloat32 : DType::kFloat16;
-        Stored* const to =
-            static_cast<Stored*>(table.of_tokens) + (first_row >> shift) * table.width + pair;
+        float* const to = table.of_tokens + (first_row >> shift) * table.width + pair;
         advances.add_to(phases, [&](int token, const float (&of_token)[kOwnPairs]) {
-          Vector<kType, kOwnPairs>::store(reinterpret_cast<char*>(to + token * table.width),
-                                          of_token, token < advances.tokens);
+          float radians[kOwnPairs];
+          tiles::unrolled<kOwnPairs>([&](int j) { radians[j] = of_token[j] * kTwoPi; });
+          OwnPairs::store(reinterpret_cast<char*>(to + token * table.width), radians,
+                          token < advances.tokens);
         });
       }
     }
@@ -201,11 +201,9 @@ void prepare_phases(const Context& context, const Problem& p, const ChunkTable& 
   args.last_phases = context.last_phases;
   args.rank_shift = context.args.rank_shift;
   const LaunchShape shape{args.grid.shape(p.shape.batch).blocks, kHeads * kTileThreads};
-  launch(advance_phases_kernel<void>, shape, stream, args);
+  launch(advance_phases_kernel</*kOnlySums=*/true>, shape, stream, args);
   launch(scan_phases_kernel, {scans, kScanWarps * kWarpSize}, stream, args);
-  launch(context.type == DType::kFloat32 ? advance_phases_kernel<Phase<float>>
-                                         : advance_phases_kernel<Phase<__nv_bfloat16>>,
-         shape, stream, args);
+  launch(advance_phases_kernel</*kOnlySums=*/false>, shape, stream, args);
 }
 
 }  // namespace ssm::cuda::chunk_scan::mamba3

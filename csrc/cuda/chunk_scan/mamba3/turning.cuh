@@ -18,6 +18,14 @@ struct PerPair {
     unrolled<2 * kThreadPairs>([&](int i) { body(i % 2, i / 2, 2 * i); });
   }
 
+  // Moves the later pairs of each row into the places of the first kPairs.
+  template <int kPairs>
+  __device__ __forceinline__ void drop() {
+    unrolled<2>([&](int half) {
+      unrolled<kThreadPairs - kPairs>([&](int pair) { of[half][pair] = of[half][pair + kPairs]; });
+    });
+  }
+
   // Replaces each number with the sum over the warp's rows from its own on.
   __device__ __forceinline__ void sum_to_last_row() {
     unrolled<3>([&](int step) {
@@ -50,55 +58,6 @@ __device__ __forceinline__ PerPair load_speeds(const HeadChunk& at, int k) {
   return speeds;
 }
 
-// The thread's phases in kTiles tiles along N, as they are stored. Making them starts their loads.
-template <typename T, int kTiles>
-class Phases {
-  static constexpr int kWordPairs = 4 / sizeof(Phase<T>), kTileWords = kThreadPairs / kWordPairs;
-
- public:
-  Phases() = default;
-
-  // A tile that does not turn loads nothing.
-  __device__ __forceinline__ explicit Phases(const HeadChunk& at, int first_tile = 0) {
-    const PhaseTable& table = at.mamba3.phases;
-    const int shift = at.mamba3.rank_shift;
-    const int64_t token = (at.batch_head() * at.args.chunks.length + at.chunk.start) >> shift;
-    const Phase<T>* const of_chunk =
-        static_cast<const Phase<T>*>(table.of_tokens) + token * table.width;
-    unrolled<2>([&](int half) {
-      const Phase<T>* const row =
-          of_chunk + ((own_row(half) >> shift) * table.width + at.first_pair(first_tile));
-      unrolled<kTiles>([&](int k) {
-        uint32_t words[kTileWords];
-        load_words<Reuse::kNone>(words, row + k * kTilePairs,
-                                 at.has_row(half) && table.turns(at.tile_n(first_tile + k)));
-        unrolled<kTileWords>([&](int i) { words_[half][k * kTileWords + i] = words[i]; });
-      });
-    });
-  }
-
-  __device__ __forceinline__ float radians(int half, int pair) const {
-    if constexpr (kIsFloat<T>) {
-      return __uint_as_float(words_[half][pair]) * kTwoPi;
-    } else {
-      return unpack_pair<__half>(words_[half][pair / 2], pair % 2) * kTwoPi;
-    }
-  }
-
-  // Moves the later pairs of each row into the places of the first kPairs.
-  template <int kPairs>
-  __device__ __forceinline__ void drop() {
-    constexpr int kWords = kPairs / kWordPairs;
-    unrolled<2>([&](int half) {
-      unrolled<kTiles * kTileWords - kWords>(
-          [&](int i) { words_[half][i] = words_[half][i + kWords]; });
-    });
-  }
-
- private:
-  uint32_t words_[2][kTiles * kTileWords];
-};
-
 // Turns the pair whose first value has this index.
 __device__ __forceinline__ void turn(Accumulator& values, int first, float cosine, float sine) {
   const float a = values[first], b = values[first + 1];
@@ -108,42 +67,110 @@ __device__ __forceinline__ void turn(Accumulator& values, int first, float cosin
 
 // Turns the first kColumns columns of tiles that have the same phases, or with a `sense` of -1
 // turns them back.
-template <int kCount, int kColumns = kTileSize, typename AnyPhases>
-__device__ __forceinline__ void turn(Accumulator* tiles, const AnyPhases& phases, float sense) {
+template <int kCount, int kColumns = kTileSize>
+__device__ __forceinline__ void turn(Accumulator* tiles, const PerPair& phases, float sense) {
   PerPair::each([&](int half, int pair, int first) {
     if (first >= kColumns / 2) return;
-    const float angle = phases.radians(half, pair);
+    const float angle = phases.of[half][pair];
     const float cosine = __cosf(angle), sine = sense * __sinf(angle);
     unrolled<kCount>([&](int i) { turn(tiles[i], first, cosine, sine); });
   });
 }
 
-// Makes k of B, or q of C, in place, for kSides sides from `first_side` on. Their tiles lie one
-// after the other. The rows after the chunk's last get the bias, and have no weight.
-//
-// The loop takes pieces of half a tile, to keep the code short (see ../forward/kernel.cuh). A tile
-// of float32 goes whole, since only a warp's whole rows have the same bytes once they are split.
+// One head's phases, in the launch's tiles along N.
+class HeadPhases {
+ public:
+  __device__ __forceinline__ explicit HeadPhases(const HeadChunk& at)
+      : shift_(at.mamba3.rank_shift),
+        width_(at.mamba3.phases.width),
+        turning_tiles_(width_ / kTilePairs - at.tile_n(0)),
+        first_pair_(at.first_pair(0)),
+        of_head_(at.mamba3.phases.of_tokens +
+                 at.batch_head() * (at.args.chunks.length >> shift_) * width_) {}
+
+  __device__ __forceinline__ bool turns(int k) const { return k < turning_tiles_; }
+
+  // Starts the loads of the thread's phases in tile k, unless that does not turn.
+  __device__ __forceinline__ PerPair load(const Chunk& chunk, int k = 0) const {
+    const int rows = turns(k) ? chunk.steps() : 0;
+    PerPair radians;
+    unrolled<2>([&](int half) {
+      const int own = (own_row(half) >> shift_) * width_ + first_pair_ + k * kTilePairs;
+      load_words<Reuse::kNone>(radians.of[half], of_row(chunk.start) + own, own_row(half) < rows);
+    });
+    return radians;
+  }
+
+  // A warpgroup prefetches the 64 rows that lie so far `ahead`. The next head's follow this one's,
+  // and a prefetch beyond the table has no effect.
+  __device__ __forceinline__ void prefetch(const Chunk& chunk, int ahead) const {
+    const int own = (threadIdx.x % kWarpgroupThreads >> shift_) * (width_ / 2);
+    ptx::prefetch_l2(of_row(chunk.start) + int64_t{ahead >> shift_} * width_ + own);
+  }
+
+ private:
+  __device__ __forceinline__ const float* of_row(int row) const {
+    return of_head_ + int64_t{row >> shift_} * width_;
+  }
+
+  int shift_, width_, turning_tiles_, first_pair_;
+  const float* of_head_;
+};
+
+// Makes one head's k of B, or q of C, in place, for kSides sides from `first_side` on.
 template <typename Mma, int kTilesN, int kSides>
-__device__ __forceinline__ void build_turned(typename Mma::TensorOperand tiles,
-                                             Phases<typename Mma::Element, kTilesN> phases,
-                                             const HeadChunk& at, int first_side) {
+class Turner {
   using T = typename Mma::Element;
-  constexpr int kColumns = kIsFloat<T> ? kTileSize : kTileSize / 2;
-  const int64_t first_bias = at.rank_head() * at.mamba3.state_width + at.first_packed(0);
+  using TensorOperand = typename Mma::TensorOperand;
+
+  // The loops take pieces of half a tile, to keep the code short (see ../forward/kernel.cuh). A
+  // tile of float32 goes whole, since only a warp's whole rows have the same bytes once they are
+  // split.
+  static constexpr int kColumns = kIsFloat<T> ? kTileSize : kTileSize / 2;
+
+ public:
+  const HeadPhases phases;
+
+  __device__ __forceinline__ Turner(const HeadChunk& at, int first_side) : phases(at) {
+    const int64_t first = at.rank_head() * at.mamba3.state_width + at.first_packed(0);
+    unrolled<kSides>([&](int i) { bias_[i] = at.mamba3.bias[first_side + i] + first; });
+  }
+
+  // The sides' tiles lie one after the other. The rows after the chunk's last get the bias, and
+  // have no weight. The caller loads the first tile's phases while it waits for the tiles. The
+  // others seldom turn, and theirs are loaded here to spare registers.
+  __device__ __forceinline__ void build(TensorOperand tiles, const Chunk& chunk,
+                                        PerPair radians) const {
+    int k = 0;
 #pragma unroll 1
-  for (int column = 0; column < kTilesN * kTileSize; column += kColumns) {
-    const int k = column / kTileSize, first = column % kTileSize;
+    for (; k < kTilesN && phases.turns(k); ++k) {
+      if (k > 0) radians = phases.load(chunk, k);
+#pragma unroll 1
+      for (int first = 0; first < kTileSize; first += kColumns) {
+        build_piece(tiles, k, first, &radians);
+        radians.drop<kColumns / 8>();
+      }
+    }
+#pragma unroll 1
+    for (int column = k * kTileSize; column < kTilesN * kTileSize; column += kColumns) {
+      build_piece(tiles, column / kTileSize, column % kTileSize, nullptr);
+    }
+    Mma::fence_async_proxy();
+  }
+
+ private:
+  // The piece starts at the column `first` of tile k. Without phases it only gets its bias.
+  __device__ __forceinline__ void build_piece(TensorOperand tiles, int k, int first,
+                                              const PerPair* radians) const {
     Accumulator values[kSides];
     unrolled<kSides>([&](int i) {
       float bias[kColumns / 4];
-      load_words(bias, at.mamba3.bias[first_side + i] + first_bias + (k * kTileSize + first / 4),
-                 true);
+      load_words(bias, bias_[i] + (k * kTileSize + first / 4), true);
       const typename Mma::TensorTile tile{tiles[i * kTilesN + k].data};
       const Fragment<T> raw = tile.template load<kColumns>(first);
       unrolled<kColumns / 2>([&](int j) { values[i][j] = raw[j] + bias[place_in_row(j)]; });
     });
-    if (at.mamba3.phases.turns(at.tile_n(k))) turn<kSides, kColumns>(values, phases, 1.0f);
-    phases.template drop<kColumns / 8>();
+    if (radians) turn<kSides, kColumns>(values, *radians, 1.0f);
     unrolled<kSides>([&](int i) {
       if constexpr (kIsFloat<T>) {
         Mma::store(tiles[i * kTilesN + k], Operand<T>(values[i]));
@@ -152,7 +179,8 @@ __device__ __forceinline__ void build_turned(typename Mma::TensorOperand tiles,
       }
     });
   }
-  Mma::fence_async_proxy();
-}
+
+  const float* bias_[kSides];  // They point to the thread's first column.
+};
 
 }  // namespace ssm::cuda::chunk_scan::mamba3
