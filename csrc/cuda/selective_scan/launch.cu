@@ -189,8 +189,10 @@ template <typename Params>
 Workload with_rows(Workload work, const Params& p) {
   return with_activations(p, [&](Views views) {
     work.plain_rows = few_states::have_plain_rows(p.shape, p.in.sequences, views);
-    work.packed_io = p.in.x.dtype != DType::kFloat32 && !p.in.reverse &&
-                     have_whole_vectors(views) && have_one_type(views);
+    if (!work.plain_rows) return work;
+    Layout layout(p.shape, p.in.x, p.in.dt, p.in.reverse);
+    for (const TensorView* view : views) layout.add(*view, layout.order());
+    work.packed_io = layout.packed();
     return work;
   });
 }

@@ -257,11 +257,24 @@ struct Workload {
   bool backward;
   bool only_summary;
   bool pipelined;  // Whether the pipelined forward kernel runs, which alone has stream-K.
-  bool packed_io;  // Whether the other kernels could move contiguous steps with PackedIo.
+  bool packed_io;  // Whether the other kernels would move plain rows with PackedIo.
   // Whether the sequences are not packed, and all the activations have contiguous steps and the
   // same distance between channels.
   bool plain_rows;
 };
+
+// The scans for few states take longer with each state, and the other kernels do not.
+struct FewStatesLimits {
+  int states;            // Up to this many states, they are the faster ones.
+  int states_if_packed;  // This applies where the others would have PackedIo.
+  int waves;             // Their blocks should fill the multiprocessors this many times.
+  int residency;
+};
+
+inline constexpr FewStatesLimits kFewStatesForward{/*states=*/3, /*states_if_packed=*/1,
+                                                   /*waves=*/4, few_states::kForwardResidency};
+inline constexpr FewStatesLimits kFewStatesBackward{/*states=*/4, /*states_if_packed=*/2,
+                                                    /*waves=*/2, few_states::kBackwardResidency};
 
 // Returns the channels of a block of the scans for few states, or zero if the other kernels run.
 // Large blocks share B and C more widely, and leave fewer partial sums of their gradients. So the
@@ -281,16 +294,14 @@ inline int few_states_channels(const Workload& work, const Device& device,
   if (overrides.few_states_channels != 0 || overrides.splits > 0 || overrides.stream_k_blocks > 0) {
     return std::clamp<int64_t>(overrides.few_states_channels, 0, few_states::kMaxBlockChannels);
   }
-  // These scans take longer with each state, and the others do not.
-  const int gaining_states = work.packed_io ? (work.backward ? 2 : 1) : (work.backward ? 4 : 3);
-  if (shape.states > gaining_states) return 0;
+  const FewStatesLimits& limits = work.backward ? kFewStatesBackward : kFewStatesForward;
+  if (shape.states > (work.packed_io ? limits.states_if_packed : limits.states)) return 0;
   // These scans never split time.
   if (channel_blocks(shape, kMinChannels) < device.multiprocessors ||
       shape.length > kDriftGain * accurate_steps(work.result_type)) {
     return 0;
   }
-  const int wanted =
-      work.backward ? 2 * few_states::kBackwardResidency : 4 * few_states::kForwardResidency;
+  const int wanted = limits.waves * limits.residency;
   int channels = few_states::kMaxBlockChannels;
   if (!work.backward) channels >>= (shape.tiles() > 2) + (shape.tiles() > 4);
   while (channels > kMinChannels &&
