@@ -96,6 +96,7 @@ class FusedMixer:
             return None
         if not is_compiling() and self._scan.survey(args):
             return self._scan.run(_cast(self._scan, projected, args), needs_gradient=True)
+        # A survey covers only plain eager calls. Compiled and transformed ones are dispatched.
         is_served = (
             torch.is_grad_enabled()
             and any(isinstance(value, Tensor) and value.requires_grad for value in args)
