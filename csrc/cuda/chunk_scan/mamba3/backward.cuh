@@ -244,7 +244,7 @@ class DbDcRole : DbDcWarpgroup<Mamba3, Mma, kTilesN> {
 #pragma unroll 1
     for (int side = kReverse; side >= kForward; --side) {
       Accumulator grad = state_term(in, side);
-      // Each side loads them again, since there are no registers to keep them.
+      // Each side loads the phases again, since there are no registers to keep them.
       const PerPair phases = HeadPhases(at).load(at.chunk, k_);
       if (side == kReverse) {
         Mma::fence_async_proxy();

@@ -24,26 +24,28 @@ inline constexpr int kPhasesAhead = 2 * kChunkSteps;
 
 __device__ __forceinline__ int builders() { return blockDim.x / kWarpgroupThreads - kFirstBuilder; }
 
-// A builder that has both jobs mixes only for MIMO.
-template <bool kHasTurning, bool kMayMix>
-struct BuilderJobs {
-  static constexpr bool kTurns = kHasTurning;
+enum class Jobs { kTurning, kMixing, kBoth };
 
+template <Jobs kJobs>
+struct BuilderJobs {
+  static constexpr bool kTurns = kJobs != Jobs::kMixing;
+
+  // Only MIMO has anything to mix, and only MIMO launches a builder that does nothing else.
   static __device__ __forceinline__ bool mixes(const Args& mamba3) {
-    return kMayMix && (!kTurns || mamba3.is_mimo());
+    return kJobs == Jobs::kMixing || (kJobs == Jobs::kBoth && mamba3.is_mimo());
   }
 };
 
-// Calls body(the warpgroup's jobs). With wgmma each job has a loop of its own, where the other one
-// takes none of its registers.
+// Calls body(the warpgroup's jobs). With wgmma each job is compiled as a loop of its own, so that
+// it loses no registers to the other.
 template <typename Mma, typename Body>
 __device__ __forceinline__ void with_builder_jobs(Body body) {
   if constexpr (!Mma::kWgmma) {
-    body(BuilderJobs<true, true>{});
+    body(BuilderJobs<Jobs::kBoth>{});
   } else if (warpgroup() == kFirstBuilder) {
-    body(BuilderJobs<true, false>{});
+    body(BuilderJobs<Jobs::kTurning>{});
   } else {
-    body(BuilderJobs<false, true>{});
+    body(BuilderJobs<Jobs::kMixing>{});
   }
 }
 
@@ -69,12 +71,12 @@ __device__ __forceinline__ void finish_output(typename Mma::TensorTile o, const 
   sync_warpgroup();  // The terms have been read, so the next v may replace them.
 }
 
-template <typename Jobs, typename Mma, int kTilesN>
-__device__ __forceinline__ void build_forward(Jobs,
+template <Jobs kJobs, typename Mma, int kTilesN>
+__device__ __forceinline__ void build_forward(BuilderJobs<kJobs> jobs,
                                               const ForwardBlock<Mma, kTilesN, false>& block) {
   const ForwardArgs& args = block.args;
   const ChunkRange& range = block.range;
-  const bool mixes = Jobs::mixes(args.mamba3);
+  const bool mixes = jobs.mixes(args.mamba3);
   const Mixing& mixing = args.mamba3.mixing;
   const bool has_output = mixes && (mixing.y.data || mixing.grad_y_weight);
   const int stages = args.pipeline.stages;
@@ -103,7 +105,7 @@ __device__ __forceinline__ void build_forward(Jobs,
       Mma::fence_async_proxy();
     }
     if (!builds) continue;
-    if constexpr (Jobs::kTurns) {
+    if constexpr (BuilderJobs<kJobs>::kTurns) {
       const PerPair phases = turner.phases.load(fresh.chunk);
       turner.phases.prefetch(fresh.chunk, kPhasesAhead);
       pipe.barriers().full.wait(pipe.phase);  // B and C have landed.
@@ -114,11 +116,12 @@ __device__ __forceinline__ void build_forward(Jobs,
 }
 
 // Builds k and v forward in time, or q and do in reverse. stage(pipe) gives the two places.
-template <typename Mma, int kTilesN, typename Jobs, typename FindStage>
-__device__ __forceinline__ void build_state_passing(Jobs, const StatePassingArgs& args,
+template <typename Mma, int kTilesN, Jobs kJobs, typename FindStage>
+__device__ __forceinline__ void build_state_passing(BuilderJobs<kJobs> jobs,
+                                                    const StatePassingArgs& args,
                                                     const ChunkRange& range, int group,
                                                     const HeadTile& tile, FindStage stage) {
-  const bool mixes = Jobs::mixes(args.mamba3);
+  const bool mixes = jobs.mixes(args.mamba3);
   const int sense = range.reverse ? -1 : 1;
   HeadChunk at{args, args.mamba3, range.batch, group, tile, {}};
   const Turner<Mma, kTilesN, 1> turner(at, range.reverse ? kReverse : kForward);
@@ -141,7 +144,7 @@ __device__ __forceinline__ void build_state_passing(Jobs, const StatePassingArgs
         mixer.build_input(to.activation, x);
       }
     }
-    if constexpr (Jobs::kTurns) {
+    if constexpr (BuilderJobs<kJobs>::kTurns) {
       const PerPair phases = turner.phases.load(at.chunk);
       turner.phases.prefetch(at.chunk, sense * kPhasesAhead);
       pipe.barriers().full.wait(pipe.phase);  // B or C has landed.

@@ -77,43 +77,47 @@ __device__ __forceinline__ void turn(Accumulator* tiles, const PerPair& phases, 
   });
 }
 
-// One head's phases, in the launch's tiles along N.
+// One head's phases, in the launch's tiles along N. It finds its addresses once for all chunks.
 class HeadPhases {
  public:
   __device__ __forceinline__ explicit HeadPhases(const HeadChunk& at)
-      : shift_(at.mamba3.rank_shift),
-        width_(at.mamba3.phases.width),
-        turning_tiles_(width_ / kTilePairs - at.tile_n(0)),
+      : table_(at.mamba3.phases),
+        rank_shift_(at.mamba3.rank_shift),
+        first_tile_(at.tile_n(0)),
         first_pair_(at.first_pair(0)),
-        of_head_(at.mamba3.phases.of_tokens +
-                 at.batch_head() * (at.args.chunks.length >> shift_) * width_) {}
+        of_head_(table_.of_tokens + at.batch_head() * token(at.args.chunks.length) * table_.width) {
+  }
 
-  __device__ __forceinline__ bool turns(int k) const { return k < turning_tiles_; }
+  __device__ __forceinline__ bool turns(int k) const { return table_.turns(first_tile_ + k); }
 
   // Starts the loads of the thread's phases in tile k, unless that does not turn.
   __device__ __forceinline__ PerPair load(const Chunk& chunk, int k = 0) const {
     const int rows = turns(k) ? chunk.steps() : 0;
     PerPair radians;
     unrolled<2>([&](int half) {
-      const int own = (own_row(half) >> shift_) * width_ + first_pair_ + k * kTilePairs;
+      const int own = token(own_row(half)) * table_.width + first_pair_ + k * kTilePairs;
       load_words<Reuse::kNone>(radians.of[half], of_row(chunk.start) + own, own_row(half) < rows);
     });
     return radians;
   }
 
-  // A warpgroup prefetches the 64 rows that lie so far `ahead`. The next head's follow this one's,
-  // and a prefetch beyond the table has no effect.
+  // Prefetches a chunk's worth of phases from `ahead` rows after this chunk's start. The whole
+  // warpgroup calls it. The next head's rows follow this one's, and a prefetch beyond the table has
+  // no effect.
   __device__ __forceinline__ void prefetch(const Chunk& chunk, int ahead) const {
-    const int own = (threadIdx.x % kWarpgroupThreads >> shift_) * (width_ / 2);
-    ptx::prefetch_l2(of_row(chunk.start) + int64_t{ahead >> shift_} * width_ + own);
+    const int own = (threadIdx.x % kWarpgroupThreads >> rank_shift_) * (table_.width / 2);
+    ptx::prefetch_l2(of_row(chunk.start) + int64_t{token(ahead)} * table_.width + own);
   }
 
  private:
+  __device__ __forceinline__ int token(int row) const { return row >> rank_shift_; }
+
   __device__ __forceinline__ const float* of_row(int row) const {
-    return of_head_ + int64_t{row >> shift_} * width_;
+    return of_head_ + int64_t{token(row)} * table_.width;
   }
 
-  int shift_, width_, turning_tiles_, first_pair_;
+  const PhaseTable& table_;
+  int rank_shift_, first_tile_, first_pair_;
   const float* of_head_;
 };
 
