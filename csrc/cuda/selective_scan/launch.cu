@@ -187,10 +187,12 @@ auto with_activations(const BackwardParams& p, Body body) {
 // Adds what decides on the scans for few states.
 template <typename Params>
 Workload with_rows(Workload work, const Params& p) {
+  if (p.shape.states > few_states::kMaxStates) return work;
   return with_activations(p, [&](Views views) {
     work.plain_rows = few_states::have_plain_rows(p.shape, p.in.sequences, views);
     if (!work.plain_rows) return work;
     Layout layout(p.shape, p.in.x, p.in.dt, p.in.reverse);
+    // In plain rows, dt has the order of the other activations.
     for (const TensorView* view : views) layout.add(*view, layout.order());
     work.packed_io = layout.packed();
     return work;

@@ -268,7 +268,7 @@ struct FewStatesLimits {
   int states;            // Up to this many states, they are the faster ones.
   int states_if_packed;  // This applies where the others would have PackedIo.
   int waves;             // Their blocks should fill the multiprocessors this many times.
-  int residency;
+  int residency;         // A multiprocessor holds this many blocks.
 };
 
 inline constexpr FewStatesLimits kFewStatesForward{/*states=*/3, /*states_if_packed=*/1,
