@@ -447,7 +447,10 @@ def test_result_must_not_share_memory_with_an_input(case, library):
     if "y" not in given or given["y"].numel() == 0:
         pytest.skip("it has no result that could share memory")
     workspace_bytes = call.workspace_bytes()
-    call.tensors["y"].data = call.tensors["x"].data
+    # In the memory of x, a larger y would reach into whichever argument the allocator put next.
+    size = max(given[name].untyped_storage().nbytes() for name in ("x", "y"))
+    shared = torch.zeros(size, dtype=torch.uint8)
+    call.tensors["y"].data = call.tensors["x"].data = shared.data_ptr()
     message = f"{call.name}: y is written, so it must not share memory with x"
     assert call.run(workspace_bytes) == (INVALID_ARGUMENT, message)
 
